@@ -1,0 +1,37 @@
+"""Passes what an executor prints on to the driver's own streams, line by line."""
+
+import contextlib
+import sys
+from collections import deque
+
+_LONGEST_LINE = 1 << 16
+
+
+class Relay:
+    """One stream of one executor. `tail` keeps the last lines, for an account of its death."""
+
+    def __init__(self, executor: str, stream: str, tail: deque[str]) -> None:
+        self._mark = f"[{executor}] "
+        self._stream = stream
+        self._tail = tail
+        self._partial = b""
+
+    def feed(self, data: bytes) -> None:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        self._write(lines)
+        if len(self._partial) > _LONGEST_LINE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._partial:
+            self._write([self._partial])
+            self._partial = b""
+
+    def _write(self, lines: list[bytes]) -> None:
+        texts = [line.decode(errors="replace") for line in lines]
+        self._tail.extend(texts)
+        # Looked up each time: notebooks and progress displays swap the streams.
+        stream = getattr(sys, self._stream)
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # Closed, or None.
+            stream.write("".join(f"{self._mark}{text}\n" for text in texts))
+            stream.flush()

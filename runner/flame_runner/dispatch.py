@@ -1,0 +1,367 @@
+"""Gives calls to executors, and sees that every call ends, whatever becomes of them."""
+
+import asyncio
+import concurrent.futures
+import functools
+import itertools
+import logging
+import sys
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from flame_runner.backends import Backend, Events
+from flame_runner.calls import Call, Service
+from flame_runner.channel import Message
+from flame_runner.errors import (
+    CallTimeoutError,
+    CancelledError,
+    ExecutorLostError,
+    FlameError,
+    FlameErrorCode,
+    SetupError,
+)
+from flame_runner.pools import Pool, Seat
+
+REPORT_AFTER_SECONDS = 30.0
+_TICK_SECONDS = 0.1
+_MAX_FAILED_STARTS = 10
+
+log = logging.getLogger("flame")
+
+
+class Dispatcher:
+    """Public methods may be called from any thread. The others run on the dispatch thread."""
+
+    def __init__(self, backend: Backend, workers: int, explain: Callable[[str], str]) -> None:
+        self.workers = workers
+        self._backend = backend
+        self._explain = explain
+        self._numbers = itertools.count(1)
+        self._pools = [Pool({}, self._names(workers))]
+        self._pool_of: dict[Service, Pool] = {}
+        self._blocked: set[Call] = set()
+        self._inbox: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._woken = False
+        self._closing: FlameError | None = None
+        self._loop = asyncio.SelectorEventLoop()
+        self._loop.set_exception_handler(self._on_bug)
+        self._loop.call_soon(self._tick)
+        self._thread = threading.Thread(target=self._run, name="flame-dispatch", daemon=True)
+        self._thread.start()
+
+    def add(self, service: Service) -> None:
+        """Finds a service its executors. Raises if its needs can never be met."""
+        refusal: concurrent.futures.Future[FlameError | None] = concurrent.futures.Future()
+        self._post(lambda: refusal.set_result(self._add(service)))
+        while self._thread.is_alive() and not refusal.done():
+            concurrent.futures.wait([refusal], timeout=_TICK_SECONDS)
+        if error := (refusal.result() if refusal.done() else self._closing):
+            raise error
+
+    def submit(self, call: Call) -> None:
+        self._post(self._accept, call)
+        if self._closing:
+            call.finish(self._closing)
+
+    def cancel(self, call: Call) -> bool:
+        cancelled = call.cancel(CancelledError(f"{call.label} was cancelled."))
+        if cancelled:
+            self._post(self._abandon, call)
+        return cancelled
+
+    def remove(self, service: Service) -> None:
+        self._post(self._remove, service)
+
+    def close(self) -> None:
+        """Cancels what is unfinished, and returns once every executor has gone."""
+        self._post(self._close, CancelledError("The Runner was closed before this call ended."))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        self._loop.run_forever()
+        self._drain()
+        self._loop.close()
+        self._backend.close()
+
+    def _post(self, action: Callable[..., Any], *args: Any) -> None:
+        self._inbox.append((action, args))
+        if not self._woken:  # A burst of calls costs one wake-up. The tick covers a lost one.
+            self._woken = True
+            try:
+                self._loop.call_soon_threadsafe(self._drain)
+            except RuntimeError:  # The loop has closed.
+                self._inbox.clear()
+
+    def _drain(self) -> None:
+        self._woken = False
+        for _ in range(len(self._inbox)):
+            action, args = self._inbox.popleft()
+            action(*args)
+
+    def _names(self, count: int) -> list[str]:
+        return [f"executor {next(self._numbers)}" for _ in range(count)]
+
+    # Services
+
+    def _add(self, service: Service) -> FlameError | None:
+        if error := self._closing or self._shortage(service, service.executors or 1):
+            return error
+        shared = (p for p in self._pools if not p.owner and p.needs == service.needs)
+        pool = None if service.executors else next(shared, None)
+        if pool is None:
+            names = self._names(service.executors or self.workers)
+            pool = Pool(service.needs, names, service if service.executors else None)
+            self._pools.append(pool)
+        pool.kept_warm = max(pool.kept_warm, service.warmup)
+        self._pool_of[service] = pool
+        self._staff(pool)
+        return None
+
+    def _shortage(self, service: Service, executors: int) -> SetupError | None:
+        """Why the service cannot run while the other fixed services keep what they hold."""
+        held: Counter[str] = Counter()
+        for pool in self._pools:
+            if pool.owner not in (None, service) and not pool.failure:
+                held.update({name: n * len(pool.seats) for name, n in pool.needs.items()})
+        for name, amount in service.needs.items():
+            total = self._backend.capacity(name)
+            if amount * executors > total - held[name] + 1e-9:
+                taken = f", of which fixed services hold {held[name]:g}" if held[name] else ""
+                return SetupError(
+                    f"{service.name} needs {name}={amount * executors:g}, but there is "
+                    f"{total:g} in all{taken}. Ask for less, or declare more with "
+                    f"Runner(resources={{{name!r}: ...}})."
+                )
+        return None
+
+    def _remove(self, service: Service) -> None:
+        if (pool := self._pool_of.pop(service, None)) is None:
+            return
+        error = CancelledError(f"The service {service.name} was closed before this call ended.")
+        for call in [*pool.calls(), *self._blocked]:
+            if call.service is service:
+                call.finish(error)
+        if pool.owner or (pool.needs and pool not in self._pool_of.values()):
+            pool.owner = service  # No new service may join a pool that is on its way out.
+            pool.fail(error)
+        for seat in pool.seats:
+            if seat.call and seat.call.service is service:
+                seat.stop(at_once=False)
+            elif service.id in seat.services:
+                seat.closed_services.append(service.id)
+                self._feed(seat)
+
+    # Calls
+
+    def _accept(self, call: Call) -> None:
+        waiting = [source for source in call.inputs.values() if not source.done]
+        if call.service.stateful or not waiting:
+            self._enqueue(call)
+        if waiting:
+            self._blocked.add(call)
+            for source in waiting:
+                source.watch(lambda _: self._post(self._unblock, call))
+
+    def _unblock(self, call: Call) -> None:
+        if call in self._blocked and all(source.done for source in call.inputs.values()):
+            self._blocked.remove(call)
+            if not call.service.stateful:
+                self._enqueue(call)
+            elif pool := self._pool_of.get(call.service):
+                self._offer(pool)
+
+    def _enqueue(self, call: Call) -> None:
+        pool = self._pool_of.get(call.service)
+        if pool is None:
+            call.finish(self._closing or CancelledError(f"{call.service.name} was closed."))
+        elif pool.failure:
+            call.finish(pool.failure)
+        else:
+            pool.queue_for(call).append(call)
+            self._offer(pool)
+
+    def _offer(self, pool: Pool) -> None:
+        for seat in pool.seats:
+            if seat.call is None and (pool.queue or seat.queue):
+                self._feed(seat)
+        if pool.needs:
+            self._staff(pool)
+
+    def _feed(self, seat: Seat) -> None:
+        if seat.call or not seat.ready or not seat.link:
+            return
+        while seat.closed_services:
+            seat.link.send(Message("drop", (seat.closed_services.pop(),)))
+        if freed := seat.loans.freed:
+            seat.link.send(Message("free", tuple(freed.popleft() for _ in range(len(freed)))))
+        while call := seat.pool.take(seat):
+            if request := call.start(with_service=call.service.id not in seat.services):
+                seat.services.add(call.service.id)
+                seat.call, seat.busy_since = call, time.monotonic()
+                seat.report_after = REPORT_AFTER_SECONDS
+                seat.link.send(seat.loans.sending(request))
+                return
+
+    def _abandon(self, call: Call) -> None:
+        if pool := self._pool_of.get(call.service):
+            for seat in pool.seats:
+                if seat.call is call:
+                    seat.stop(at_once=False)
+            self._offer(pool)
+
+    # Executors
+
+    def _staff(self, pool: Pool) -> None:
+        """Starts the executors that a pool lacks, as far as resources allow."""
+        if pool.failure:
+            return
+        busy = sum(1 for seat in pool.seats if seat.call)
+        wanted = max(pool.kept_warm, busy + len(pool.queue))
+        vacant = [seat for seat in pool.seats if not seat.link]
+        for seat in vacant[: max(0, wanted - len(pool.seats) + len(vacant))]:
+            events = Events(
+                self._loop,
+                functools.partial(self._on_message, seat),
+                functools.partial(self._on_exit, seat),
+            )
+            try:
+                seat.link = self._backend.start(seat.name, pool.needs, events)
+            except OSError as error:
+                pool.fail(SetupError(f"Cannot start {seat.name}: {error}. Try fewer workers."))
+                return
+            if not seat.link:
+                self._make_room(pool)
+                return
+
+    def _make_room(self, pool: Pool) -> None:
+        """Retires executors of other pools that hold what this one is waiting for."""
+        starved = not any(seat.link for seat in pool.seats)
+        if not pool.owner and not pool.queue:
+            return
+        if starved and not pool.owner and (error := self._shortage(pool.queue[0].service, 1)):
+            while pool.queue:
+                pool.queue.popleft().finish(error)
+            return
+        for other in self._pools:
+            if other is not pool and not other.owner and other.needs.keys() & pool.needs.keys():
+                other.kept_warm = 0
+                for seat in other.seats:
+                    if seat.ready and not seat.call and not seat.queue and not other.queue:
+                        seat.stop(at_once=False)
+
+    def _on_message(self, seat: Seat, message: Message) -> None:
+        seat.loans.received(message)
+        if message.kind in ("result", "error"):
+            call, seat.call = seat.call, None
+            self._feed(seat)
+            if call:
+                call.answer(message, seat.name, self._explain)
+        elif message.kind == "release":
+            seat.loans.release(message.fields)
+        elif message.kind == "hello":
+            self._on_hello(seat, message.fields[0])
+        elif seat.link:
+            seat.link.send(seat.loans.answer(message))
+
+    def _on_hello(self, seat: Seat, version: tuple[int, ...]) -> None:
+        if version[:2] != sys.version_info[:2]:
+            theirs, ours = ("{}.{}".format(*v) for v in (version, sys.version_info))
+            seat.pool.fail(
+                SetupError(
+                    f"{seat.name} runs Python {theirs} and the driver Python {ours}, but pickled "
+                    "code runs only on its own minor version. Use the same one for both."
+                )
+            )
+        seat.ready, seat.failed_starts = not seat.stopping, 0
+        self._feed(seat)
+
+    def _on_exit(self, seat: Seat, how: str, output: str) -> None:
+        pool, call, had_state = seat.pool, seat.call, bool(seat.services)
+        never_started = not seat.ready and not seat.stopping
+        seat.vacate()
+        lost = f"{seat.name} {how}"
+        if never_started:
+            seat.failed_starts += 1
+            if not how.startswith("was killed") or seat.failed_starts >= _MAX_FAILED_STARTS:
+                pool.fail(SetupError(f"{lost} while starting. Its last output:\n{output}"))
+        elif pool.owner and pool.owner.stateful and had_state:
+            pool.fail(
+                ExecutorLostError(
+                    f"The state of {pool.owner.name} is lost: its {lost}. "
+                    "Create the service again, from state that you have saved."
+                )
+            )
+        if call and not call.done:
+            self._retry(seat, call, lost)
+        if pool.needs:  # The seat may stay empty.
+            pool.queue.extendleft(reversed(seat.queue))
+            seat.queue.clear()
+        self._restaff()
+
+    def _retry(self, seat: Seat, call: Call, lost: str) -> None:
+        if seat.pool.failure:
+            call.finish(seat.pool.failure)
+        elif call.attempts > call.service.retries:
+            call.finish(
+                ExecutorLostError(
+                    f"{call.label} lost its executor on each of {call.attempts} attempt(s); the "
+                    f"last time, {lost}. Run it with workers=0 to see the crash in this process."
+                )
+            )
+        else:
+            log.warning("%s during %s; trying it again.", lost, call.label)
+            call.running = False
+            seat.pool.queue_for(call).appendleft(call)
+            self._offer(seat.pool)
+
+    def _restaff(self) -> None:
+        gone = [p for p in self._pools if p.failure and not any(s.link for s in p.seats)]
+        if self._closing and len(gone) == len(self._pools):
+            self._loop.stop()
+        self._pools = [pool for pool in self._pools if pool not in gone or not pool.owner]
+        for pool in sorted(self._pools, key=lambda pool: pool.owner is None):
+            self._staff(pool)
+
+    def _tick(self) -> None:
+        self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._drain()
+        for pool in self._pools:
+            for seat in pool.seats:
+                self._check_time(seat)
+                self._feed(seat)
+        self._restaff()
+
+    def _check_time(self, seat: Seat) -> None:
+        if not (call := seat.call) or call.done:
+            return
+        seconds = time.monotonic() - seat.busy_since
+        if (limit := call.service.timeout) is not None and seconds > limit:
+            call.finish(
+                CallTimeoutError(
+                    f"{call.label} passed its time limit of {limit:g} s, so {seat.name} was "
+                    "stopped. Raise the timeout if the call is only slow."
+                )
+            )
+            seat.stop(at_once=True)
+        elif seconds > seat.report_after:
+            log.warning("Still waiting for %s on %s after %d s.", call.label, seat.name, seconds)
+            seat.report_after *= 2
+
+    def _close(self, error: FlameError) -> None:
+        self._closing = self._closing or error
+        for call in self._blocked:
+            call.finish(self._closing)
+        for pool in self._pools:
+            pool.fail(self._closing)
+        self._pool_of.clear()
+        self._restaff()
+
+    def _on_bug(self, _: object, context: dict[str, Any]) -> None:
+        """Even a fault in this thread must end the calls, rather than leave them waiting."""
+        fault = context.get("exception") or context["message"]
+        log.error("The Runner's dispatch thread failed.", exc_info=context.get("exception"))
+        self._close(FlameError(FlameErrorCode.INTERNAL, f"The Runner failed: {fault!r}"))

@@ -1,0 +1,43 @@
+"""Child processes that cannot outlive this one, nor leave any of their own behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+
+
+class KeptProcess:
+    """A command under a keeper, in a session of its own so that Ctrl-C reaches only its owner."""
+
+    def __init__(self, command: Sequence[str], **popen: Any) -> None:
+        self.lifeline, theirs = socket.socketpair()
+        """Becomes readable when the command and all that it started have ended."""
+        with theirs:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(_KEEPER), str(os.getpid()), *command],
+                stdin=theirs.fileno(),
+                start_new_session=True,
+                **popen,
+            )
+
+    def stop(self, *, at_once: bool) -> None:
+        """Asks for the end: by SIGKILL, or by SIGTERM with a few seconds to clean up."""
+        with contextlib.suppress(OSError):
+            self.lifeline.send(b"k" if at_once else b"t")
+
+    def wait(self) -> int:
+        """Waits for the end, and returns the command's return code."""
+        if self.popen.returncode is None:
+            with contextlib.suppress(OSError):
+                self.lifeline.recv(1)
+            with contextlib.suppress(OSError):  # Matters only if the keeper itself was killed.
+                os.killpg(self.popen.pid, signal.SIGKILL)
+        self.lifeline.close()
+        return self.popen.wait()

@@ -1,0 +1,1 @@
+"""Gives executors their code and packages."""

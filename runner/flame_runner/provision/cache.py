@@ -1,0 +1,63 @@
+"""The cache folder, and the locks that say which of its entries are in use."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import platformdirs
+
+from flame_runner.errors import SetupError
+
+
+def cache_folder() -> Path:
+    """FLAME_CACHE_DIR or the user's cache folder; a private temporary one if that is read-only."""
+    chosen = Path(os.environ.get("FLAME_CACHE_DIR") or platformdirs.user_cache_dir("flame"))
+    fallback = Path(tempfile.gettempdir(), f"flame-{os.getuid()}")
+    for folder in (chosen.expanduser().absolute(), fallback):
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:
+            continue
+        ours = folder.lstat().st_uid == os.getuid()
+        # Search paths are split at colons.
+        if os.access(folder, os.W_OK) and (ours or folder != fallback) and ":" not in str(folder):
+            return folder
+    raise SetupError(f"Cannot use {chosen} as a cache. Set FLAME_CACHE_DIR to a folder of yours.")
+
+
+def section(name: str) -> Path:
+    folder = cache_folder() / name
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def use(entry: Path) -> IO[bytes]:
+    """Marks an entry as in use, until the returned file is closed or this process dies."""
+    while True:
+        lock = _lock_path(entry).open("ab")
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        if os.fstat(lock.fileno()).st_nlink:  # Else it was removed while we waited.
+            os.utime(lock.fileno())
+            return lock
+        lock.close()
+
+
+def remove_unused(entry: Path) -> bool:
+    """Removes an entry unless it is in use, and says whether it did."""
+    with _lock_path(entry).open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        (entry / "flame-ready").unlink(missing_ok=True)
+        shutil.rmtree(entry, ignore_errors=True)
+        Path(f"{entry}.install").unlink(missing_ok=True)
+        _lock_path(entry).unlink(missing_ok=True)
+    return True
+
+
+def _lock_path(entry: Path) -> Path:
+    return Path(f"{entry}.use")

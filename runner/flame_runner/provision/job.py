@@ -1,0 +1,59 @@
+"""What a back end must put in place before an executor can start."""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flame_runner.provision.cache import cache_folder
+from flame_runner.provision.project import Project
+from flame_runner.provision.requirements import gather, name_of
+from flame_runner.provision.snapshot import Snapshot, take_snapshot
+
+# This project's code travels with the job, so a requirement on it means only what that code needs.
+EXECUTOR_NEEDS = ("cloudpickle", "numpy")
+COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
+RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "platformdirs", "uv")
+TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
+
+
+@dataclass
+class Job:
+    project: Project
+    requirements: list[str]
+    """The user's own, less flame-rl."""
+    uses_rl: bool
+    isolated: bool
+    """Whether to build an environment even if the driver's own would do."""
+    copies: list[Path] = field(default_factory=list)
+    """Where back ends have put the snapshot, to be shown as the project in tracebacks."""
+
+    @classmethod
+    def of(cls, project: Project, dependencies: Iterable[str], isolated: bool) -> "Job":
+        lines = gather(project, dependencies)
+        others = [line for line in lines if name_of(line) != "flame-rl"]
+        if any(re.match(r"[\w.-]+\[.*\bplot\b", line) for line in set(lines) - set(others)):
+            others.append("matplotlib")
+        return cls(project, others, any(name_of(line) == "flame-rl" for line in lines), isolated)
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot | None:
+        return take_snapshot(self.project.root, cache_folder()) if self.project.root else None
+
+    def explain(self, trace: str) -> str:
+        """A remote traceback with the project's own paths, and a word on files left behind."""
+        if self.snapshot is None:
+            return trace
+        for copy in self.copies:
+            trace = trace.replace(str(copy), str(self.snapshot.root))
+        last = trace.rpartition("\n")[2]
+        if re.search("No such file|not found|No module named|cannot open|does not exist", last):
+            words = set(re.split(r"[^\w.-]+|(?<=\w)\.(?=\w+')", last) + re.split(r"[^\w.-]+", last))
+            for name in self.snapshot.left_behind:
+                if {Path(name).name, Path(name).name.partition(".")[0]} & words - {""}:
+                    return (
+                        f"{trace}\n\n{name} was not sent to executors, as it is ignored. To send "
+                        f"it, add the line !{name} to .flameignore."
+                    )
+        return trace
