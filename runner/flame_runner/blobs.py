@@ -6,7 +6,7 @@ import marshal
 import pickle
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import cloudpickle
@@ -59,21 +59,27 @@ def carry(hold: Hold) -> None:
         holds.append(hold)
 
 
-def dump(value: Any, name: str) -> Blob:
+def dumps(value: Any, name: str, on_buffer: Callable[[Any], None] | None = None) -> bytes:
     """Pickles `value`. If that fails, the error gives the path from `name` to the part at fault."""
-    buffers: list[pickle.PickleBuffer] = []
-    holds: list[Hold] = []
-    outer, _pickling.holds = getattr(_pickling, "holds", None), holds
+    file = io.BytesIO()
     try:
-        file = io.BytesIO()
-        _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
-        pickled = file.getvalue()
+        _Pickler(file, protocol=5, buffer_callback=on_buffer).dump(value)
     except Exception as error:
         raise FlameError(
             FlameErrorCode.INVALID_ARGUMENT,
             f"Cannot pickle {locate(value, name)}: {error}. "
             "Leave it out, or create it in the process that uses it.",
         ) from error
+    return file.getvalue()
+
+
+def dump(value: Any, name: str) -> Blob:
+    """As `dumps`, with arrays kept out of the pickle and stored objects kept alive."""
+    buffers: list[pickle.PickleBuffer] = []
+    holds: list[Hold] = []
+    outer, _pickling.holds = getattr(_pickling, "holds", None), holds
+    try:
+        pickled = dumps(value, name, buffers.append)
     finally:
         _pickling.holds = outer
     if not buffers and len(pickled) < SHARED_FROM_BYTES:

@@ -63,7 +63,13 @@ class Driver:
                 self._calling_process = None
                 self._channel.send(reply)
         elif request.kind == "drop":
+            # A service's own clean-up runs now, and an exception raised inside that is lost.
+            stopped: list[bool] = []
+            signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
             host.drop(*request.fields)
+            signal.signal(signal.SIGTERM, _stop)
+            if stopped:
+                _stop()
 
     def hold(self, key: str) -> Hold | None:
         return self._leases.get(key)

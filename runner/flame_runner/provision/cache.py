@@ -1,9 +1,11 @@
 """The cache folder, and the locks that say which of its entries are in use."""
 
+import contextlib
 import fcntl
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -45,13 +47,32 @@ def use(entry: Path) -> IO[bytes]:
         lock.close()
 
 
-def remove_unused(entry: Path) -> bool:
-    """Removes an entry unless it is in use, and says whether it did."""
+def is_in_use(entry: Path) -> bool:
+    try:
+        with _lock_path(entry).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def last_used(entry: Path) -> float:
+    for path in (_lock_path(entry), entry):
+        with contextlib.suppress(OSError):
+            return path.stat().st_mtime
+    return 0.0
+
+
+def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -> bool:
+    """Removes an entry unless it is in use, and says whether it did. `first` may rescue files."""
     with _lock_path(entry).open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        if not os.fstat(lock.fileno()).st_nlink:  # Another process removed it first.
+            return False
+        first(entry)
         (entry / "flame-ready").unlink(missing_ok=True)
         shutil.rmtree(entry, ignore_errors=True)
         Path(f"{entry}.install").unlink(missing_ok=True)

@@ -46,7 +46,7 @@ def prepare(job: Job, needs: Sequence[str] = ()) -> tuple[Path, IO[bytes] | None
         return Path(sys.executable), None
     pins = installed.versions()
     ours = [*EXECUTOR_NEEDS, *needs]
-    if job.uses_rl or "flame_rl" in sys.modules:
+    if job.uses_rl or "flame_rl.envs" in sys.modules:
         ours += COLLECTOR_NEEDS
         if any(name_of(pin) == "mujoco" for pin in pins):
             ours.append("gymnasium[mujoco]")

@@ -1,46 +1,31 @@
 """Sets a job up on this machine, and says how to start Python in it."""
 
-import contextlib
-import importlib.util
-import logging
 import os
-import shutil
 import sys
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from flame_runner.provision import cache
 from flame_runner.provision.environments import prepare, script
 from flame_runner.provision.job import Job
-
-_OWN_PACKAGES = ("flame_runner", "flame_sdk", "flame_rl")
-
-log = logging.getLogger("flame")
+from flame_runner.provision.workspace import Workspace
 
 
 class Launch:
-    """An environment, and a private copy of the project.
-
-    The copy is made once, so an executor that is replaced hours later runs the same code as the
-    first, and what tasks write can reach neither the user's files nor another run.
-    """
+    """An environment and a workspace, both held until `close`."""
 
     def __init__(self, job: Job, *, copy_project: bool = True, needs: Sequence[str] = ()) -> None:
         self._snapshot = job.snapshot if copy_project else None
-        self._locks = contextlib.ExitStack()
-        self._folder = cache.section("work") / uuid.uuid4().hex[:16]
-        self._code = self._folder / "code"
-        self._copied: dict[Path, int] = {}
-        self._locks.enter_context(cache.use(self._folder))
+        self.python, self._environment_lock = prepare(job, needs)
+        built = self._environment_lock is not None
+        self.prefix = str(self.python.parents[1]) if built else sys.prefix
+        self._workspace = Workspace()
+        self._code = self._workspace.code
         try:
-            self.python, environment_lock = prepare(job, needs)
-            if environment_lock:
-                self._locks.enter_context(environment_lock)
-            own_code = self._link_own_code()
-            self._copy_project()
+            own_code = self._workspace.link_own_code()
+            if self._snapshot:
+                self._workspace.copy(self._snapshot)
         except BaseException:
-            self._copied = self._files()
             self.close()
             raise
         job.copies.append(self._code)
@@ -48,16 +33,16 @@ class Launch:
         self.working_folder = self._in_copy(Path.cwd())
         if self._snapshot and not self.working_folder.is_relative_to(self._code):
             self.working_folder = self._code
-        self.import_path = [str(own_code), *self._import_path(built=bool(environment_lock))]
+        self.import_path = [str(own_code), *self._import_path(built)]
         self.variables = os.environ | {
             "FLAME_PYTHON": str(self.python),
             "FLAME_CACHE_DIR": str(cache.cache_folder()),
             "FLAME_CODE": str(self._code if self._snapshot else job.project.root or ""),
-            "FLAME_CODE_LINKS": str(self._folder / "libraries"),
+            "FLAME_CODE_LINKS": str(self._workspace.folder / "libraries"),
             "PYTHONPATH": ":".join(filter(None, [str(own_code), os.environ.get("PYTHONPATH")])),
         }
-        if environment_lock:
-            self.variables["VIRTUAL_ENV"] = str(self.python.parents[1])
+        if built:
+            self.variables["VIRTUAL_ENV"] = self.prefix
             self.variables["PATH"] = f"{self.python.parent}:{os.environ.get('PATH', os.defpath)}"
 
     def command(self, *arguments: str) -> list[str]:
@@ -65,46 +50,15 @@ class Launch:
         shell = 'source "$0" && exec "$FLAME_PYTHON" "$@"'
         return ["bash", "--norc", "-c", shell, str(script("flame-env.sh")), *arguments]
 
+    def hand_down(self) -> None:
+        """Keeps everything marked as in use by the program that this process is about to become."""
+        for lock in filter(None, (self._environment_lock, self._workspace.lock)):
+            os.set_inheritable(lock.fileno(), True)
+
     def close(self) -> None:
-        """Removes the copy, unless tasks wrote files into it."""
-        written = [path for path, time in self._files().items() if self._copied.get(path) != time]
-        if written:
-            kept = cache.section("written") / self._folder.name
-            for path in written:
-                target = kept / path.relative_to(self._code)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(target)
-            log.warning(
-                "Tasks wrote %d file(s), such as %s, into their copy of the project. They are "
-                "now in %s. Use absolute paths to write elsewhere.",
-                *(len(written), written[0].relative_to(self._code), kept),
-            )
-        self._locks.close()
-        cache.remove_unused(self._folder)
-
-    def _files(self) -> dict[Path, int]:
-        walk = (found for found in os.walk(self._code) if "__pycache__" not in found[0])
-        paths = [Path(folder, name) for folder, _, names in walk for name in names]
-        return {path: path.lstat().st_mtime_ns for path in paths}
-
-    def _link_own_code(self) -> Path:
-        """A folder that holds this project's packages and nothing else of the driver's."""
-        folder = self._folder / "flame"
-        folder.mkdir(parents=True)
-        for name in _OWN_PACKAGES:
-            if (spec := importlib.util.find_spec(name)) and spec.origin:
-                (folder / name).symlink_to(Path(spec.origin).resolve().parent)
-        return folder
-
-    def _copy_project(self) -> None:
-        if not self._snapshot:
-            return
-        for name in ["", *self._snapshot.folders]:
-            (self._code / name).mkdir(parents=True, exist_ok=True)
-        for name in self._snapshot.files:
-            with contextlib.suppress(FileNotFoundError):  # Removed since it was listed.
-                shutil.copy2(self._snapshot.root / name, self._code / name)
-        self._copied = self._files()
+        self._workspace.close()
+        if self._environment_lock:
+            self._environment_lock.close()
 
     def _in_copy(self, folder: Path) -> Path:
         if self._snapshot and folder.is_relative_to(self._snapshot.root):

@@ -22,8 +22,6 @@ def find_project() -> Project:
     script = Path(main).resolve() if main and os.path.isfile(main) else None
     if script and _is_installed(script):
         script = None
-    if chosen := os.environ.get("FLAME_PROJECT"):
-        return Project(Path(chosen), script)
     return project_of(script)
 
 

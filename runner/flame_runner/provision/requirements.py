@@ -77,7 +77,9 @@ def _source_url(source: dict[str, Any], folder: Path) -> str | None:
     if "git" in source:
         revision = source.get("rev") or source.get("tag") or source.get("branch")
         url = "git+" + source["git"].removeprefix("git+") + (f"@{revision}" if revision else "")
-        return str(url) + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+        return str(url) + (
+            f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        )
     return source.get("url")
 
 

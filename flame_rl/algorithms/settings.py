@@ -1,0 +1,53 @@
+"""The settings that every algorithm has."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from flame_rl.envs.engine import EnvOptions
+from flame_rl.envs.spaces import Space
+
+
+def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf) -> Any:
+    """A field with its meaning and, for numbers, the range that it allows."""
+    details = {"meaning": meaning, "low": low, "high": high}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=details)
+    return dataclasses.field(default=default, metadata=details)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Extend it as a frozen dataclass, to add settings or to change defaults."""
+
+    envs: int = setting(16, "Envs that are live at once.", 1, 65_536)
+    groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)
+    horizon: int = setting(32, "Steps of each env an iteration; 0 collects whole episodes.")
+    episodes_per_iteration: int = setting(16, "Whole episodes, with horizon=0 or collect=.", 1)
+    max_episode_steps: int = setting(0, "Truncate here; 0 caps only whole episodes, at 10,000.")
+    hidden: tuple[int, ...] = setting((64, 64), "Widths of the built-in network.", 1, 65_536)
+    activation: Literal["tanh", "relu"] = setting("tanh", "Of the built-in network.")
+    normalize_observations: bool = setting(True, "Scale by the running mean and deviation.")
+    critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
+    info_keys: tuple[str, ...] = setting((), "Keys of info that episodes keep.")
+    env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")  # noqa: RUF009
+    engine: Literal["auto", "gymnasium"] = setting("auto", "gymnasium rules out batched engines.")
+    learner_threads: int = setting(1, "Threads of the learner. They change the weights.", 1, 1024)
+    step_timeout: float = setting(0.0, "Seconds that a step or reset may take; 0 is no limit.")
+    env_retries: int = setting(0, "Failures in a row after which an env is still rebuilt.")
+    one_env: bool = setting(False, "Hold each executor to one live env.")
+    recovery_steps: int = setting(10_000, "Longest episode rebuilt by replay; 0 turns that off.")
+    eval_every: int = setting(0, "Iterations between evaluations; 0 is never.")
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", 1)
+    checkpoint_seconds: float = setting(60.0, "Seconds between checkpoints.")
+    keep_checkpoints: int = setting(3, "How many of the latest checkpoints are kept.", 2)
+
+    @classmethod
+    def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
+        """Defaults that depend on the env. It may raise to refuse one."""
+        return {}
+
+
+def env_options(settings: Settings) -> EnvOptions:
+    return EnvOptions(**{f.name: getattr(settings, f.name) for f in dataclasses.fields(EnvOptions)})

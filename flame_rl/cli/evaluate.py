@@ -1,0 +1,87 @@
+"""flame eval"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import flame_rl
+from flame_rl.cli import options
+from flame_rl.errors import InputError
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder, or a policy file with --env.")],
+    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many.")] = 10,
+    env: Annotated[
+        str | None, typer.Option(metavar="ID", help="Default: the run's eval_env, or its env.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="best|N", help="Default: the latest policy.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="S", help="Picks the episodes.")] = 0,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Draw actions, instead of taking the likeliest.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every return, as JSON.")] = False,
+    allow_imports: Annotated[
+        bool, typer.Option("--allow-imports", help="Import the modules that the run names.")
+    ] = False,
+    assignments: options.Assignments = None,
+    workers: options.Workers = None,
+    backend: options.Backend = None,
+    address: options.Address = None,
+) -> None:
+    """Play fresh episodes with a stored policy, and report their returns."""
+    policy = flame_rl.load_policy(run, checkpoint, allow_imports=allow_imports)
+    settings: dict[str, Any] = {}
+    if env is None:
+        env, settings = _env_of(run, allow_imports)
+    result = flame_rl.evaluate(
+        policy,
+        env,
+        **settings
+        | options.keywords(assignments, episodes=episodes, seed=seed, deterministic=not sample),
+        workers=workers,
+        backend=backend,
+        address=address,
+    )
+    if as_json:
+        report = {
+            "env": env,
+            "episodes": episodes,
+            "return_mean": result.mean,
+            "return_std": result.std,
+        }
+        print(
+            json.dumps(
+                report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
+            )
+        )
+    else:
+        print(
+            f"{env}: mean return {result.mean:,.2f} over {episodes} episodes (deviation "
+            f"{result.std:,.2f}, from {result.returns.min():,.2f} to {result.returns.max():,.2f}; "
+            f"mean length {result.lengths.mean():,.1f})"
+        )
+
+
+def _env_of(run: Path, allow_imports: bool) -> tuple[str, dict[str, Any]]:
+    """The env that a run is evaluated on, and the settings that say how it is run."""
+    from flame_rl.training.folder import read_config
+    from flame_rl.training.plan import is_unrecorded
+    from flame_rl.training.playing import ENV_SETTINGS
+
+    if run.is_file():
+        raise InputError("A policy file does not name its env. Give one with --env.")
+    config = read_config(run.expanduser())
+    settings = {key: value for key, value in config["settings"].items() if key in ENV_SETTINGS}
+    if "eval_env" in config:
+        settings.pop("env_kwargs", None)
+    env = config.get("eval_env", config["env"])
+    if is_unrecorded([env, settings.get("env_kwargs")]):
+        raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
+    if ":" in env and not allow_imports:
+        raise InputError(f"The run names the env {env}. If you trust it, add --allow-imports.")
+    return env, settings

@@ -1,0 +1,170 @@
+"""Connectors that reshape, scale or select from the present observation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from flame_rl.connectors import moments
+from flame_rl.connectors.base import ObservationConnector
+from flame_rl.connectors.steps import Steps
+from flame_rl.envs.spaces import Space, as_tree, categories, from_tree, is_image, unbounded
+from flame_rl.envs.trees import Array, Tree, leaves, tree_map
+from flame_rl.errors import InputError
+from flame_runner.errors import suggest
+
+
+class Flatten(ObservationConnector):
+    """Joins everything but images into one float32 vector, with choices as one-hot vectors.
+
+    With images, it gives a tuple: the vector if there is one, and then each image.
+    """
+
+    def setup(self, observation_space: Space, action_space: Space) -> Space:
+        self._leaves = leaves(as_tree(observation_space))
+        self._images = [i for i, leaf in enumerate(self._leaves) if is_image(leaf)]
+        self._others = {i: Encoder(x) for i, x in enumerate(self._leaves) if i not in self._images}
+        vector = [unbounded(sum(e.size for e in self._others.values()))] if self._others else []
+        if not self._images:
+            return vector[0]
+        return spaces.Tuple(vector + [self._leaves[i] for i in self._images])
+
+    def __call__(self, steps: Steps) -> Tree:
+        columns = leaves(steps.observations())
+        parts = [encode(columns[i]) for i, encode in self._others.items()]
+        vector = [np.concatenate(parts, axis=1)] if len(parts) > 1 else parts
+        return (*vector, *(columns[i] for i in self._images)) if self._images else vector[0]
+
+
+class Encoder:
+    """Turns a batch of one leaf's values into float32 vectors of `size`."""
+
+    def __init__(self, leaf: Any) -> None:
+        self._width = self.size = int(np.prod(leaf.shape))
+        self._one_hot = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        if self._one_hot:
+            first, counts = categories(leaf)
+            self._owners = np.repeat(np.arange(len(counts)), counts)
+            self._values = np.concatenate(
+                [a + np.arange(n) for a, n in zip(first, counts, strict=True)]
+            )
+            self.size = len(self._values)
+
+    def __call__(self, column: Array) -> Array:
+        flat = column.reshape(len(column), self._width)
+        if self._one_hot:
+            flat = flat[:, self._owners] == self._values
+        return flat.astype(np.float32, copy=False)
+
+
+class NormalizeObservations(ObservationConnector):
+    """Scales each Box but images by the mean and deviation of all training steps so far."""
+
+    def __init__(self, clip: float = 10.0) -> None:
+        self._clip = clip
+
+    def setup(self, observation_space: Space, action_space: Space) -> Space:
+        self.state["count"] = np.array(0)
+
+        def enrol(leaf: Any) -> int | None:
+            if not isinstance(leaf, spaces.Box) or is_image(leaf):
+                return None
+            number = len(self.state) // 2
+            self.state[f"mean{number}"] = np.zeros(leaf.shape)
+            self.state[f"variance{number}"] = np.ones(leaf.shape)
+            return number
+
+        tree = as_tree(observation_space)
+        self._numbers = tree_map(enrol, tree)
+        self._scales: dict[int, tuple[Array, Array]] = {}
+        return from_tree(
+            tree_map(lambda x, n: x if n is None else unbounded(*x.shape), tree, self._numbers)
+        )
+
+    def __call__(self, steps: Steps) -> Tree:
+        return tree_map(self._scale, self._numbers, steps.observations())
+
+    def update(self, steps: Steps) -> None:
+        tree_map(self._merge, self._numbers, steps.observations())
+        self.state["count"] = self.state["count"] + len(steps)
+
+    def _scale(self, number: int | None, column: Array) -> Array:
+        if number is None:
+            return column
+        variance = self.state[f"variance{number}"]
+        if self._scales.get(number, (None,))[0] is not variance:
+            self._scales[number] = variance, 1 / np.sqrt(variance + 1e-8)
+        scaled = (column - self.state[f"mean{number}"]) * self._scales[number][1]
+        return np.minimum(np.maximum(scaled, -self._clip), self._clip).astype(np.float32)  # type: ignore[no-any-return]
+
+    def _merge(self, number: int | None, column: Array) -> None:
+        if number is not None:
+            keys = f"mean{number}", f"variance{number}"
+            mean, variance = (self.state[key] for key in keys)
+            merged = moments.merge(self.state["count"], mean, variance, column)
+            self.state.update(zip(keys, merged, strict=True))
+
+
+class HideKeys(ObservationConnector):
+    """Drops keys from a Dict observation."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
+
+    def setup(self, observation_space: Space, action_space: Space) -> Space:
+        return _without(observation_space, self.keys)
+
+    def __call__(self, steps: Steps) -> Tree:
+        return {key: part for key, part in steps.observations().items() if key not in self.keys}
+
+
+class ActionMask(ObservationConnector):
+    """Rules out actions, by a key of the "observation" (which it takes out) or of the "info".
+
+    A mask has a true or false for each choice of each discrete part of the action, end to end.
+    """
+
+    def __init__(self, source: str = "observation", key: str = "action_mask") -> None:
+        if source not in ("observation", "info"):
+            raise InputError(f'A mask\'s source is "observation" or "info", not {source!r}.')
+        self.source, self.key = source, key
+
+    def setup(self, observation_space: Space, action_space: Space) -> Space:
+        choices = [x for x in leaves(as_tree(action_space)) if not isinstance(x, spaces.Box)]
+        self._size = sum(int(categories(leaf)[1].sum()) for leaf in choices)
+        if not self._size:
+            raise InputError(f"{action_space} has no choices to mask. Leave ActionMask out.")
+        if self.source == "info":
+            return observation_space
+        return _without(observation_space, [self.key])
+
+    def __call__(self, steps: Steps) -> Tree:
+        observations = steps.observations()
+        if self.source == "info":
+            return observations
+        return {key: part for key, part in observations.items() if key != self.key}
+
+    def mask(self, steps: Steps) -> Array:
+        given = steps.infos() if self.source == "info" else steps.observations()
+        if self.key not in given:
+            return np.zeros((len(steps), self._size), bool)
+        mask = np.hstack([part.reshape(len(steps), -1) for part in leaves(given[self.key])]) != 0
+        if mask.shape[1] != self._size:
+            raise InputError(
+                f"{self.source}[{self.key!r}] has {mask.shape[1]} values, but the action space "
+                f"has {self._size} choices. Give one true or false for each."
+            )
+        return mask  # type: ignore[no-any-return]
+
+
+def _without(space: Space, keys: Sequence[str]) -> Space:
+    tree = as_tree(space)
+    if not isinstance(tree, dict):
+        raise InputError(f"Only a Dict observation has keys such as {keys[0]!r}, not {space}.")
+    for key in keys:
+        if key not in tree:
+            raise InputError(f"The observation has no key {key!r}. {suggest(key, map(str, tree))}")
+    if not tree.keys() - set(keys):
+        raise InputError(f"Without {list(keys)}, the policy would see nothing. Leave it one key.")
+    return from_tree({key: part for key, part in tree.items() if key not in keys})

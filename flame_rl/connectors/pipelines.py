@@ -1,0 +1,146 @@
+"""The three lists of connectors, and how a user's choices change the default ones."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flame_rl.connectors.base import (
+    ActionConnector,
+    Connector,
+    LearnerConnector,
+    ObservationConnector,
+)
+from flame_rl.connectors.observations import ActionMask, Flatten, NormalizeObservations
+from flame_rl.connectors.steps import Source, Steps
+from flame_rl.envs.spaces import Space, check_supported
+from flame_rl.envs.trees import Array, Tree
+from flame_rl.errors import InputError
+
+KINDS = {
+    "env_to_policy": ObservationConnector,
+    "policy_to_env": ActionConnector,
+    "learner": LearnerConnector,
+}
+
+
+@dataclass(repr=False)
+class Pipelines:
+    """Three plain lists, each run in order. Insert, remove and reorder as in any list."""
+
+    env_to_policy: list[ObservationConnector] = field(default_factory=list)
+    policy_to_env: list[ActionConnector] = field(default_factory=list)
+    learner: list[LearnerConnector] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        chains = {name: " -> ".join(map(repr, getattr(self, name))) for name in KINDS}
+        return "\n".join(f"{name}: {chain or 'nothing'}" for name, chain in chains.items())
+
+
+Choice = Sequence[Connector] | Callable[[Pipelines], Any] | None
+
+
+def customize(defaults: Pipelines, choice: Choice) -> Pipelines:
+    """A copy of the defaults, edited by a function or extended by a list.
+
+    A listed connector replaces a default of its class. Otherwise it goes before the defaults that
+    normalize, flatten and bound.
+    """
+    pipelines = copy.deepcopy(defaults)
+    if isinstance(choice, Connector):
+        choice = [choice]
+    if callable(choice) and not isinstance(choice, type):
+        returned = choice(pipelines)
+        pipelines = returned if isinstance(returned, Pipelines) else pipelines
+    elif isinstance(choice, list | tuple):
+        _extend(pipelines, choice)
+    elif choice is not None:
+        raise _not_a_connector(choice, "connectors")
+    for name, kind in KINDS.items():
+        for connector in getattr(pipelines, name):
+            if not isinstance(connector, kind):
+                raise InputError(f"{name} takes instances of {kind.__name__}, not {connector!r}.")
+    # One by one, so that no two places, or runs, share a connector's state.
+    return Pipelines(*([copy.deepcopy(c) for c in getattr(pipelines, name)] for name in KINDS))
+
+
+def _extend(pipelines: Pipelines, added: Sequence[Any]) -> None:
+    for connector in added:
+        if not isinstance(connector, tuple(KINDS.values())):
+            raise _not_a_connector(connector, "Each of connectors")
+    for name, kind in KINDS.items():
+        chain = getattr(pipelines, name)
+        defaults = {type(connector): connector for connector in chain}
+        ahead = [
+            c for c in chain if isinstance(c, (NormalizeObservations, Flatten, ActionConnector))
+        ]
+        at = len(chain) - len(ahead)
+        for connector in (c for c in added if isinstance(c, kind)):
+            if replaced := defaults.pop(type(connector), None):
+                chain[chain.index(replaced)] = connector
+            else:
+                chain.insert(at, connector)
+                at += 1
+
+
+def _not_a_connector(given: Any, what: str) -> InputError:
+    return InputError(
+        f"{what} cannot be {given!r:.60}. Give a list of instances, such as [FrameStack(4)], or a "
+        "function that edits the Pipelines."
+    )
+
+
+class Preprocessor:
+    """Pipelines that have been set up for an env's spaces."""
+
+    def __init__(self, pipelines: Pipelines, observation_space: Space, action_space: Space) -> None:
+        self.pipelines = pipelines
+        self._chain = chain = tuple(pipelines.env_to_policy)
+        for connector in chain:
+            observation_space = connector.setup(observation_space, action_space)
+            check_supported(observation_space, f"The space that {connector!r}.setup returned")
+        for action_connector in pipelines.policy_to_env:
+            action_connector.setup(action_space)
+        self.input_space = observation_space
+        self.lookback = sum(connector.lookback for connector in chain)
+        self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
+        self.info_keys = tuple(c.key for _, c in self._masks if c.source == "info")
+
+    def inputs(self, source: Source) -> Tree:
+        return Steps(source, self._chain, 0).observations()
+
+    def masks(self, source: Source) -> Array | None:
+        allowed = None
+        for index, connector in self._masks:
+            mask = connector.mask(Steps(source, self._chain[:index], 0))
+            allowed = mask if allowed is None else allowed & mask
+        return allowed
+
+    def update(self, source: Source) -> None:
+        # The last first, so that each sees what it saw during collection.
+        for index, connector in reversed(list(enumerate(self._chain))):
+            connector.update(Steps(source, self._chain[:index], connector.lookback))
+
+    def state_dict(self) -> dict[str, Array]:
+        state = {}
+        for prefix, connector in self._connectors():
+            for key, value in connector.state.items():
+                state[f"{prefix}{key}"] = array = np.array(value)
+                if not isinstance(key, str) or array.dtype.kind not in "biuf":
+                    raise InputError(
+                        f"{connector!r} has state[{key!r}] = {value!r:.60}, which cannot be saved. "
+                        "Keep numbers and arrays there, under keys that are text."
+                    )
+        return state
+
+    def load_state_dict(self, state: dict[str, Array]) -> None:
+        for prefix, connector in self._connectors():
+            own = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
+            connector.state = {key: value.copy()[()] for key, value in own.items()}
+
+    def _connectors(self) -> Iterator[tuple[str, Connector]]:
+        for name in KINDS:
+            for index, connector in enumerate(getattr(self.pipelines, name)):
+                yield f"{name}.{index}.", connector

@@ -1,0 +1,38 @@
+"""Connectors that change the rewards that the learner sees."""
+
+import math
+from collections.abc import Sequence
+
+from flame_rl.connectors.base import LearnerConnector
+from flame_rl.envs.trees import Array
+from flame_rl.episodes.batch import Batch
+from flame_rl.episodes.episode import Episode
+from flame_rl.errors import InputError
+
+
+class ClipRewards(LearnerConnector):
+    def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
+        if not low <= high:
+            raise InputError(f"ClipRewards needs low <= high, not {low} and {high}.")
+        self._low, self._high = low, high
+
+    def __call__(self, episodes: Sequence[Episode]) -> None:
+        for rewards in _rewards(episodes):
+            rewards.clip(self._low, self._high, out=rewards)
+
+
+class ScaleRewards(LearnerConnector):
+    def __init__(self, factor: float) -> None:
+        if not math.isfinite(factor):
+            raise InputError(f"ScaleRewards needs a finite factor, not {factor}.")
+        self._factor = factor
+
+    def __call__(self, episodes: Sequence[Episode]) -> None:
+        for rewards in _rewards(episodes):
+            rewards *= self._factor
+
+
+def _rewards(episodes: Sequence[Episode]) -> list[Array]:
+    if isinstance(episodes, Batch):
+        return [episodes.table["rewards"]]
+    return [episode.rewards for episode in episodes]

@@ -1,0 +1,1 @@
+"""Envs, their spaces, and the engines that step many at once."""

@@ -1,0 +1,134 @@
+"""Turns each way of naming an env into a recipe that builds it in any process."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from flame_rl import import_paths
+from flame_rl.envs.spaces import check_supported
+from flame_rl.errors import InputError
+from flame_runner.errors import suggest
+
+Env = gymnasium.Env[Any, Any]
+EnvLike = str | Callable[..., Any]
+
+
+class EnvFactory:
+    """A registered id travels as its whole spec, so executors need not register it."""
+
+    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
+        self.kwargs = dict(kwargs or {})
+        self.spec: EnvSpec | None = None
+        self._wrappers: list[tuple[Callable[..., Env], dict[str, Any]]] = []
+        if isinstance(env, gymnasium.Env) or not (isinstance(env, str) or callable(env)):
+            raise InputError(
+                f"Expected an env's id, its class or a function that builds it, not {env!r:.80}. "
+                "Each executor builds envs of its own, and a copy of a live env would lose changes "
+                "made to it. Pass a factory: a function that builds the env, changes it and "
+                "returns it."
+            )
+        self.name = env if isinstance(env, str) else getattr(env, "__name__", "the env")
+        found = _find(env) if isinstance(env, str) else env
+        if isinstance(found, EnvSpec):
+            self.spec = self._portable(found)
+        else:
+            self._build = found
+            _check_arguments(found, self.kwargs, self.name)
+
+    def __call__(self) -> Env:
+        kwargs = copy.deepcopy(self.kwargs)
+        try:
+            if self.spec:  # Engines check more than Gymnasium's checker, and at every step.
+                env = gymnasium.make(self.spec, **{"disable_env_checker": True, **kwargs})
+            else:
+                env = self._build(**kwargs)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise InputError(f"{self.name} cannot be built: {error}") from None
+        for wrapper, arguments in self._wrappers:
+            env = wrapper(env=env, **arguments)
+        self._check(env)
+        return env
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is a registered id, with no arguments or wrappers added."""
+        return bool(self.spec and not (self.kwargs or self.spec.kwargs or self._wrappers))
+
+    def _portable(self, spec: EnvSpec) -> EnvSpec:
+        """Replaces names in the user's script, which no executor can import, with the code."""
+        for wrapper in spec.additional_wrappers:
+            self._wrappers.append((load_env_creator(wrapper.entry_point), wrapper.kwargs or {}))
+        entry = spec.entry_point
+        if isinstance(entry, str) and entry.startswith("__main__:"):
+            entry = load_env_creator(entry)
+        return dataclasses.replace(spec, entry_point=entry, additional_wrappers=())
+
+    def _check(self, env: Any) -> None:
+        try:
+            if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+                raise InputError(f"{self.name} gave a vector env. Return a single env instead.")
+            for member in ("reset", "step", "observation_space", "action_space"):
+                if getattr(env, member, None) is None:
+                    raise InputError(
+                        f"{self.name} gave {env!r:.80}, which has no {member}. "
+                        "It must give a Gymnasium env."
+                    )
+            check_supported(env.observation_space, f"{self.name}'s observation_space")
+            check_supported(env.action_space, f"{self.name}'s action_space")
+        except InputError:
+            close(env)
+            raise
+
+
+def close(env: Any) -> None:
+    getattr(env, "close", lambda: None)()
+
+
+def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls a method of the env, or of the outermost of its wrappers that has it."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    for layer in layers:
+        if name in dir(layer):
+            return getattr(layer, name)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+    known = [key for key in dir(layers[-1]) if key[0] != "_"]
+    raise InputError(f"{type(layers[-1]).__name__} has no method {name!r}. {suggest(name, known)}")
+
+
+def _find(text: str) -> EnvSpec | Callable[..., Any]:
+    module_name, _, name = text.rpartition(":")
+    module = import_paths.import_module(module_name) if module_name else None
+    registry = gymnasium.envs.registration.registry
+    if name in registry:
+        return registry[name]
+    if module and hasattr(module, name.partition(".")[0]):
+        if not callable(found := import_paths.find(text)) or isinstance(found, gymnasium.Env):
+            raise InputError(f"{text} is {found!r:.60}. Name a class or function that builds it.")
+        return found  # type: ignore[no-any-return]
+    if versions := [spec for key, spec in registry.items() if key.rpartition("-v")[0] == name]:
+        return max(versions, key=lambda spec: spec.version or 0)
+    # Of one env's versions, only the latest is worth suggesting.
+    ordered = sorted(registry.values(), key=lambda spec: spec.version or 0)
+    known = list({(spec.namespace, spec.name): spec.id for spec in ordered}.values())
+    known += [key for key, value in vars(module).items() if callable(value)] if module else []
+    hint = suggest(name, known)
+    if not hint.startswith("Did you mean"):
+        hint = "Give a Gymnasium id, or module:id or module:function for an env of your own."
+    raise InputError(f"There is no env {text!r}. {hint}")
+
+
+def _check_arguments(build: Callable[..., Any], kwargs: dict[str, Any], name: str) -> None:
+    try:
+        inspect.signature(build).bind(**kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot call {name}: {error}. Its arguments come from env_kwargs."
+        ) from None
+    except ValueError:
+        pass  # Native code has no signature.

@@ -1,0 +1,223 @@
+"""An env in a process of its own, so that it can be stopped when it hangs and built again."""
+
+import contextlib
+import functools
+import os
+import pickle
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from flame_rl.envs import factory as factories
+from flame_rl.envs.engine import EnvCall, EnvOptions
+from flame_rl.envs.factory import EnvFactory
+from flame_rl.envs.space_seeds import SpaceSeeder
+from flame_rl.errors import ContractError, InputError
+from flame_rl.seeding import seed_globals
+from flame_runner import blobs
+from flame_runner.errors import describe_exit
+from flame_runner.keeper import PR_SET_CHILD_SUBREAPER, prctl
+from flame_runner.processes import KeptProcess
+
+BUILD_SECONDS = 120.0
+"""What building an env may take beyond `step_timeout`."""
+_CLOSE_SECONDS = 2.0
+
+
+class EnvFailure(Exception):
+    """The env raised, hung or died. Its episode is over, and the next reset builds it again."""
+
+
+class HostedEnv:
+    """Has an env's methods and attributes. Only `step` ever raises EnvFailure."""
+
+    def __init__(self, factory: EnvFactory, options: EnvOptions, seed: int) -> None:
+        self._name = factory.name
+        self._recipe = blobs.dumps((factory, seed), factory.name)
+        self._options = options
+        self._calls: list[EnvCall] = []
+        self._failures = self._in_a_row = 0
+        self._built = False
+        self._process: KeptProcess | None = None
+        self._start()  # A group's processes start side by side.
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._insist("reset", kwargs)
+
+    def step(self, action: Any) -> Any:
+        try:
+            result = self._ask("step", action, self._options.step_timeout)
+        except EnvFailure as failure:
+            self._give_up(failure)
+            raise
+        self._in_a_row = 0
+        return result
+
+    def call_method(self, *call: Any) -> Any:
+        """Unlike a call through an attribute, this is made again when the env is rebuilt."""
+        result = self._insist("call", call)
+        self._calls.append(call)
+        return result
+
+    def take_failures(self) -> int:
+        count, self._failures = self._failures, 0
+        return count
+
+    def close(self) -> None:
+        self._discard()
+        self._stop()
+
+    @property
+    def unwrapped(self) -> "HostedEnv":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kind, value = self._insist("get", name)
+        if kind == "missing":
+            raise AttributeError(f"{self._name} has no attribute {name!r}")
+        if kind == "method":
+            return lambda *args, **kwargs: self._insist("call", (name, args, kwargs))
+        if name.endswith("_space"):
+            setattr(self, name, value)
+        return value
+
+    def _insist(self, request: str, argument: Any) -> Any:
+        timeout = self._options.step_timeout
+        while True:
+            try:
+                if not self._built:
+                    self._start()
+                    self._ask(
+                        "build", (self._recipe, self._calls), timeout and timeout + BUILD_SECONDS
+                    )
+                    self._built = True
+                return self._ask(request, argument, timeout)
+            except EnvFailure as failure:
+                self._give_up(failure)
+
+    def _ask(self, request: str, argument: Any, timeout: float) -> Any:
+        assert self._process
+        try:
+            self._connection.send((request, argument))
+            if not self._connection.poll(timeout or None):
+                self._stop()
+                raise EnvFailure(f"took more than {timeout:g} s to {request}.")
+            kind, value = self._connection.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            self._stop()
+            raise EnvFailure(f"{describe_exit(status)} during {request}.") from None
+        if kind == "refused":
+            raise InputError(value)
+        if kind == "raised":
+            raise EnvFailure(f"raised during {request}:\n\n{value}")
+        return value
+
+    def _give_up(self, failure: EnvFailure) -> None:
+        """Discards the env, and raises if it has now failed too often."""
+        self._failures += 1
+        self._in_a_row += 1
+        self._discard()
+        if self._in_a_row > self._options.env_retries:
+            raise ContractError(
+                f"{self._name} {failure}\nThat is {self._in_a_row} failure(s) in a row, and "
+                f"env_retries is {self._options.env_retries}. Raise env_retries to build the env "
+                "again and go on, or step_timeout if it is only slow."
+            ) from None
+
+    def _discard(self) -> None:
+        """Closes the env. Its process is used again only if it has left no children."""
+        built, self._built = self._built, False
+        if built and self._process:
+            with contextlib.suppress(EnvFailure):
+                if self._ask("close", None, self._options.step_timeout + _CLOSE_SECONDS):
+                    return
+        self._stop()
+
+    def _start(self) -> None:
+        if self._process:
+            return
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = KeptProcess(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
+            )
+        self._connection = Connection(ours.detach())
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            if process.popen.returncode is None:
+                process.stop(at_once=True)
+                process.wait()
+            self._connection.close()
+
+
+class _Host:
+    """The other end. Each method answers the request of its name."""
+
+    env: Any = None
+
+    def build(self, recipe: tuple[bytes, list[EnvCall]]) -> None:
+        factory, seed = pickle.loads(recipe[0])
+        seed_globals(seed)
+        self.env = factory()
+        self._seeder = SpaceSeeder(self.env)
+        for call in recipe[1]:
+            self.call(call)
+
+    def reset(self, kwargs: dict[str, Any]) -> Any:
+        if (seed := kwargs.get("seed")) is not None:
+            seed_globals(seed % 2**32)
+            self._seeder.seed(seed)
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def call(self, call: EnvCall) -> Any:
+        return factories.call_method(self.env, *call)
+
+    def get(self, name: str) -> tuple[str, Any]:
+        for layer in (self.env, getattr(self.env, "unwrapped", None)):
+            if hasattr(layer, name):
+                value = getattr(layer, name)
+                return ("method", None) if callable(value) else ("value", value)
+        return "missing", None
+
+    def close(self, _: None) -> bool:
+        env, self.env = self.env, None
+        factories.close(env)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return True
+        return False
+
+
+def _serve(connection: Connection) -> None:
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # A daemon that the env starts still counts as its child.
+    os.set_inheritable(connection.fileno(), False)
+    host, pack = _Host(), functools.partial(blobs.dumps, name="what the env returned")
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request, argument = connection.recv()
+            try:
+                reply = pack(("value", getattr(host, request)(argument)))
+            except InputError as error:
+                reply = pack(("refused", str(error)))
+            except Exception:
+                reply = pack(("raised", traceback.format_exc().rstrip()))
+            connection.send_bytes(reply)
+    host.close(None)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

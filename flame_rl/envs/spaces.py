@@ -1,0 +1,110 @@
+"""The spaces that are supported, as trees of their leaves and as plain data."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from flame_rl.envs.trees import Array, Tree, leaves, named_leaves, tree_map
+from flame_rl.errors import InputError
+
+Space = spaces.Space[Any]
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def as_tree(space: Space) -> Tree:
+    if isinstance(space, spaces.Dict):
+        return {key: as_tree(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(as_tree(part) for part in space.spaces)
+    return space
+
+
+def from_tree(tree: Tree) -> Space:
+    if isinstance(tree, dict):  # As pairs, since Dict would sort a dict's keys.
+        return spaces.Dict([(key, from_tree(part)) for key, part in tree.items()])
+    if isinstance(tree, tuple):
+        return spaces.Tuple([from_tree(part) for part in tree])
+    return tree  # type: ignore[no-any-return]
+
+
+def check_supported(space: Space, name: str) -> None:
+    for path, leaf in named_leaves(as_tree(space), name):
+        if not isinstance(leaf, _LEAVES):
+            raise InputError(
+                f"{path} is {leaf!r:.100}, which is not supported. Use Gymnasium's Box, Discrete, "
+                "MultiDiscrete or MultiBinary, or a Dict or Tuple of those, through a wrapper if "
+                "the env is not yours."
+            )
+    if not sum(np.prod(leaf.shape) for leaf in leaves(as_tree(space))):
+        raise InputError(f"{name} is {space}, which is empty. Give it at least one value.")
+
+
+def categories(leaf: Any) -> tuple[Array, Array]:
+    """For each value of a leaf that is not a Box: its first choice, and how many it has."""
+    if isinstance(leaf, spaces.MultiBinary):
+        size = int(np.prod(leaf.shape))
+        return np.zeros(size, np.int64), np.full(size, 2)
+    counts = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+    return np.ravel(leaf.start).astype(np.int64), counts.astype(np.int64)
+
+
+def is_image(leaf: Any) -> bool:
+    """A Box of 3 or 4 axes, two of them 8 or longer, or of bytes and at least 16 by 16."""
+    if not isinstance(leaf, spaces.Box):
+        return False
+    if len(leaf.shape) == 2:
+        return bool(leaf.dtype == np.uint8) and min(leaf.shape) >= 16
+    return (
+        len(leaf.shape) in (3, 4)
+        and min(leaf.shape[-2:] if channels_first(leaf) else leaf.shape[-3:-1]) >= 8
+    )
+
+
+def channels_first(image: spaces.Box) -> bool:
+    return image.shape[-3] <= image.shape[-1]
+
+
+def unbounded(*shape: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+
+def to_data(space: Space) -> Tree:
+    """Lists and arrays that `from_data` turns back into the space."""
+
+    def describe(leaf: Any) -> list[Any]:
+        if isinstance(leaf, spaces.Box):
+            return ["Box", leaf.low, leaf.high]
+        if isinstance(leaf, spaces.Discrete):
+            return ["Discrete", int(leaf.n), int(leaf.start), str(leaf.dtype)]
+        if isinstance(leaf, spaces.MultiDiscrete):
+            return ["MultiDiscrete", leaf.nvec, leaf.start]
+        return ["MultiBinary", leaf.n]
+
+    return tree_map(describe, as_tree(space))
+
+
+def from_data(data: Tree) -> Space:
+    def build(leaf: list[Any]) -> Space:
+        match leaf:
+            case ["Box", low, high]:
+                return spaces.Box(low, high, low.shape, low.dtype)
+            case ["Discrete", n, start, dtype]:
+                extra: Any = {} if dtype == "int64" else {"dtype": dtype}  # Not in Gymnasium 0.29.
+                return spaces.Discrete(n, start=start, **extra)
+            case ["MultiDiscrete", counts, start]:
+                return spaces.MultiDiscrete(counts, counts.dtype, start=start)
+        return spaces.MultiBinary(leaf[1])
+
+    return from_tree(tree_map(build, data))
+
+
+def difference(stored: Space, given: Space, name: str, *, bounds: bool) -> str | None:
+    """Words for the first leaf at which two spaces differ. A Box's bounds count only if asked."""
+    ours, theirs = (dict(named_leaves(as_tree(space), name)) for space in (stored, given))
+    for path in ours | theirs:
+        a, b = ours.get(path, "missing"), theirs.get(path, "missing")
+        boxes = isinstance(a, spaces.Box) and isinstance(b, spaces.Box)
+        if a.shape != b.shape if boxes and not bounds else a != b:
+            return f"{path} is {a} in the policy and {b} in the env"
+    return None

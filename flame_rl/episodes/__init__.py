@@ -1,0 +1,1 @@
+"""Experience: one episode at a time, or many as columns."""

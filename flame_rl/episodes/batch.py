@@ -1,0 +1,115 @@
+"""Many episodes, or pieces of them, as one table of columns."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from flame_rl.envs import trees
+from flame_rl.envs.trees import Array, Tree
+from flame_rl.episodes.episode import Episode
+
+
+@dataclass(eq=False, repr=False)
+class Batch(Sequence[Episode]):
+    """A sequence of Episodes, each a view that writes to the table.
+
+    A piece has a row for each step of its lookback, a row for each of its own steps, and a last
+    row for its final observation, whose action, reward and extras are zeros.
+    """
+
+    table: dict[str, Tree]
+    """The columns "observations", "actions" and "rewards", and dicts of "extras" and "infos"."""
+    lookbacks: Array
+    lengths: Array
+    starts: Array
+    seeds: Array
+    terminated: Array
+    truncated: Array
+
+    @functools.cached_property
+    def final_rows(self) -> Array:
+        return np.cumsum(self.lookbacks + self.lengths + 1) - 1
+
+    @functools.cached_property
+    def step_rows(self) -> Array:
+        """The rows of the pieces' own steps, in order."""
+        return ranges(self.final_rows - self.lengths, self.lengths)
+
+    @functools.cached_property
+    def elapsed(self) -> Array:
+        """For each row, how many steps of its episode came before it."""
+        return ranges(self.starts - self.lookbacks, self.lookbacks + self.lengths + 1)
+
+    @property
+    def steps(self) -> int:
+        return int(self.lengths.sum())
+
+    def returns(self) -> Array:
+        """The sum of each piece's own rewards."""
+        pieces = np.repeat(np.arange(len(self)), self.lengths)
+        return np.bincount(pieces, self.table["rewards"][self.step_rows], len(self))
+
+    def select(self, pieces: Array) -> "Batch":
+        sizes = (self.lookbacks + self.lengths + 1)[pieces]
+        table = trees.take(self.table, ranges(self.final_rows[pieces] + 1 - sizes, sizes))
+        return Batch(**trees.take(self._pieces(), pieces), table=table)
+
+    def without_last_step(self, chosen: Array) -> "Batch":
+        """With the chosen pieces a step shorter. Their endings stay as they are."""
+        table = trees.tree_map(lambda x: np.delete(x, self.final_rows[chosen], 0), self.table)
+        batch = Batch(**self._pieces() | {"lengths": self.lengths - chosen}, table=table)
+        for column in trees.leaves((table["actions"], table["rewards"], table["extras"])):
+            column[batch.final_rows] = 0
+        return batch
+
+    def copy(self) -> "Batch":
+        return Batch(**trees.copy(self.to_data()))
+
+    def to_data(self) -> dict[str, Tree]:
+        """The keyword arguments that build this batch."""
+        return {"table": self.table, **self._pieces()}
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        if len(batches) == 1:
+            return batches[0]
+        sizes = [len(batch.table["rewards"]) for batch in batches]
+        table = trees.concatenate([batch.table for batch in batches], sizes)
+        return cls(**trees.concatenate([batch._pieces() for batch in batches]), table=table)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(*index.indices(len(self)))]
+        i = operator.index(index)
+        last, lookback = int(self.final_rows[i]), int(self.lookbacks[i])
+        episode = Episode._of(self.table, last - int(self.lengths[i]) - lookback, last, lookback)
+        episode.seed, episode.start = int(self.seeds[i]), int(self.starts[i])
+        episode.terminated, episode.truncated = bool(self.terminated[i]), bool(self.truncated[i])
+        return episode
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)} episodes or pieces, {self.steps} steps>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, tuple(self.to_data().values())
+
+    def _pieces(self) -> dict[str, Array]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for each pair, joined."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts + lengths - ends, lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]

@@ -1,0 +1,53 @@
+"""Names the user's code as `module:name`, and finds it again by that name."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from flame_rl.errors import InputError
+from flame_runner.errors import suggest
+
+
+def path_of(code: Any) -> str:
+    """`module:name`, or a description in angle brackets if another process could not import it."""
+    module, name = getattr(code, "__module__", None), getattr(code, "__qualname__", None)
+    if module and name and module != "__main__":
+        try:
+            if functools.reduce(getattr, name.split("."), sys.modules[module]) is code:
+                return f"{module}:{name}"
+        except (KeyError, AttributeError):
+            pass
+    return f"<{getattr(code, '__name__', type(code).__name__).strip('<>')}>"
+
+
+def is_importable(path: str) -> bool:
+    return not path.startswith("<")
+
+
+def import_module(name: str) -> ModuleType:
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{name!r} is not a module's name. For envs/maze.py, write envs.maze.")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module is there, and an import inside it failed.
+        raise InputError(
+            f"There is no module {name!r}. Run from the folder that holds it, or install it."
+        ) from None
+
+
+def find(path: str) -> Any:
+    """The object that `module:name` names."""
+    module, colon, name = path.partition(":")
+    if not colon:
+        raise InputError(f"Expected an import path such as my_module:my_function, not {path!r}.")
+    found = import_module(module)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [key for key, value in vars(found).items() if callable(value)]
+            raise InputError(f"{module} has no {name!r}. {suggest(part, known) if known else ''}")
+        found = getattr(found, part)
+    return found

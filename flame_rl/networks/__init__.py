@@ -1,0 +1,1 @@
+"""The torch side of a policy: modules, distributions and the optimizer."""

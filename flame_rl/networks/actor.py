@@ -1,0 +1,75 @@
+"""The stochastic policy and the value function, as the learner sees them."""
+
+import torch
+from torch import Tensor, nn
+
+from flame_rl.envs.trees import Tree
+from flame_rl.rollout.heads import LOG_SQRT_2PI
+from flame_rl.rollout.layout import ActionLayout
+
+# Finite, so that 0 times it is 0, and no gradient is NaN.
+_RULED_OUT = -1e30
+
+
+class Actor(nn.Module):
+    """Gaussians with a learned deviation for continuous values, and categoricals for choices."""
+
+    log_std: Tensor
+
+    def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float) -> None:
+        super().__init__()
+        self.body = body
+        self.groups = Groups(layout)
+        self._continuous, self._has_choices = layout.continuous, bool(layout.choices)
+        if layout.continuous:
+            self.log_std = nn.Parameter(torch.full((layout.continuous,), log_std))
+
+    def forward(
+        self, inputs: Tree, samples: Tensor, masks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability [n] of each sample, and the entropy [n] of its distribution."""
+        outputs, split = self.body(inputs), self._continuous
+        if not self._has_choices:
+            return self._gaussian(outputs, samples)
+        log_probs = self.groups(outputs[:, split:], masks).log_softmax(dim=2)
+        chosen = log_probs.gather(2, samples[:, split:, None].long()).sum(dim=(1, 2))
+        entropy = -(log_probs.exp() * log_probs).sum(dim=(1, 2))
+        if not split:
+            return chosen, entropy
+        density, more = self._gaussian(outputs[:, :split], samples[:, :split])
+        return chosen + density, entropy + more
+
+    def _gaussian(self, means: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        noise = (values - means) / self.log_std.exp()
+        constant = self.log_std.sum() + self._continuous * LOG_SQRT_2PI
+        density = torch.add(-constant, noise.square().sum(dim=1), alpha=-0.5)
+        return density, (constant + self._continuous / 2).expand(len(means))
+
+
+class Groups(nn.Module):
+    """Turns scores [n, choices] into [n, groups, widest], very low where no choice is allowed."""
+
+    places: Tensor
+    real: Tensor
+
+    def __init__(self, layout: ActionLayout) -> None:
+        super().__init__()
+        self.register_buffer("places", torch.tensor(layout.places), persistent=False)
+        self.register_buffer("real", torch.tensor(layout.real), persistent=False)
+
+    def forward(self, scores: Tensor, masks: Tensor | None) -> Tensor:
+        if masks is not None:
+            scores = scores.where(masks, _RULED_OUT)
+        if len(self.places) == 1:
+            return scores[:, None]
+        return scores[:, self.places].where(self.real, _RULED_OUT)
+
+
+class Critic(nn.Module):
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, inputs: Tree) -> Tensor:
+        """A value [n] for each observation."""
+        return self.body(inputs).squeeze(1)  # type: ignore[no-any-return]

@@ -1,0 +1,56 @@
+"""Adam (Kingma and Ba, 2015) on one flat copy of the parameters.
+
+For networks this small, `torch.optim` spends most of a step on its bookkeeping, and over a second
+on its first import.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BETAS = (0.9, 0.999)
+
+
+class FlatAdam:
+    """Makes the parameters views of one tensor, so they must already be on their device."""
+
+    def __init__(
+        self, parameters: Iterable[Tensor], max_norm: float = 0.0, eps: float = 1e-8
+    ) -> None:
+        self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
+        self._max_norm, self._eps = max_norm, eps
+        self._flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
+        parts = self._flat.split([p.numel() for p in self.parameters])
+        for parameter, part in zip(self.parameters, parts, strict=True):
+            parameter.data = part.view_as(parameter)
+        self._mean, self._square = torch.zeros_like(self._flat), torch.zeros_like(self._flat)
+        self._steps = 0
+
+    def minimize(self, loss: Tensor, rate: float) -> None:
+        self.step(self.gradient(loss), rate)
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    def step(self, gradient: Tensor, rate: float) -> None:
+        """One step down a flat gradient, which is first scaled to at most `max_norm`."""
+        if self._max_norm:
+            gradient = gradient / (gradient.norm() / self._max_norm).clamp_(min=1.0)
+        self._steps += 1
+        self._mean.lerp_(gradient, 1 - _BETAS[0])
+        self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        first, second = 1 - _BETAS[0] ** self._steps, math.sqrt(1 - _BETAS[1] ** self._steps)
+        scale = self._square.sqrt().add_(self._eps * second)
+        self._flat.addcdiv_(self._mean, scale, value=-rate * second / first)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self._mean, "square": self._square, "steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._mean.copy_(state["mean"])
+        self._square.copy_(state["square"])
+        self._steps = state["steps"]

@@ -1,0 +1,135 @@
+"""Networks from a preprocessed observation to a vector of outputs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flame_rl.envs.spaces import Space, as_tree, channels_first, is_image, unbounded
+from flame_rl.envs.trees import Array, Tree, leaves, tree_map
+from flame_rl.errors import ContractError
+from flame_rl.rollout.blueprint import Network
+
+_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+
+
+class MLP(nn.Module):
+    """Orthogonally initialized, with the last layer scaled by `gain`."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
+        super().__init__()
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
+        for layer in layers:
+            _initialize(layer, gain if layer is layers[-1] else math.sqrt(2))
+        self.layers = nn.ModuleList(layers)
+        self._layers = layers  # A plain list is quicker to go through.
+        self._activate = _ACTIVATIONS[activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        for index, layer in enumerate(self._layers):
+            x = functional.linear(self._activate(x) if index else x, layer.weight, layer.bias)
+        return x
+
+
+class ImageEncoder(nn.Module):
+    """The convolutions of Mnih et al. (2015), or finer ones for an image under 36 pixels."""
+
+    def __init__(self, image: spaces.Box) -> None:
+        super().__init__()
+        self._channels_last = len(image.shape) > 2 and not channels_first(image)
+        low, high = float(image.low.min()), float(image.high.max())
+        self._low, self._range = (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
+        example = self._as_channels(torch.zeros(1, *image.shape))
+        large = min(example.shape[2:]) >= 36
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 2), (32, 3, 1)]
+        self.layers, channels = nn.Sequential(), example.shape[1]
+        for width, kernel, stride in plan:
+            self.layers.extend([_initialize(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
+            channels = width
+        self.size = 512 if large else 128
+        linear = _initialize(nn.Linear(self.layers(example).numel(), self.size))
+        self.layers.extend([nn.Flatten(), linear, nn.ReLU()])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers((self._as_channels(images).float() - self._low) / self._range)  # type: ignore[no-any-return]
+
+    def _as_channels(self, images: Tensor) -> Tensor:
+        """[n, channels, height, width], with any stacked frames among the channels."""
+        images = images.movedim(-1, -3) if self._channels_last else images
+        return images.reshape(len(images), -1, *images.shape[-2:])
+
+
+class CNN(nn.Module):
+    """An encoder for each image, whose features join the other values in an MLP."""
+
+    def __init__(self, space: Space, network: Network, gain: float) -> None:
+        super().__init__()
+        parts = leaves(as_tree(space))
+        self.encoders = nn.ModuleList(
+            ImageEncoder(x) if is_image(x) else nn.Identity() for x in parts
+        )
+        width = sum(
+            getattr(e, "size", math.prod(x.shape))
+            for e, x in zip(self.encoders, parts, strict=True)
+        )
+        self.mlp = MLP([width, *network.hidden, network.outputs], network.activation, gain)
+
+    def forward(self, inputs: Tree) -> Tensor:
+        pairs = zip(self.encoders, leaves(inputs), strict=True)
+        return self.mlp(torch.cat([e(x).reshape(len(x), -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
+
+
+def build_body(network: Network, space: Space, gain: float) -> nn.Module:
+    if network.kind == "mlp":
+        assert space.shape
+        return MLP([space.shape[0], *network.hidden, network.outputs], network.activation, gain)
+    if network.builder is None:
+        return CNN(space, network, gain)
+    body = network.builder(space, unbounded(network.outputs))
+    _check_contract(body, space, network.outputs)
+    return body  # type: ignore[no-any-return]
+
+
+def to_tensors(tree: Tree, device: Any = None) -> Tree:
+    """Copies, with floats as float32. Torch's own alignment keeps its results the same."""
+
+    def convert(leaf: Array) -> Tensor:
+        dtype = torch.float32 if leaf.dtype.kind == "f" else None
+        return torch.tensor(np.ascontiguousarray(leaf), dtype=dtype, device=device)
+
+    return tree_map(convert, tree)
+
+
+def _initialize(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _check_contract(body: Any, space: Space, outputs: int) -> None:
+    """Also gives lazy layers their shapes."""
+    given = body
+    if isinstance(body, nn.Module):
+        example = tree_map(
+            lambda leaf: np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype),
+            as_tree(space),
+        )
+        with torch.no_grad():
+            given = body.eval()(to_tensors(example))
+        body.train()
+        if isinstance(given, Tensor) and given.shape == (2, outputs):
+            return
+    shown = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+    raise ContractError(
+        "network(observation_space, output_space) must return an nn.Module that maps a batch of "
+        f"observations to one tensor [batch, output_space.shape[0]]. Expected (2, {outputs}), but "
+        f"got {shown}."
+    )

@@ -1,0 +1,88 @@
+"""All of a policy but its weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import spaces
+
+from flame_rl.connectors import (
+    ActionMask,
+    ClipActions,
+    Flatten,
+    HideKeys,
+    NormalizeObservations,
+    Pipelines,
+    RescaleActions,
+)
+from flame_rl.connectors.pipelines import Preprocessor, customize
+from flame_rl.envs.spaces import Space, as_tree, is_image
+from flame_rl.envs.trees import leaves
+
+NetworkBuilder = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Network:
+    """Which network maps the preprocessed observation to `outputs` numbers, and what they mean."""
+
+    kind: str = "none"
+    """"mlp" acts in NumPy. "cnn" and "own" act in torch. "none" has no outputs."""
+    head: str = "uniform"
+    outputs: int = 0
+    hidden: tuple[int, ...] = ()
+    activation: str = "tanh"
+    builder: NetworkBuilder | None = None
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.kind in ("cnn", "own")
+
+
+@dataclass
+class Blueprint:
+    observation_space: Space
+    action_space: Space
+    defaults: Pipelines
+    """What the user's `connectors=` was applied to."""
+    pipelines: Pipelines
+    network: Network = field(default_factory=Network)
+    info_keys: tuple[str, ...] = ()
+    """The keys of `info` that were kept in training, which connectors may read."""
+
+    def preprocessor(self) -> Preprocessor:
+        """A new one, whose connectors are its own."""
+        pipelines = customize(self.pipelines, None)
+        return Preprocessor(pipelines, self.observation_space, self.action_space)
+
+
+def default_pipelines(
+    observation_space: Space,
+    action_space: Space,
+    mask: str,
+    *,
+    hidden_keys: Sequence[str] = (),
+    normalize: bool = False,
+    flatten: bool = False,
+) -> Pipelines:
+    """`mask` is where the env gives an action mask: "observation", "info" or ""."""
+    pipelines = Pipelines()
+    if hidden_keys:
+        pipelines.env_to_policy.append(HideKeys(list(hidden_keys)))
+    if mask:
+        pipelines.env_to_policy.append(ActionMask(mask))
+    boxes = [leaf for leaf in leaves(as_tree(observation_space)) if isinstance(leaf, spaces.Box)]
+    if normalize and not all(map(is_image, boxes)):
+        pipelines.env_to_policy.append(NormalizeObservations())
+    if flatten:
+        pipelines.env_to_policy.append(Flatten())
+    if any(isinstance(leaf, spaces.Box) for leaf in leaves(as_tree(action_space))):
+        pipelines.policy_to_env += [RescaleActions(), ClipActions()]
+    return pipelines
+
+
+def random_blueprint(observation_space: Space, action_space: Space, mask: str) -> Blueprint:
+    pipelines = default_pipelines(observation_space, action_space, "")
+    if mask:
+        pipelines.env_to_policy.append(ActionMask(mask))
+    return Blueprint(observation_space, action_space, pipelines, pipelines)

@@ -1,0 +1,72 @@
+"""The one path from raw observations to env actions, for a batch of episodes."""
+
+from typing import Any
+
+import numpy as np
+
+from flame_rl.envs import trees
+from flame_rl.envs.boundary import Boundary, Misfit, check_finite
+from flame_rl.envs.trees import Array, Tree
+from flame_rl.episodes.recorder import Table
+from flame_rl.rollout.blueprint import Blueprint
+from flame_rl.rollout.heads import HEADS, Rng, Weights
+from flame_rl.rollout.history import History
+from flame_rl.rollout.layout import ActionLayout
+from flame_rl.rollout.mlp import NumpyMLP
+
+
+class Decider:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.preprocessor = blueprint.preprocessor()
+        self._layout = ActionLayout(blueprint.action_space)
+        self._no_action = Boundary(blueprint.action_space, "action").zeros(1)
+        network = blueprint.network
+        self._head = HEADS[network.head]
+        self._weights: Weights = {}
+        self._body: Any = NumpyMLP(network.activation) if network.kind == "mlp" else None
+        if network.needs_torch:
+            from flame_rl.networks.acting import TorchBody
+
+            self._body = TorchBody(network, self.preprocessor.input_space)
+
+    def load(self, weights: Weights) -> None:
+        """Takes the actor's state dict under "actor.", and the connectors' under "connectors."."""
+        self._weights = under(weights, "actor.")
+        self.preprocessor.load_state_dict(under(weights, "connectors."))
+        if self._body:
+            self._body.load(under(weights, "actor.body."))
+
+    def history(self, rows: int) -> History:
+        return History(rows, self.preprocessor.lookback, self._no_action)
+
+    def act(self, history: History, observations: Tree, infos: dict[str, Array], rng: Rng) -> Table:
+        """One step for each row, less its rewards. Raises Misfit for a row that cannot act."""
+        history.now = {"observations": observations, "infos": infos}
+        if self._body:
+            outputs = self._body(self.preprocessor.inputs(history))
+            _check(outputs, "the network's output")
+        else:
+            outputs = np.zeros((len(history.elapsed), 0), np.float32)
+        masks = self.preprocessor.masks(history)
+        samples, log_probs = self._head(self._layout, self._weights, outputs, masks, rng)
+        actions = self._layout.decode(samples)
+        for connector in self.preprocessor.pipelines.policy_to_env:
+            actions = connector(actions)
+        for path, leaf in trees.named_leaves(actions, "action"):
+            _check(leaf, path)
+        extras = {"sample": samples, "log_prob": log_probs}
+        step = {**history.now, "actions": self._layout.cast(actions), "extras": extras}
+        history.push(step)
+        return step
+
+
+def under(weights: Weights, prefix: str) -> Weights:
+    return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def _check(values: Array, name: str) -> None:
+    try:
+        check_finite(values, name)
+    except Misfit as misfit:
+        problem = f"{misfit}, so there is no action. Look at the connectors and the network"
+        raise Misfit(problem, misfit.row) from None

@@ -1,0 +1,95 @@
+"""How a network's outputs become samples of actions, in NumPy."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from flame_rl.envs.boundary import Misfit
+from flame_rl.envs.trees import Array
+from flame_rl.rollout.layout import ActionLayout
+
+Weights = dict[str, Array]
+Rng = np.random.Generator | None
+"""None asks for the likeliest action."""
+Head = Callable[[ActionLayout, Weights, Array, Array | None, Rng], tuple[Array, Array]]
+"""Takes outputs [n, outputs] and masks [n, choices]. Gives samples and log-probabilities [n]."""
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def stochastic(
+    layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """Gaussians about the first outputs, with learned deviations, and categoricals of the rest."""
+    if not layout.continuous:
+        return choose(layout, outputs, masks, rng)
+    means, log_std = outputs[:, : layout.continuous], weights["log_std"]
+    noise = rng.standard_normal(means.shape, np.float32) if rng else np.zeros_like(means)
+    values = means + noise * np.exp(log_std)
+    constant = log_std.sum() + np.float32(layout.continuous * LOG_SQRT_2PI)
+    log_probs = -0.5 * np.einsum("ij,ij->i", noise, noise) - constant
+    return _with_choices(layout, values, log_probs, outputs[:, layout.continuous :], masks, rng)
+
+
+def uniform(
+    layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """Ignores the outputs: values from -1 to 1, and any allowed choice."""
+    shape = (len(outputs), layout.continuous)
+    values = (rng.uniform(-1, 1, shape) if rng else np.zeros(shape)).astype(np.float32)
+    log_probs = np.full(len(outputs), -layout.continuous * math.log(2), np.float32)
+    logits = np.zeros((len(outputs), layout.choices), np.float32)
+    return _with_choices(layout, values, log_probs, logits, masks, rng)
+
+
+HEADS: dict[str, Head] = {"stochastic": stochastic, "uniform": uniform}
+
+
+def choose(
+    layout: ActionLayout, logits: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """One index from each group's softmax [n, groups], and their joint log-probability [n]."""
+    # With choices on the first axis, NumPy reduces whole rows at a time, which is far quicker.
+    grouped = by_group(layout, logits, masks).reshape(-1, layout.real.shape[1]).T.copy()
+    grouped -= grouped.max(axis=0)
+    cumulative = np.exp(grouped).cumsum(axis=0)
+    if rng:
+        chosen = (cumulative <= rng.random(grouped.shape[1]) * cumulative[-1]).sum(axis=0)
+    else:
+        chosen = grouped.argmax(axis=0)
+    log_probs = grouped[chosen, np.arange(len(chosen))] - np.log(cumulative[-1])
+    if len(layout.counts) > 1:
+        log_probs = log_probs.reshape(len(logits), -1).sum(axis=1)
+    return chosen.astype(np.float32).reshape(len(logits), -1), log_probs
+
+
+def by_group(layout: ActionLayout, scores: Array, masks: Array | None) -> Array:
+    """Scores [n, choices] as [n, groups, widest], with -inf where there is no allowed choice."""
+    if masks is not None:
+        scores = np.where(masks, scores, -np.inf)
+    if len(layout.counts) == 1:
+        grouped = scores[:, None]
+    else:
+        grouped = np.where(layout.real, scores[:, layout.places], -np.inf)
+    if masks is not None and (stuck := np.isneginf(grouped).all(axis=2).any(axis=1)).any():
+        raise Misfit(
+            "the action mask is missing, or allows no action. Allow at least one at every step "
+            "but an episode's last",
+            int(stuck.argmax()),
+        )
+    return grouped
+
+
+def _with_choices(
+    layout: ActionLayout,
+    values: Array,
+    log_probs: Array,
+    logits: Array,
+    masks: Array | None,
+    rng: Rng,
+) -> tuple[Array, Array]:
+    if not layout.choices:
+        return values, log_probs
+    chosen, more = choose(layout, logits, masks, rng)
+    return np.hstack([values, chosen]), log_probs + more

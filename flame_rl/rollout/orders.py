@@ -1,0 +1,76 @@
+"""What the trainer asks of an executor, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flame_rl.envs.engine import EnvCall
+from flame_rl.envs.spaces import Space
+from flame_rl.envs.trees import Array
+from flame_rl.episodes.batch import Batch
+from flame_rl.rollout.heads import Weights
+from flame_rl.seeding import Purpose
+
+Cursor = dict[str, Any]
+"""All that a group needs to go on with its unfinished episodes, as arrays and numbers."""
+
+
+class Parcel(NamedTuple):
+    """What all of an iteration's calls share. It goes to each executor once."""
+
+    blueprint: bytes
+    """Pickled once, so that an executor can tell that it has not changed."""
+    weights: Weights
+    env_calls: Sequence[EnvCall] = ()
+
+
+@dataclass(frozen=True)
+class Order:
+    """One call for one group. With the parcel and the cursor, it fixes every bit of the result."""
+
+    env: str
+    """Which of the collector's envs."""
+    seed: int
+    purpose: Purpose
+    group: int
+    call: int
+    slots: int
+    episodes: range
+    """The numbers of the episodes that may be started, in order."""
+    horizon: int = 0
+    """Steps for each slot. With 0, all of `episodes` are played to their ends."""
+    cap: int = 0
+    replay_limit: int = 0
+    deterministic: bool = False
+    own_loop: bool = False
+    returns_only: bool = False
+
+
+@dataclass
+class Result:
+    batch: Batch | None
+    cursor: Cursor | None
+    steps: int
+    returns: Array
+    """Of the whole episodes that ended in this call."""
+    lengths: Array
+    cut: Array
+    """Which of those ended only because their env failed."""
+    restarted: int = 0
+    """How many unfinished episodes could not be rebuilt."""
+    failures: int = 0
+    seconds: float = 0.0
+    executor: str = ""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one reset of an env shows."""
+
+    observation_space: Space
+    action_space: Space
+    mask: str
+    """Where it gives an action mask: "observation", "info" or ""."""
+    limit: int
+    engine: str
+    has_torch: bool

@@ -1,0 +1,87 @@
+"""Where all randomness comes from, and how code is kept from what would change its bits."""
+
+import contextlib
+import enum
+import functools
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from flame_rl.errors import InputError
+
+
+class Purpose(enum.IntEnum):
+    TRAINING = 0
+    EVALUATION = 1
+    DATASET = 2
+    PROBE = 3
+    BUILDING = 4
+    LEARNING = 5
+
+
+def check_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    return int(seed)
+
+
+def derive(*key: int) -> int:
+    """A 32-bit seed for a key such as (run seed, purpose, group, call)."""
+    # The length goes in too, since SeedSequence takes trailing zeros for padding.
+    return int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
+
+
+class EpisodeSeeds:
+    """Hands out the seeds of the episodes numbered by `indices`.
+
+    A run's first 2**30 seeds are all different. Training has the even ones and no other purpose
+    has any, so an evaluation never meets an episode that was trained on.
+    """
+
+    def __init__(self, seed: int, purpose: Purpose, indices: range) -> None:
+        self._offset, self._stride = derive(seed, purpose, 0), derive(seed, purpose, 1) | 1
+        self._parity = int(purpose != Purpose.TRAINING)
+        self._indices = indices
+        self.taken = 0
+
+    def take(self, count: int) -> list[int]:
+        """The next `count`, or as many as are left."""
+        indices = self._indices[self.taken : self.taken + count]
+        self.taken += len(indices)
+        return [(self._offset + self._stride * i) % 2**30 * 2 + self._parity for i in indices]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+
+
+@contextlib.contextmanager
+def isolated(seed: int, threads: int = 1) -> Iterator[None]:
+    """Seeds the global generators and fixes the thread count, then puts the caller's back."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+            torch.set_grad_enabled(True)
+        undo.enter_context(_blas(len(sys.modules) // 100).limit(limits=threads))
+        seed_globals(seed)
+        yield
+
+
+@functools.lru_cache(maxsize=1)
+def _blas(_hundreds_of_modules: int) -> Any:
+    """Finding the loaded libraries takes milliseconds, so it is redone only after large imports."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -1,0 +1,1 @@
+"""What is kept on disk: versioned, written atomically, and read without pickle."""

@@ -1,0 +1,71 @@
+"""A run's `checkpoints` folder, and the choice of a stored policy."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from flame_rl.errors import InputError
+from flame_rl.storage import tensors
+
+POLICY = "policy.safetensors"
+FOLDER = "checkpoints"
+
+log = logging.getLogger("flame")
+
+
+def path_of(run: Path, name: int | str) -> Path:
+    stem = f"{name:08d}" if isinstance(name, int) else name
+    return run / FOLDER / f"{stem}.safetensors"
+
+
+def iterations(run: Path) -> list[int]:
+    """Of the run's checkpoints, oldest first."""
+    paths = (run / FOLDER).glob("*.safetensors")
+    return sorted(int(path.stem) for path in paths if re.fullmatch("[0-9]{8,}", path.stem))
+
+
+def latest(run: Path, *, set_aside: bool = False) -> dict[str, Any] | None:
+    """The last whole checkpoint, or None if there are none at all.
+
+    With `set_aside`, damaged ones after it are renamed, to make way for those that follow it.
+    """
+    damaged: list[Path] = []
+    for iteration in reversed(iterations(run)):
+        try:
+            content = tensors.read(path_of(run, iteration))
+        except tensors.DamagedError as error:
+            log.warning("%s Trying the checkpoint before it.", error)
+            damaged.append(path_of(run, iteration))
+            continue
+        for path in damaged if set_aside else ():
+            path.replace(path.with_suffix(".damaged"))
+        return content
+    if damaged:
+        raise InputError(f"Every checkpoint of {run} is damaged. Restore one from a backup.")
+    return None
+
+
+def prune(run: Path, keep: int) -> None:
+    for iteration in iterations(run)[:-keep]:
+        path_of(run, iteration).unlink(missing_ok=True)
+
+
+def choose(location: str | os.PathLike[str], checkpoint: int | str | None) -> Path:
+    """The file for a run folder and "latest", "best" or an iteration; or the file named."""
+    path = Path(location).expanduser()
+    if path.is_file() and checkpoint is None:
+        return path
+    if not (path / POLICY).exists() and not iterations(path):
+        what = "is not a run folder" if path.exists() else "does not exist"
+        raise InputError(f"{path} {what}. Name a folder that holds {POLICY}.")
+    if checkpoint in (None, "latest"):
+        return path / POLICY
+    name = int(str(checkpoint)) if re.fullmatch("[0-9]+", str(checkpoint)) else checkpoint
+    kept = [*iterations(path), *(["best"] if path_of(path, "best").exists() else []), "latest"]
+    if name is None or name not in kept:
+        raise InputError(
+            f"{path} has no checkpoint {checkpoint!r}. Choose from: {', '.join(map(str, kept))}."
+        )
+    return path_of(path, name)

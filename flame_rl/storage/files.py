@@ -1,0 +1,57 @@
+"""Writes files so that a crash or a full disk leaves the old version whole, and locks folders."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO
+
+from flame_rl.errors import InputError
+from flame_runner.errors import FlameError, FlameErrorCode
+
+MARKER = ".flame"
+"""The lock, and what keeps a folder out of the code that is sent to executors."""
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def cannot_write(path: Path, error: OSError) -> FlameError:
+    return FlameError(
+        FlameErrorCode.INVALID_STATE,
+        f"Cannot write {path}: {error.strerror}. What was written before is whole. Make room, or "
+        "choose another folder.",
+    )
+
+
+def lock_folder(folder: Path) -> IO[bytes]:
+    """Makes the folder if need be. The kernel frees the lock when its holder closes it or dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / MARKER).open("ab")
+    except OSError as error:
+        raise InputError(f"Cannot use {folder}: {error.strerror}. Choose another folder.") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise InputError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    return lock

@@ -1,0 +1,119 @@
+"""A policy as plain data, and back."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from flame_rl import import_paths
+from flame_rl.connectors import Pipelines, text
+from flame_rl.connectors.pipelines import KINDS, Choice, customize
+from flame_rl.envs import spaces
+from flame_rl.errors import InputError
+from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder
+from flame_rl.rollout.policy import Policy
+from flame_rl.storage import checkpoints, tensors
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    checkpoint: int | str | None = None,
+    *,
+    network: NetworkBuilder | None = None,
+    connectors: Choice = None,
+    allow_imports: bool = False,
+) -> Policy:
+    """Loads a run's policy, or a policy file. It starts no executor and unpickles nothing.
+
+    Args:
+        checkpoint: "best", or the iteration of a kept checkpoint. The default is the latest policy.
+        network: As in training, if the policy has a network of your own.
+        connectors: As in training, if the policy has a connector of your own.
+        allow_imports: Find those two by the import paths in the file, which runs their modules.
+    """
+    file = checkpoints.choose(path, checkpoint)
+    content = read(file)
+    data = content["blueprint"]
+    defaults = _pipelines(data["defaults"])
+    if connectors is None:
+        for line in _lines(data["connectors"], "env_to_policy", "policy_to_env"):
+            if text.needs_import(line) or not import_paths.is_importable(line):
+                _check_import(file, "connectors", line, allow_imports)
+        pipelines = _pipelines(data["connectors"] | {"learner": []})  # Acting needs none of those.
+    else:
+        pipelines = customize(defaults, connectors)
+        check_connectors(data, pipelines, file)
+    stored = data["network"]
+    if stored["kind"] == "own" and network is None:
+        _check_import(file, "network", stored["builder"], allow_imports)
+        network = import_paths.find(stored["builder"])
+    elif stored["kind"] != "own" and network is not None:
+        raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
+    blueprint = Blueprint(
+        spaces.from_data(data["observation_space"]),
+        spaces.from_data(data["action_space"]),
+        defaults,
+        pipelines,
+        Network(**stored | {"builder": network}),
+        data["info_keys"],
+    )
+    return Policy(blueprint, content["weights"])
+
+
+def read(file: Path) -> dict[str, Any]:
+    content = tensors.read(file)
+    if "blueprint" not in content:
+        raise InputError(f"{file} holds no policy. Name a run folder or its {checkpoints.POLICY}.")
+    return content
+
+
+def describe(blueprint: Blueprint) -> dict[str, Any]:
+    network = {f.name: getattr(blueprint.network, f.name) for f in dataclasses.fields(Network)}
+    builder = blueprint.network.builder
+    return {
+        "observation_space": spaces.to_data(blueprint.observation_space),
+        "action_space": spaces.to_data(blueprint.action_space),
+        "defaults": _texts(blueprint.defaults),
+        "connectors": _texts(blueprint.pipelines),
+        "network": network | {"builder": builder and import_paths.path_of(builder)},
+        "info_keys": blueprint.info_keys,
+    }
+
+
+def check_connectors(data: dict[str, Any], pipelines: Pipelines, source: Path) -> None:
+    """Refuses connectors that would not act as those of a described policy did."""
+    stored, given = (
+        _lines(texts, "env_to_policy", "policy_to_env")
+        for texts in (data["connectors"], _texts(pipelines))
+    )
+    if len(stored) != len(given) or not all(map(text.same, stored, given)):
+        raise InputError(
+            f"The policy in {source} has the connectors {', '.join(stored)}, but these would be "
+            f"{', '.join(given)}. Pass connectors= as it was in training."
+        )
+
+
+def _texts(pipelines: Pipelines) -> dict[str, list[str]]:
+    return {name: [text.to_text(c) for c in getattr(pipelines, name)] for name in KINDS}
+
+
+def _pipelines(texts: dict[str, list[str]]) -> Pipelines:
+    chains: Any = {name: [text.from_text(line) for line in texts[name]] for name in KINDS}
+    return Pipelines(**chains)
+
+
+def _lines(texts: dict[str, list[str]], *names: str) -> list[str]:
+    return [line for name in names for line in texts[name]]
+
+
+def _check_import(file: Path, keyword: str, path: str, allowed: bool) -> None:
+    if not import_paths.is_importable(path):
+        raise InputError(
+            f"The policy in {file} needs {path}, which has no import path. Pass {keyword}= to "
+            "load_policy as it was in training."
+        )
+    if not allowed:
+        raise InputError(
+            f"The policy in {file} needs {path}. Pass {keyword}= as it was in training, or if you "
+            "trust the file, allow_imports=True (--allow-imports)."
+        )

@@ -1,0 +1,183 @@
+"""The driver's side of collection: gives orders to executors, and takes results in order."""
+
+import contextlib
+import importlib
+import math
+import os
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from flame_rl.envs.engine import EnvCall, EnvOptions
+from flame_rl.envs.factory import EnvFactory
+from flame_rl.errors import ContractError, InputError
+from flame_rl.rollout.blueprint import Blueprint
+from flame_rl.rollout.collector import Collector
+from flame_rl.rollout.heads import Weights
+from flame_rl.rollout.loops import Loop
+from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result
+from flame_rl.seeding import Purpose
+from flame_runner import blobs
+from flame_runner.resources import usable_cores
+from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
+
+STEP_CAP = 10_000
+"""Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
+_CHUNKS, _LARGEST_CHUNK = 8, 32
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where collection runs: the arguments of these names."""
+
+    runner: Runner | None = None
+    workers: int | None = None
+    backend: str | None = None
+    address: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.runner, Runner | None):
+            raise InputError(f"runner must be a flame_sdk.Runner, not {self.runner!r:.60}.")
+        if self.runner and (self.workers, self.backend, self.address) != (None, None, None):
+            raise InputError(
+                "Give workers, backend and address to the Runner, or leave runner out."
+            )
+
+    def open(self, useful: int, dependencies: Sequence[str] = ()) -> Runner:
+        """A new Runner. Unless told otherwise, it starts no more local executors than are useful."""
+        workers, backend = self.workers, self.backend or os.environ.get("FLAME_BACKEND") or "local"
+        if workers is None and backend == "local" and not os.environ.get("FLAME_WORKERS"):
+            workers = min(usable_cores(), useful)
+        return Runner(
+            "flame-rl",
+            False,
+            dependencies,
+            workers=workers,
+            backend=self.backend,
+            address=self.address,
+        )
+
+
+class Collection:
+    """Starts executors at once, so that they load their modules while the driver loads torch."""
+
+    def __init__(self, placement: Placement, useful_workers: int) -> None:
+        self._placement, self._useful = placement, useful_workers
+        self._runner = placement.runner or placement.open(useful_workers)
+        self._service: Any = None
+        self._pickled: tuple[Blueprint, bytes] | None = None
+        self._preload = self._runner.service(_import)
+        for _ in range(self._runner.workers):
+            self._preload(Collector.__module__)
+
+    @property
+    def workers(self) -> int:
+        return self._runner.workers
+
+    def serve(
+        self, envs: dict[str, EnvFactory], loop: Loop | None, options: EnvOptions, seed: int
+    ) -> None:
+        for name, code in (
+            *((factory.name, factory) for factory in envs.values()),
+            ("collect", loop),
+        ):
+            blobs.dumps(code, name)  # For an error that names it as the user does.
+        self._collector, self._options, self._seed = Collector(envs, loop), options, seed
+        self._service = self._runner.service(self._collector)
+
+    def probe(self, env: str) -> Probe:
+        # On one executor, which then has no other env alive.
+        probe = self._submit("the first reset", 0, "probe", env, self._options, self._seed)
+        return self._get([probe])[0]  # type: ignore[no-any-return]
+
+    def provide_torch(self, probe: Probe) -> None:
+        """For a network that acts in torch, where executors were set up without it."""
+        if probe.has_torch:
+            return
+        if self._placement.runner:
+            raise InputError(
+                'This network needs torch on executors. Give the Runner dependencies=["torch"].'
+            )
+        self._runner.close()
+        self._runner = self._placement.open(self._useful, ["torch"])
+        self._service = self._runner.service(self._collector)
+
+    def parcel(
+        self, blueprint: Blueprint, weights: Weights, calls: Sequence[EnvCall] = ()
+    ) -> ObjectRef:
+        if not self._pickled or self._pickled[0] is not blueprint:
+            self._pickled = blueprint, blobs.dumps(blueprint, "the policy")
+        return self._runner.put_object(Parcel(self._pickled[1], weights, calls))
+
+    def repeats(self, env: str, parcel: ObjectRef) -> bool:
+        order = Order(env, self._seed, Purpose.PROBE, 0, 0, 1, range(100), horizon=3)
+        return bool(
+            self._get([self._submit("a trial", 0, "repeats", order, self._options, parcel)])[0]
+        )
+
+    def groups(
+        self, orders: Sequence[Order], parcel: ObjectRef, cursors: Sequence[Cursor | None]
+    ) -> list[Result]:
+        """Each group goes back to the executor that holds its envs."""
+        futures = []
+        for order, cursor in zip(orders, cursors, strict=True):
+            label = f"group {order.group} of iteration {order.call + 1}"
+            futures.append(
+                self._submit(label, order.group, "collect", order, self._options, parcel, cursor)
+            )
+        return self._get(futures)
+
+    def episodes(
+        self, env: str, parcel: ObjectRef, count: int, purpose: Purpose, cap: int, **more: bool
+    ) -> Iterator[Result]:
+        """Whole episodes in chunks, which depend on nothing but `count`. Each runs to its end."""
+        size = min(math.ceil(count / _CHUNKS), _LARGEST_CHUNK)
+        window: deque[ObjectFuture] = deque()
+        for chunk, start in enumerate(range(0, count, size)):
+            numbers = range(start, min(start + size, count))
+            slots = 1 if self._options.one_env else len(numbers)
+            order = Order(env, self._seed, purpose, chunk, 0, slots, numbers, cap=cap, **more)  # type: ignore[arg-type]
+            label = f"episodes {start + 1} to {numbers.stop}"
+            window.append(self._submit(label, None, "collect", order, self._options, parcel, None))
+            if len(window) > 4 * self.workers:
+                yield from self._get([window.popleft()])
+        while window:
+            yield from self._get([window.popleft()])
+
+    def close(self) -> None:
+        if self._service and not self.workers:
+            with contextlib.suppress(Exception):
+                self._service("close").wait()
+        if not self._placement.runner:
+            self._runner.close()
+            return
+        self._preload.close()
+        if self._service:
+            self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, label: str, group: int | None, *arguments: Any) -> ObjectFuture:
+        affinity: Hashable = None if group is None else (id(self), group)
+        return self._runner.submit(self._service, arguments, affinity=affinity, label=label)
+
+    def _get(self, futures: list[ObjectFuture]) -> list[Any]:
+        try:
+            return self._runner.get(futures)
+        except TaskError as error:
+            if isinstance(cause := error.__cause__, InputError | ContractError):
+                raise cause from None  # Its message is all there is to say.
+            raise
+
+
+def step_cap(max_episode_steps: int, probe: Probe) -> int:
+    return max_episode_steps or max(probe.limit, STEP_CAP)
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)

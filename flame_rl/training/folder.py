@@ -1,0 +1,148 @@
+"""A run folder: its configuration, its metrics, and the lock that keeps it to one writer."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import tomllib
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+import tomli_w
+
+from flame_rl.errors import InputError
+from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage.files import MARKER, cannot_write, lock_folder, write_atomically
+from flame_runner import __version__
+
+CONFIG, METRICS = "config.toml", "metrics.jsonl"
+_OURS = (CONFIG, METRICS, checkpoints.POLICY, checkpoints.FOLDER)
+_LIBRARIES = ("numpy", "torch", "gymnasium", "mujoco")
+
+
+class RunFolder:
+    """Open for writing, and locked until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._made = [folder for folder in (path, *path.parents) if not folder.exists()]
+        self._lock = lock_folder(path)
+        self._metrics: IO[bytes] | None = None
+
+    @classmethod
+    def numbered(cls, name: str) -> "RunFolder":
+        """A new folder such as `runs/ppo-CartPole-v1-2`."""
+        stem = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
+        for number in itertools.count(1):
+            path = Path("runs", f"{stem}-{number}").absolute()
+            if not os.path.lexists(path):
+                with contextlib.suppress(InputError):
+                    return cls(path)
+                if not path.exists():  # Else another run took this number first.
+                    return cls(path)
+        raise AssertionError
+
+    def check_is_free(self) -> None:
+        if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
+            raise InputError(
+                f"{self.path} already holds a run, or at least a {taken[0]}. Go on with it by "
+                "--resume (resume=True), or choose another folder."
+            )
+
+    def write_config(self, record: dict[str, Any]) -> None:
+        config = {"format": tensors.FORMAT, **record, "versions": versions()}
+        write_atomically(self.path / CONFIG, tomli_w.dumps(config).encode())
+        (self.path / checkpoints.FOLDER).mkdir(exist_ok=True)
+
+    def open_metrics(self, iterations: int) -> list[dict[str, Any]]:
+        """Drops the rows after a checkpoint's, which are about to be made again."""
+        rows = [row for row in read_metrics(self.path) if row["iteration"] <= iterations]
+        write_atomically(self.path / METRICS, b"".join(map(_line, rows)))
+        self._metrics = (self.path / METRICS).open("ab", buffering=0)
+        return rows
+
+    def append(self, row: dict[str, Any]) -> None:
+        assert self._metrics
+        line = _line(row)
+        try:
+            while line:
+                line = line[self._metrics.write(line) :]
+        except OSError as error:
+            raise cannot_write(self.path / METRICS, error) from None
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the metrics, even after a power cut."""
+        if self._metrics:
+            os.fsync(self._metrics.fileno())
+
+    def erase(self) -> None:
+        """Removes a run that failed before its first iteration, so that it can be tried again."""
+        shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
+        for name in (METRICS, checkpoints.POLICY, CONFIG):
+            (self.path / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+        if not any(
+            (self.path / name).exists() for name in (CONFIG, "episodes-00000000.safetensors")
+        ):
+            (self.path / MARKER).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for folder in self._made:
+                    folder.rmdir()
+        self._lock.close()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    try:
+        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{folder} is not a run folder: for {CONFIG}, {error.strerror}.") from None
+    except ValueError as error:
+        raise tensors.DamagedError(path, error) from None
+    tensors.check_format(path, config.get("format"))
+    if missing := {"algorithm", "env", "settings"} - config.keys():
+        raise tensors.DamagedError(path, f"it has no {missing.pop()}")
+    return config
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole rows, so that a run in progress can be read."""
+    rows = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (folder / METRICS).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "iteration" in row]
+
+
+def as_row(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Strict JSON values: arrays as lists, and None for what is not finite."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise InputError(f"A metric is {value!r:.60}. Metrics must be numbers, text or lists.")
+        return value.tolist()
+
+    if all(type(v) is int or (type(v) is float and math.isfinite(v)) for v in metrics.values()):
+        return metrics
+    return json.loads(json.dumps(metrics, default=plain), parse_constant=lambda _: None)  # type: ignore[no-any-return]
+
+
+def versions() -> dict[str, str]:
+    found = {"flame-rl": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"

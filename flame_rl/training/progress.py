@@ -1,0 +1,93 @@
+"""Shows how a run is going: a live line on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import os
+import sys
+import time
+from collections import deque
+from typing import Any, Self
+
+_SECONDS_BETWEEN_LINES = 2.0
+_RATE_OVER_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._live: Any = None
+        self._marks: deque[tuple[float, int, float]] = deque()
+        self._line = self._shown = ""
+        self._shown_at = -_SECONDS_BETWEEN_LINES
+
+    def say(self, line: str) -> None:
+        if self._quiet:
+            return
+        try:
+            print(line, flush=True)
+        except BrokenPipeError:  # As under `| head`. The run matters more than its report.
+            self._quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def begin(self, steps: int, done: float) -> None:
+        self._marks.append((time.monotonic(), steps, done))
+        if self._quiet or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+            return
+        from rich import progress, table
+
+        text = progress.TextColumn(
+            "{task.description}", markup=False, table_column=table.Column(no_wrap=True)
+        )
+        self._live = progress.Progress(
+            progress.BarColumn(12), text, transient=True, refresh_per_second=4
+        )
+        self._task = self._live.add_task("collecting", total=1.0, completed=done)
+        self._live.start()
+
+    def report(self, row: dict[str, Any], done: float) -> None:
+        now, marks = time.monotonic(), self._marks
+        while len(marks) > 1 and now - marks[1][0] > _RATE_OVER_SECONDS:
+            marks.popleft()
+        seconds, steps, fraction = (
+            now - marks[0][0],
+            row["env_steps"] - marks[0][1],
+            done - marks[0][2],
+        )
+        marks.append((now, row["env_steps"], done))
+        parts = [f"{row['env_steps']:,} steps", f"{steps / seconds:,.0f} steps/s"]
+        parts.append("return " + _number(row["return_mean"]))
+        if "eval_return_mean" in row:
+            self._evaluated = row["eval_return_mean"]
+        if hasattr(self, "_evaluated"):
+            parts.append("eval " + _number(self._evaluated))
+        self._line = f"iteration {row['iteration']}  " + "  ".join(parts)
+        left = (
+            f"  {clock((1 - done) * seconds / fraction)} left" if fraction > 0 and done < 1 else ""
+        )
+        if self._live:
+            self._live.update(self._task, completed=done, description="  ".join(parts) + left)
+        elif now - self._shown_at >= _SECONDS_BETWEEN_LINES:
+            self._shown, self._shown_at = self._line, now
+            self.say(self._line + left)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+        if self._line != self._shown and not kind:
+            self.say(self._line)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+        if minutes >= 60
+        else f"{minutes}:{rest:02d}"
+    )
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -1,0 +1,93 @@
+"""A run, as callbacks see it while it goes on and as `train` returns it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flame_rl.errors import InputError
+from flame_rl.rollout.policy import Policy
+
+
+@dataclass
+class Standing:
+    """How far a run has come. A checkpoint holds all of it."""
+
+    iteration: int = 0
+    env_steps: int = 0
+    episodes: int = 0
+    env_failures: int = 0
+    seconds: float = 0.0
+    recent: list[tuple[float, int]] = field(default_factory=list)
+    """The return and length of the episodes that the means are taken over."""
+    cursors: dict[int, Any] = field(default_factory=dict)
+    env_calls: list[Any] = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    stopped_under: list[Any] | None = None
+    """The limits that held when a callback or `stop_return` ended the run."""
+
+
+class Run:
+    """
+    Attributes:
+        folder: The run folder.
+        settings: Every setting, resolved.
+        metrics: One dict for each finished iteration.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Any,
+        metrics: list[dict[str, Any]],
+        standing: Standing,
+        policy: Callable[[], Policy],
+    ) -> None:
+        self.folder, self.settings, self.metrics = folder, settings, metrics
+        self._standing, self._policy = standing, policy
+        self._latest: tuple[int, Policy] | None = None
+        self._stop = False
+
+    @property
+    def policy(self) -> Policy:
+        """The latest policy."""
+        if not self._latest or self._latest[0] != self._standing.iteration:
+            self._latest = self._standing.iteration, self._policy()
+        return self._latest[1]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """For callbacks to keep JSON values in. It is checkpointed."""
+        return self._standing.state
+
+    def stop(self) -> None:
+        """Ends the run after this iteration."""
+        self._stop = True
+
+    def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Calls a method, with JSON arguments, on every training env just before its next reset.
+
+        The call is recorded, and made again on any env that is rebuilt after a crash or a resume.
+        """
+        self._standing.env_calls.append(as_json([method, args, kwargs], "call_envs's arguments"))
+
+    def __repr__(self) -> str:
+        return f"<Run in {self.folder}: {self._standing.env_steps:,} steps>"
+
+
+def as_json(value: Any, name: str) -> Any:
+    """The value as it would come back from a checkpoint."""
+
+    def plain(part: Any) -> Any:
+        if not hasattr(part, "tolist"):
+            raise TypeError(f"{part!r:.60} is a {type(part).__name__}")
+        return part.tolist()
+
+    try:
+        return json.loads(json.dumps(value, default=plain))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} must be JSON values, so that they can be saved: {error}."
+        ) from None

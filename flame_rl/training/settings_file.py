@@ -1,0 +1,55 @@
+"""Reads a TOML file of settings, such as a run's own `config.toml`."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from flame_rl import algorithms
+from flame_rl.errors import InputError
+from flame_rl.storage.tensors import check_format
+from flame_rl.training.parsing import by_name
+from flame_rl.training.plan import is_unrecorded
+
+_FLAGS_ONLY = ("out", "resume", "workers", "backend", "address", "runner", "quiet")
+
+
+def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Keywords for `train`: the file's, at its top or under [settings], and over them `given`."""
+    table = _read(path)
+    check_format(path, table.pop("format", 1))
+    table.pop("versions", None)
+    if not isinstance(nested := table.pop("settings", {}), dict):
+        raise InputError(f"In {path}, settings must be a table, headed [settings].")
+    stored = by_name([*table.items(), *nested.items()])
+    theirs, ours = (
+        algorithms.name_of(d.get("algorithm", given["algorithm"])) for d in (stored, given)
+    )
+    if theirs != ours:
+        raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
+    if given.keys() & {"steps", "iterations"}:
+        stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
+    for key, value in stored.items():
+        if key in _FLAGS_ONLY:
+            raise InputError(f"In {path}, {key} is not a setting. Give it as a flag.")
+        if key not in given and is_unrecorded(value):
+            raise InputError(
+                f"{path} has {key} = {value}, which cannot be imported. Move that code into a "
+                f"module, and give it as --set {key}=module:name."
+            )
+    return stored | given
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Write lines such as lr = 3e-4 or steps = "1M", '
+            "each key once."
+        ) from None

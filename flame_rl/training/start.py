@@ -1,0 +1,258 @@
+"""`train` and `resume`: check what was asked, set everything up, and hand over to the loop."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from flame_rl import algorithms
+from flame_rl.algorithms.settings import Settings, env_options
+from flame_rl.connectors.pipelines import Choice
+from flame_rl.envs import spaces
+from flame_rl.envs.factory import EnvFactory, EnvLike
+from flame_rl.errors import InputError
+from flame_rl.rollout.blueprint import NetworkBuilder
+from flame_rl.rollout.loops import Loop
+from flame_rl.rollout.orders import Probe
+from flame_rl.storage import checkpoints, policies
+from flame_rl.training import folder as folders
+from flame_rl.training.collection import Collection, Placement
+from flame_rl.training.folder import RunFolder
+from flame_rl.training.interrupts import Terminated
+from flame_rl.training.parsing import parse_settings
+from flame_rl.training.plan import ARGUMENTS, Plan
+from flame_rl.training.progress import Progress, clock
+from flame_rl.training.run import Run, Standing
+from flame_sdk import Runner
+
+PathLike = str | os.PathLike[str]
+_KEYWORDS = (*ARGUMENTS, "out", "resume", "runner", "workers", "backend", "address", "quiet")
+_USEFUL_WORKERS = 8
+
+log = logging.getLogger("flame")
+
+
+def train(
+    algorithm: str | type,
+    env: EnvLike,
+    *,
+    steps: int | None = None,
+    iterations: int | None = None,
+    stop_return: float | None = None,
+    seed: int | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    init: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    collect: Loop | None = None,
+    network: NetworkBuilder | None = None,
+    connectors: Choice = None,
+    callbacks: Sequence[Callable[..., Any]] | None = None,
+    eval_env: EnvLike | None = None,
+    device: Any = None,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains a policy. Keywords other than these are the algorithm's settings.
+
+    Args:
+        algorithm: A name such as "ppo", `module:Class`, or a class.
+        env: A Gymnasium id, `module:id`, `module:function`, an env class or a function.
+        steps: Stop after this many env steps. With no `iterations` either, a million.
+        stop_return: Stop early at this mean return: of evaluation if there is one, else training.
+        seed: With the settings, it fixes the weights. The default is 0.
+        out: The run folder. The default is a new one under `runs`.
+        resume: If `out` holds this run, go on with it, or do nothing if it has finished.
+        init: A run folder or policy file whose networks and normalizer to start from.
+        checkpoint_every: Iterations between checkpoints, instead of `checkpoint_seconds`.
+        collect: Your own `collect_episode(env, policy, seed)`.
+        network: Builds your own `nn.Module` from `(observation_space, output_space)`.
+        connectors: A list of connectors to add, or a function that edits the Pipelines.
+        callbacks: Functions of `(run, metrics, episodes)`, called after each iteration.
+        eval_env: Evaluate on this, every `eval_every` iterations (by default 10).
+        device: Where the learner runs. The default is "cpu".
+        runner: Collect on this Runner, instead of a new one with `workers`, `backend`, `address`.
+        quiet: Print no progress.
+    """
+    given = locals()
+    plan = Plan(**{name: given[name] for name in ARGUMENTS}, settings=settings)
+    if algorithm is None or env is None:
+        raise InputError('train needs an algorithm and an env, as in train("ppo", "CartPole-v1").')
+    if resume and out is None:
+        raise InputError("Resuming needs the run's folder. Give it as out= (--out).")
+    return _start(plan, out, resume, Placement(runner, workers, backend, address), quiet)
+
+
+def resume(
+    folder: PathLike,
+    *,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+    **changes: Any,
+) -> Run:
+    """Goes on with a run from its last checkpoint, as if it had never stopped.
+
+    It imports the modules that the run names. Other keywords are those of `train`: code that
+    has no import path, and limits such as a larger `steps`, which extends a finished run.
+    """
+    folders.read_config(Path(folder).expanduser())
+    return _start(
+        Plan.of(changes), folder, True, Placement(runner, workers, backend, address), quiet
+    )
+
+
+def _start(
+    plan: Plan, out: PathLike | None, resuming: bool, placement: Placement, quiet: bool
+) -> Run:
+    if isinstance(plan.env, str) and ":" not in plan.env:
+        EnvFactory(plan.env)  # A mistyped id is met before torch is imported.
+    if out is None:
+        names = plan.record()
+        folder = RunFolder.numbered(f"{names['algorithm']}-{names['env']}")
+    else:
+        folder = RunFolder(Path(out).expanduser().absolute())
+    try:
+        with contextlib.closing(folder):
+            if resuming and (folder.path / folders.CONFIG).exists():
+                return _go_on(plan, folder, placement, Progress(quiet))
+            folder.check_is_free()
+            try:
+                return _train(plan.with_defaults(), None, folder, placement, Progress(quiet))
+            except Exception:
+                if not folders.read_metrics(folder.path):
+                    folder.erase()
+                raise
+    except Terminated:
+        raise SystemExit(128 + signal.SIGTERM) from None
+
+
+def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progress) -> Run:
+    config = folders.read_config(folder.path)
+    if asked.algorithm is None and config["algorithm"].startswith("<"):
+        asked.going_on_from(config, folder.path)  # Raises, and names what is missing.
+    kind = algorithms.find_algorithm(asked.algorithm or config["algorithm"])
+    asked.settings = parse_settings(kind.Settings, asked.settings, _KEYWORDS)
+    plan = asked.going_on_from(config, folder.path).with_defaults()
+    checkpoint = checkpoints.latest(folder.path, set_aside=True)
+    if not checkpoint and folders.read_metrics(folder.path):
+        raise InputError(f"{folder.path} has no checkpoints. Start from its policy with --init.")
+    if checkpoint and plan.is_finished(standing := Standing(**checkpoint["standing"])):
+        progress.say(f"The run in {folder.path} has finished. To extend it, give it more steps.")
+        code = plan.with_code()
+        return Run(
+            folder.path,
+            kind.Settings(**parse_settings(kind.Settings, plan.settings)),
+            folder.open_metrics(standing.iteration),
+            standing,
+            lambda: policies.load_policy(
+                folder.path, network=code.network, connectors=code.connectors
+            ),
+        )
+    if changed := [
+        n for n, v in folders.versions().items() if config.get("versions", {}).get(n, v) != v
+    ]:
+        log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
+    return _train(plan, checkpoint, folder, placement, progress)
+
+
+def _train(
+    named: Plan,
+    checkpoint: dict[str, Any] | None,
+    folder: RunFolder,
+    placement: Placement,
+    progress: Progress,
+) -> Run:
+    plan, seed = named.with_code(), named.seed or 0
+    early = parse_settings(
+        Settings, {k: v for k, v in plan.settings.items() if k in ("groups", "envs", "one_env")}
+    )
+    useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
+    with Collection(placement, useful) as collection:
+        kind = algorithms.find_algorithm(plan.algorithm)
+        from flame_rl.algorithms.task import Task  # Only now, while the executors start.
+        from flame_rl.training.learner import Learner
+        from flame_rl.training.trainer import Trainer
+
+        given = parse_settings(kind.Settings, plan.settings, _KEYWORDS)
+        probes = _probe(plan, kind.Settings(**given), collection)
+        probe = probes["train"]
+        defaults = kind.Settings.defaults(probe.observation_space, probe.action_space)
+        settings = kind.Settings(**defaults | ({"eval_every": 10} if plan.eval_env else {}) | given)
+        learner = Learner(
+            kind, settings, Task(probe, settings, plan.device, plan.network, plan.connectors), seed
+        )
+        if learner.blueprint.network.needs_torch:
+            collection.provide_torch(probe)
+        if checkpoint:
+            learner.check_fits(checkpoint["blueprint"], folder.path, bounds=True)
+            learner.restore(checkpoint)
+        elif plan.init:
+            source = checkpoints.choose(plan.init, None)
+            whole = (
+                checkpoints.latest(source.parent) if Path(plan.init).expanduser().is_dir() else None
+            )
+            learner.start_from(whole or policies.read(source), Path(plan.init))
+
+        resolved = {
+            field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)
+        }
+        record = dataclasses.replace(named, settings=resolved).record()
+        folder.write_config(record)
+        standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
+        trainer = Trainer(plan, settings, folder, collection, probes, learner, standing)
+        _announce(
+            record,
+            trainer.schedule,
+            "your loop" if plan.collect else probe.engine,
+            collection.workers,
+            progress,
+        )
+        with progress:
+            progress.begin(standing.env_steps, plan.progress(standing))
+            trainer.train(progress.report)
+    progress.say(f"Finished in {clock(standing.seconds)}. The run is in {_shortest(folder.path)}")
+    return trainer.run
+
+
+def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, Probe]:
+    envs = {"train": EnvFactory(plan.env, settings.env_kwargs)}
+    if plan.eval_env is not None:
+        envs["eval"] = EnvFactory(plan.eval_env)
+    collection.serve(envs, plan.collect, env_options(settings), plan.seed or 0)
+    probes = {name: collection.probe(name) for name in envs}
+    for name in ("observation_space", "action_space") if "eval" in probes else ():
+        pair = (getattr(probes[env], name) for env in ("train", "eval"))
+        if problem := spaces.difference(*pair, name, bounds=False):
+            raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
+    return probes
+
+
+def _announce(
+    record: dict[str, Any], schedule: Any, engine: str, workers: int, progress: Progress
+) -> None:
+    where = f"{workers} executor{'s' * (workers > 1)}" if workers else "this process"
+    progress.say(
+        f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: "
+        f"{schedule.envs} envs in {schedule.groups} groups, stepped by {engine}, on {where}."
+    )
+    if workers > schedule.groups:
+        log.warning(
+            "%d of the %d executors will idle, as there are only %d groups. To use them, raise the "
+            "settings groups and envs.",
+            *(workers - schedule.groups, workers, schedule.groups),
+        )
+
+
+def _shortest(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,265 @@
+"""The training loop: collect, learn, evaluate, report, checkpoint."""
+
+import copy
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flame_rl.algorithms.settings import Settings
+from flame_rl.episodes.batch import Batch
+from flame_rl.rollout.heads import Weights
+from flame_rl.rollout.orders import Probe, Result
+from flame_rl.rollout.policy import Policy
+from flame_rl.seeding import Purpose
+from flame_rl.storage import checkpoints, policies, tensors
+from flame_rl.training.collection import Collection, step_cap
+from flame_rl.training.folder import RunFolder, as_row
+from flame_rl.training.interrupts import Interrupts
+from flame_rl.training.learner import Learner
+from flame_rl.training.plan import Plan
+from flame_rl.training.run import Run, Standing, as_json
+from flame_rl.training.schedule import Schedule
+from flame_runner.errors import FlameError
+
+RECENT_EPISODES = 20
+"""`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
+
+log = logging.getLogger("flame")
+
+
+class Trainer:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        folder: RunFolder,
+        collection: Collection,
+        probes: dict[str, Probe],
+        learner: Learner,
+        standing: Standing,
+    ) -> None:
+        self._plan, self._settings, self._folder = plan, settings, folder
+        self._collection, self._probes = collection, probes
+        self._learner, self._standing = learner, standing
+        self.schedule = Schedule(settings, plan.seed or 0, probes["train"], bool(plan.collect))
+        self._blueprint = policies.describe(learner.blueprint)
+        rows = folder.open_metrics(standing.iteration)
+        self.run = Run(
+            folder.path,
+            settings,
+            rows,
+            standing,
+            lambda: Policy(learner.blueprint, learner.weights),
+        )
+        self._is_whole = True
+        """False from an update's start to its iteration's end, when no checkpoint can be taken."""
+        self._fallback: dict[str, Any] | None = None
+        self._warned = False
+
+    def train(self, report: Callable[[dict[str, Any], float], None]) -> None:
+        plan, standing = self._plan, self._standing
+        self._began = time.monotonic() - standing.seconds
+        with Interrupts() as self._interrupts:
+            self._save(self._snapshot())
+            try:
+                self._check_repeatable()
+                while not plan.is_finished(standing):
+                    self._iterate()
+                    report(self.run.metrics[-1], plan.progress(standing))
+                    if self._checkpoint_is_due():
+                        self._save(self._snapshot())
+            except BaseException as error:
+                self._rescue(error)
+                raise
+
+    def _iterate(self) -> None:
+        standing, learner, settings = self._standing, self._learner, self._settings
+        with self._interrupts.allowed():
+            results, timings = self._collect()
+        evaluating = settings.eval_every and (standing.iteration + 1) % settings.eval_every == 0
+        # Evaluation may be long, and so may be interrupted. The state must then be this one.
+        self._fallback = self._snapshot() if evaluating else None
+        self._is_whole = False
+
+        start, progress, collected_with = (
+            time.perf_counter(),
+            self._plan.progress(standing),
+            learner.weights,
+        )
+        batch = Batch.join([result.batch for result in results if result.batch is not None])
+        row = self._count(results)
+        losses = learner.update(batch, standing.iteration, progress) if len(batch) else {}
+        row |= losses | timings | {"learn_seconds": time.perf_counter() - start}
+        if evaluating:
+            with self._interrupts.allowed():
+                row |= self._evaluate()
+            self._consider(row["eval_return_mean"], learner.weights, standing.iteration)
+        elif not settings.eval_every and standing.recent:
+            self._consider(row["return_mean"], collected_with, standing.iteration - 1)
+        row["seconds"] = standing.seconds = time.monotonic() - self._began
+
+        for callback in self._plan.callbacks:
+            callback(self.run, row, batch)
+        if standing.state:  # So that it reads the same with or without a resume in between.
+            state = as_json(standing.state, "The values in run.state")
+            standing.state.clear()
+            standing.state.update(state)
+        if self.run._stop or self._has_reached(row):
+            standing.stopped_under = self._plan.limits()
+        row = as_row(row | {"iteration": standing.iteration})
+        self._folder.append(row)
+        self.run.metrics.append(row)
+        self._is_whole, self._fallback = True, None
+
+    def _collect(self) -> tuple[list[Result], dict[str, float]]:
+        standing, learner, start = self._standing, self._learner, time.perf_counter()
+        parcel = self._collection.parcel(learner.blueprint, learner.weights, standing.env_calls)
+        orders = self.schedule.orders(standing.iteration)
+        cursors = [standing.cursors.get(order.group) for order in orders]
+        results = self._collection.groups(orders, parcel, cursors)
+        busy: Counter[str] = Counter()
+        for result in results:
+            busy[result.executor] += result.seconds  # type: ignore[assignment]
+        mean, longest = busy.total() / len(busy), max(busy.values())
+        return results, {
+            "collect_seconds": mean,
+            "wait_seconds": longest - mean,
+            "transfer_seconds": time.perf_counter() - start - longest,
+        }
+
+    def _count(self, results: list[Result]) -> dict[str, Any]:
+        standing, ended = self._standing, []
+        standing.iteration += 1
+        for group, result in enumerate(results):
+            standing.cursors[group] = result.cursor
+            standing.env_steps += result.steps
+            standing.env_failures += result.failures
+            whole = ~result.cut
+            ended += zip(
+                result.returns[whole].tolist(), result.lengths[whole].tolist(), strict=True
+            )
+            if result.restarted:
+                self._warn_once(
+                    "Some unfinished episodes could not be rebuilt by replay, so new ones were "
+                    "started, and this run is no longer exactly repeatable. Replay needs an env "
+                    "that follows its seed, and episodes no longer than recovery_steps."
+                )
+        standing.episodes += len(ended)
+        recent = (standing.recent + ended)[-max(len(ended), RECENT_EPISODES) :]
+        standing.recent = recent[-RECENT_EPISODES:]
+        means = np.mean(recent, axis=0).tolist() if recent else [None, None]
+        row = {
+            "iteration": standing.iteration,
+            "env_steps": standing.env_steps,
+            "episodes": standing.episodes,
+            "return_mean": means[0],
+            "length_mean": means[1],
+        }
+        return row | ({"env_failures": standing.env_failures} if self._settings.env_retries else {})
+
+    def _evaluate(self) -> dict[str, float]:
+        env = "eval" if "eval" in self._probes else "train"
+        calls = self._standing.env_calls if env == "train" else ()
+        parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights, calls)
+        cap = step_cap(self._settings.max_episode_steps, self._probes[env])
+        count = self._settings.eval_episodes
+        results = list(
+            self._collection.episodes(
+                env, parcel, count, Purpose.EVALUATION, cap, deterministic=True, returns_only=True
+            )
+        )
+        returns = np.concatenate([result.returns for result in results])
+        return {
+            "eval_return_mean": float(returns.mean()),
+            "eval_return_std": float(returns.std()),
+            "eval_length_mean": sum(result.steps for result in results) / count,
+        }
+
+    def _has_reached(self, row: dict[str, Any]) -> bool:
+        target = self._plan.stop_return
+        if self._settings.eval_every:
+            score = row.get("eval_return_mean")
+        else:
+            score = row["return_mean"] if len(self._standing.recent) == RECENT_EPISODES else None
+        return target is not None and score is not None and score >= target
+
+    def _consider(self, score: float, weights: Weights, iteration: int) -> None:
+        best, by = self._standing.best, "evaluation" if self._settings.eval_every else "training"
+        # A mean over the first few episodes to end says little, so it is never held on to.
+        settled = by == "evaluation" or len(self._standing.recent) == RECENT_EPISODES
+        if not best or best["by"] != by or not best["settled"] or score >= best["score"]:
+            self._standing.best = {
+                "score": score,
+                "by": by,
+                "settled": settled,
+                "iteration": iteration,
+                "weights": weights,
+            }
+
+    def _check_repeatable(self) -> None:
+        if self._standing.iteration or self._plan.collect:
+            return
+        with self._interrupts.allowed():
+            parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights)
+            if not self._collection.repeats("train", parcel):
+                self._warn_once(
+                    "The env did not repeat itself from one seed, so this run is not exactly "
+                    "repeatable. Its reset(seed=...) should erase all history, and its randomness "
+                    "should come from self.np_random."
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:  # Each of these says that the run cannot be repeated.
+            log.warning(message)
+        self._warned = True
+
+    def _checkpoint_is_due(self) -> bool:
+        every, standing = self._plan.checkpoint_every, self._standing
+        if self._plan.is_finished(standing):
+            return True
+        if every:
+            return standing.iteration % every == 0
+        return time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+
+    def _snapshot(self) -> dict[str, Any]:
+        standing = {name: copy.copy(value) for name, value in vars(self._standing).items()}
+        return {
+            "blueprint": self._blueprint,
+            "weights": self._learner.weights,
+            "learner": self._learner.state(),
+            "standing": standing | {"state": copy.deepcopy(self._standing.state)},
+        }
+
+    def _save(self, snapshot: dict[str, Any]) -> None:
+        """The checkpoint goes last: once it is there, all that it implies is there too."""
+        path, standing = self._folder.path, snapshot["standing"]
+        self._folder.sync()
+        policy = {"blueprint": self._blueprint, "weights": snapshot["weights"]}
+        tensors.write(path / checkpoints.POLICY, policy)
+        if best := standing["best"]:
+            summary = {key: best[key] for key in ("iteration", "score", "by")}
+            tensors.write(
+                checkpoints.path_of(path, "best"), policy | {"weights": best["weights"]}, summary
+            )
+        tensors.write(checkpoints.path_of(path, standing["iteration"]), snapshot)
+        checkpoints.prune(path, self._settings.keep_checkpoints)
+        self._saved, self._saved_at = standing["iteration"], time.monotonic()
+
+    def _rescue(self, error: BaseException) -> None:
+        """Saves what can be saved of a run that is ending early."""
+        snapshot = self._snapshot() if self._is_whole else self._fallback
+        try:
+            if snapshot and snapshot["standing"]["iteration"] > self._saved:
+                self._save(snapshot)
+        except FlameError as second:
+            if str(second) != str(error):
+                log.warning("%s", second)
+        if isinstance(error, KeyboardInterrupt) or self._saved:
+            log.warning(
+                "Stopped, with a checkpoint at iteration %d. Resume the run in %s to go on.",
+                *(self._saved, self._folder.path),
+            )
