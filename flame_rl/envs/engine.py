@@ -80,6 +80,10 @@ class Engine(abc.ABC):
             outcome.truncated[elapsed >= self.cap] = True
         return outcome
 
+    def out_of_time(self, slots: Array) -> Array:
+        """Which slots have reached the env's own limit, for an engine that has no env to ask."""
+        return self.elapsed[slots] >= (self.limit or np.inf)
+
     def moment(self, slot: int, ahead: int = 0) -> str:
         """Words for where a slot is. Steps count from 1."""
         step = self.elapsed[slot] + ahead

@@ -1,9 +1,64 @@
-"""Chooses the engine for an env."""
+"""Chooses the engine for an env: a batched one wherever it would do just as the env does."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import gymnasium
 
 from flame_rl.envs.engine import Engine, EnvOptions
+from flame_rl.envs.engines import cartpole
+from flame_rl.envs.engines.locomotion import TASKS
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.ordinary import OrdinaryEngine
+from flame_rl.errors import InputError
+
+REPRODUCED_VERSIONS = ("1.2", "1.3", "1.4")
+"""The versions of Gymnasium that the batched engines have been compared with."""
+_MUJOCO = "gymnasium.envs.mujoco."
 
 
 def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) -> Engine:
-    return OrdinaryEngine(factory, size, options, seed)
+    if options.engine not in ("auto", "gymnasium"):
+        raise InputError(f'engine must be "auto" or "gymnasium", not {options.engine!r}.')
+    entry = str(factory.spec.entry_point) if factory.spec else ""
+    task = TASKS.get(entry.removeprefix(_MUJOCO)) if entry.startswith(_MUJOCO) else None
+    with _without_deprecations() if task else contextlib.nullcontext():
+        if not (task or entry == cartpole.ENTRY_POINT) or not _may_batch(factory, options):
+            return OrdinaryEngine(factory, size, options, seed)
+        assert factory.spec
+        limit = factory.spec.max_episode_steps or 0
+        with factory() as env:
+            if not task:
+                return cartpole.CartPoleEngine(factory.name, size, env, limit)
+            from flame_rl.envs.engines.physics import MujocoEngine
+
+            return MujocoEngine(factory.name, size, env.unwrapped, limit, task)
+
+
+def _may_batch(factory: EnvFactory, options: EnvOptions) -> bool:
+    # These envs give no masks, so none of that key is lost.
+    wants_infos = set(options.info_keys) - {"action_mask"}
+    return (
+        options.engine == "auto"
+        and factory.is_plain
+        and ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
+        and not (wants_infos or options.step_timeout or options.env_retries)
+    )
+
+
+@contextlib.contextmanager
+def _without_deprecations() -> Iterator[None]:
+    """MuJoCo objects to Gymnasium's own model files, for each env, and in a log file too."""
+    import mujoco
+
+    def show(message: str) -> None:
+        if "deprecated" not in message:
+            print(f"MuJoCo: {message}", file=sys.stderr)
+
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(show)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)

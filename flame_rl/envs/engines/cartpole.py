@@ -1,0 +1,50 @@
+"""CartPole for a whole group in array operations (Barto et al., 1983; Florian, 2007).
+
+The operations keep Gymnasium's order, so that both round alike.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from flame_rl.envs.engine import Engine, Outcome
+from flame_rl.envs.factory import Env
+from flame_rl.envs.trees import Array
+
+ENTRY_POINT = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
+
+_GRAVITY, _SECONDS = 9.8, 0.02
+_POLE_MASS, _HALF_LENGTH = 0.1, 0.5
+_MASS, _MOMENT = _POLE_MASS + 1.0, _POLE_MASS * _HALF_LENGTH
+_FORCES = np.array([-10.0, 10.0])
+_FARTHEST, _STEEPEST = 2.4, 12 * 2 * math.pi / 360
+
+
+class CartPoleEngine(Engine):
+    kind = "the CartPole engine"
+
+    def __init__(self, name: str, size: int, template: Env, limit: int) -> None:
+        super().__init__(name, size, template.observation_space, template.action_space, limit)
+        self._states = np.zeros((4, size))
+
+    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Array, dict[str, Array]]:
+        draws = np.array([np.random.default_rng(seed).random(4) for seed in seeds])
+        states = -0.05 + 0.1 * draws
+        self._states[:, slots] = states.T
+        return states.astype(np.float32), {}
+
+    def _step(self, slots: Array, actions: Array) -> Outcome:
+        states = self._states.take(slots, axis=1)
+        position, speed, angle, spin = states
+        sin, cos = np.sin(angle), np.cos(angle)
+        push = (_FORCES[actions] + _MOMENT * (spin * spin) * sin) / _MASS
+        inertia = _HALF_LENGTH * (4 / 3 - _POLE_MASS * (cos * cos) / _MASS)
+        turning = (_GRAVITY * sin - cos * push) / inertia
+        states += _SECONDS * np.array(
+            [speed, push - _MOMENT * turning * cos / _MASS, spin, turning]
+        )
+        self._states[:, slots] = states
+        fallen = (abs(position) > _FARTHEST) | (abs(angle) > _STEEPEST)
+        observations = states.T.astype(np.float32, order="C")
+        return Outcome(observations, {}, np.ones(len(slots)), fallen, self.out_of_time(slots))

@@ -1,0 +1,117 @@
+"""Each batched engine, stepped beside the real Gymnasium env."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+import flame_rl
+from flame_rl.envs import engines
+from flame_rl.envs.engine import EnvOptions
+from flame_rl.envs.factory import EnvFactory
+
+BATCHED = [
+    "CartPole-v1",
+    *(f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")),
+]
+
+
+def open_engine(env, size=1, kwargs=None, **options):
+    return engines.open_engine(EnvFactory(env, kwargs), size, EnvOptions(**options), 0)
+
+
+def compare_episodes(name, seeds, engine, choose):
+    """Plays one episode in each slot and in its twin. Returns how each ended."""
+    twins = [gymnasium.make(name) for _ in seeds]
+    slots, endings = np.arange(len(seeds)), []
+    observations, _ = engine.reset(slots, seeds)
+    expected = [twin.reset(seed=seed)[0] for twin, seed in zip(twins, seeds, strict=True)]
+    np.testing.assert_array_equal(observations, np.array(expected), strict=True)
+    while len(slots):
+        actions = np.array([choose(observation) for observation in observations])
+        ours = engine.step(slots, actions)
+        steps = [twins[slot].step(action)[:4] for slot, action in zip(slots, actions, strict=True)]
+        expected, rewards, terminated, truncated = map(np.array, zip(*steps, strict=True))
+        np.testing.assert_array_equal(ours.observations, expected, strict=True)
+        np.testing.assert_allclose(ours.rewards, rewards, rtol=0, atol=1e-7)
+        assert ours.terminated.tolist() == terminated.tolist()
+        assert ours.truncated.tolist() == truncated.tolist()
+        ended = terminated | truncated
+        endings += ["terminated" if flag else "truncated" for flag in terminated[ended]]
+        slots, observations = slots[~ended], ours.observations[~ended]
+    return endings
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_an_engine_plays_whole_episodes_as_gymnasium_does(name):
+    never_falls = name in ("HalfCheetah-v5", "Swimmer-v5")
+    size = 1 if never_falls else 4
+    engine = open_engine(name, size)
+    assert engine.kind != "gymnasium"
+    space = engine.action_space
+    space.seed(0)
+    endings = []
+    for first in (0, 100):  # The second round shows that a reset leaves nothing behind.
+        seeds = list(range(first, first + size))
+        endings += compare_episodes(name, seeds, engine, lambda _: space.sample())
+    assert ("truncated" if never_falls else "terminated") in endings
+
+
+def test_a_balanced_pole_is_truncated_and_a_drifting_cart_terminates():
+    engine = open_engine("CartPole-v1", 2)
+
+    def balance(lean):
+        return lambda x: int(np.dot(x, [0.1 * (not lean), 0.3 * (not lean), 4, 1]) > lean)
+
+    assert compare_episodes("CartPole-v1", [0, 1], engine, balance(0)) == ["truncated"] * 2
+    assert compare_episodes("CartPole-v1", [0, 1], engine, balance(0.3)) == ["terminated"] * 2
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Hopper-v5"])
+def test_collection_is_the_same_with_and_without_the_engine(name):
+    batched, ordinary = (
+        flame_rl.collect(name, episodes=20, workers=0, engine=engine)
+        for engine in ("auto", "gymnasium")
+    )
+    for ours, theirs in zip(batched, ordinary, strict=True):
+        np.testing.assert_array_equal(ours.observations, theirs.observations)
+        np.testing.assert_allclose(ours.rewards, theirs.rewards, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("env", "how"),
+    [
+        ("Hopper-v5", {"engine": "gymnasium"}),
+        ("Hopper-v5", {"kwargs": {"ctrl_cost_weight": 1.0}}),
+        ("Hopper-v5", {"info_keys": ("x_velocity",)}),
+        ("InvertedPendulum-v5", {}),
+        (lambda: gymnasium.make("CartPole-v1"), {}),
+    ],
+)
+def test_what_an_engine_would_not_reproduce_takes_the_ordinary_path(env, how):
+    assert open_engine(env, **how).kind == "gymnasium"
+
+
+def test_an_id_registered_with_a_wrapper_or_arguments_takes_the_ordinary_path(monkeypatch):
+    spec = gymnasium.spec("CartPole-v1")
+    wrapper = gymnasium.wrappers.RecordEpisodeStatistics.wrapper_spec()
+    for changes in ({"additional_wrappers": (wrapper,)}, {"kwargs": {"sutton_barto_reward": True}}):
+        changed = type(spec)("Changed-v0", spec.entry_point, **changes)
+        monkeypatch.setitem(gymnasium.registry, "Changed-v0", changed)
+        assert open_engine("Changed-v0").kind == "gymnasium"
+
+
+def test_an_unknown_gymnasium_version_takes_the_ordinary_path(monkeypatch):
+    monkeypatch.setattr(gymnasium, "__version__", "1.40.0")
+    assert open_engine("CartPole-v1").kind == "gymnasium"
+
+
+def test_an_unknown_engine_is_refused():
+    with pytest.raises(ValueError, match='"auto" or "gymnasium", not \'fast\''):
+        flame_rl.VectorEnv("CartPole-v1", 1, engine="fast")
+
+
+@pytest.mark.parametrize("engine", ["auto", "gymnasium"])
+def test_loading_a_model_prints_nothing_and_writes_no_log(engine, tmp_path, capfd):
+    open_engine("HalfCheetah-v5", 2, engine=engine)
+    assert capfd.readouterr() == ("", "")
+    assert not list(tmp_path.iterdir())
