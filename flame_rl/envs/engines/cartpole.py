@@ -41,9 +41,8 @@ class CartPoleEngine(Engine):
         push = (_FORCES[actions] + _MOMENT * (spin * spin) * sin) / _MASS
         inertia = _HALF_LENGTH * (4 / 3 - _POLE_MASS * (cos * cos) / _MASS)
         turning = (_GRAVITY * sin - cos * push) / inertia
-        states += _SECONDS * np.array(
-            [speed, push - _MOMENT * turning * cos / _MASS, spin, turning]
-        )
+        speeding = push - _MOMENT * turning * cos / _MASS
+        states += _SECONDS * np.array([speed, speeding, spin, turning])
         self._states[:, slots] = states
         fallen = (abs(position) > _FARTHEST) | (abs(angle) > _STEEPEST)
         observations = states.T.astype(np.float32, order="C")
