@@ -38,14 +38,11 @@ def evaluate(
     settings: dict[str, Any] = {}
     if env is None:
         env, settings = _env_of(run, allow_imports)
+    settings |= options.keywords(
+        assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
+    )
     result = flame_rl.evaluate(
-        policy,
-        env,
-        **settings
-        | options.keywords(assignments, episodes=episodes, seed=seed, deterministic=not sample),
-        workers=workers,
-        backend=backend,
-        address=address,
+        policy, **settings, workers=workers, backend=backend, address=address
     )
     if as_json:
         report = {
@@ -53,12 +50,10 @@ def evaluate(
             "episodes": episodes,
             "return_mean": result.mean,
             "return_std": result.std,
+            "returns": result.returns.tolist(),
+            "lengths": result.lengths.tolist(),
         }
-        print(
-            json.dumps(
-                report | {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
-            )
-        )
+        print(json.dumps(report))
     else:
         print(
             f"{env}: mean return {result.mean:,.2f} over {episodes} episodes (deviation "

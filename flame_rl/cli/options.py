@@ -6,6 +6,11 @@ import typer
 
 from flame_rl.errors import InputError
 
+_NOT_SETTINGS = (
+    *("workers", "backend", "address", "out", "resume"),
+    *("runner", "quiet", "folder", "policy"),
+)
+
 Workers = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Executors; 0 runs in one process. Default: the cores."),
@@ -32,7 +37,7 @@ def keywords(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as lr=3e-4, not {assignment!r}.")
-        if key.strip() in ("workers", "backend", "address", "out", "resume", "runner", "quiet"):
+        if key.strip() in _NOT_SETTINGS:
             raise InputError(f"{key.strip()} is not a setting. See the flags in --help.")
         pairs.append((key, value.strip()))
     return by_name(pairs)

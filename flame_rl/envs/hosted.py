@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import signal
 import socket
 import sys
 import traceback
@@ -91,9 +92,8 @@ class HostedEnv:
             try:
                 if not self._built:
                     self._start()
-                    self._ask(
-                        "build", (self._recipe, self._calls), timeout and timeout + BUILD_SECONDS
-                    )
+                    longer = timeout and timeout + BUILD_SECONDS
+                    self._ask("build", (self._recipe, self._calls), longer)
                     self._built = True
                 return self._ask(request, argument, timeout)
             except EnvFailure as failure:
@@ -103,10 +103,13 @@ class HostedEnv:
         assert self._process
         try:
             self._connection.send((request, argument))
-            if not self._connection.poll(timeout or None):
-                self._stop()
-                raise EnvFailure(f"took more than {timeout:g} s to {request}.")
-            kind, value = self._connection.recv()
+            self._unanswered += 1
+            while self._unanswered:  # More than one only if a wait was interrupted.
+                if not self._connection.poll(timeout or None):
+                    self._stop()
+                    raise EnvFailure(f"took more than {timeout:g} s to {request}.")
+                self._unanswered -= 1
+                kind, value = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
             self._stop()
@@ -134,7 +137,8 @@ class HostedEnv:
         built, self._built = self._built, False
         if built and self._process:
             with contextlib.suppress(EnvFailure):
-                if self._ask("close", None, self._options.step_timeout + _CLOSE_SECONDS):
+                patience = 0 if self._unanswered else self._options.step_timeout
+                if self._ask("close", None, patience + _CLOSE_SECONDS):
                     return
         self._stop()
 
@@ -149,6 +153,7 @@ class HostedEnv:
                 env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
             )
         self._connection = Connection(ours.detach())
+        self._unanswered = 0
 
     def _stop(self) -> None:
         if process := self._process:
@@ -206,7 +211,9 @@ def _serve(connection: Connection) -> None:
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # A daemon that the env starts still counts as its child.
     os.set_inheritable(connection.fileno(), False)
     host, pack = _Host(), functools.partial(blobs.dumps, name="what the env returned")
-    with contextlib.suppress(EOFError, ConnectionError):
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Sent when the owner dies.
         while True:
             request, argument = connection.recv()
             try:
@@ -216,6 +223,7 @@ def _serve(connection: Connection) -> None:
             except Exception:
                 reply = pack(("raised", traceback.format_exc().rstrip()))
             connection.send_bytes(reply)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     host.close(None)
 
 

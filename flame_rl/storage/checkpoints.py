@@ -48,8 +48,11 @@ def latest(run: Path, *, set_aside: bool = False) -> dict[str, Any] | None:
 
 
 def prune(run: Path, keep: int) -> None:
+    """Removes all but the last few checkpoints, and what a killed writer left half written."""
     for iteration in iterations(run)[:-keep]:
         path_of(run, iteration).unlink(missing_ok=True)
+    for partial in (run / FOLDER).glob(".*.partial"):
+        partial.unlink()
 
 
 def choose(location: str | os.PathLike[str], checkpoint: int | str | None) -> Path:

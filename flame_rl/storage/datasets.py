@@ -17,9 +17,13 @@ from flame_rl.storage.files import lock_folder
 _SHARDS = "episodes-*.safetensors"
 
 
+def shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob(_SHARDS))
+
+
 def write_episodes(folder: Path, batches: Iterable[Batch]) -> None:
     with lock_folder(folder):
-        if any(folder.glob(_SHARDS)):
+        if shards(folder):
             raise InputError(f"{folder} already holds episodes. Choose another folder.")
         for number, batch in enumerate(batches):
             path = folder / _SHARDS.replace("*", f"{number:08d}")
@@ -28,10 +32,9 @@ def write_episodes(folder: Path, batches: Iterable[Batch]) -> None:
 
 def load_episodes(folder: str | os.PathLike[str]) -> Sequence[Episode]:
     """The episodes that `collect(out=folder)` has written so far. One shard is held at a time."""
-    shards = sorted(Path(folder).expanduser().glob(_SHARDS))
-    if not shards:
+    if not (found := shards(Path(folder).expanduser())):
         raise InputError(f"{folder} holds no episodes. Name a folder that collect(out=...) wrote.")
-    return _Dataset(shards)
+    return _Dataset(found)
 
 
 class _Dataset(Sequence[Episode]):

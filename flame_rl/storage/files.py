@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import weakref
 from pathlib import Path
 from typing import IO
 
@@ -10,6 +11,8 @@ from flame_runner.errors import FlameError, FlameErrorCode
 
 MARKER = ".flame"
 """The lock, and what keeps a folder out of the code that is sent to executors."""
+
+_locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -44,7 +47,7 @@ def lock_folder(folder: Path) -> IO[bytes]:
     """Makes the folder if need be. The kernel frees the lock when its holder closes it or dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / MARKER).open("ab")
+        lock = (folder / MARKER).open("ab", buffering=0)
     except OSError as error:
         raise InputError(f"Cannot use {folder}: {error.strerror}. Choose another folder.") from None
     try:
@@ -54,4 +57,14 @@ def lock_folder(folder: Path) -> IO[bytes]:
         raise InputError(
             f"Another process is writing to {folder}. Wait for it, or choose another folder."
         ) from None
+    _locks.add(lock)
     return lock
+
+
+def _drop_inherited_locks() -> None:
+    """A forked child shares its parent's locks, and would hold them after the parent is killed."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -65,7 +65,7 @@ def _open(path: Path, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Arr
         raise DamagedError(path, error) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
-    check_format(path, header.get("format"))
+    check_format(path, header.get("format") if isinstance(header, dict) else None)
     return header, tensors
 
 
@@ -82,7 +82,7 @@ def _checksum(skeleton: str, tensors: dict[str, Array]) -> int:
 def _pack(value: Any, name: str, tensors: dict[str, Array]) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         name = name.lstrip(".")
-        while name in tensors:
+        while name in tensors or name == "__metadata__":
             name += "_"
         tensors[name] = np.asarray(value, order="C")
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}

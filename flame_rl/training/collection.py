@@ -45,7 +45,7 @@ class Placement:
             )
 
     def open(self, useful: int, dependencies: Sequence[str] = ()) -> Runner:
-        """A new Runner. Unless told otherwise, it starts no more local executors than are useful."""
+        """A new Runner. By default it starts no more local executors than are useful."""
         workers, backend = self.workers, self.backend or os.environ.get("FLAME_BACKEND") or "local"
         if workers is None and backend == "local" and not os.environ.get("FLAME_WORKERS"):
             workers = min(usable_cores(), useful)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import math
 import os
 import platform
@@ -16,13 +17,15 @@ from typing import IO, Any
 import tomli_w
 
 from flame_rl.errors import InputError
-from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage import checkpoints, datasets, tensors
 from flame_rl.storage.files import MARKER, cannot_write, lock_folder, write_atomically
 from flame_runner import __version__
 
 CONFIG, METRICS = "config.toml", "metrics.jsonl"
 _OURS = (CONFIG, METRICS, checkpoints.POLICY, checkpoints.FOLDER)
 _LIBRARIES = ("numpy", "torch", "gymnasium", "mujoco")
+
+log = logging.getLogger("flame")
 
 
 class RunFolder:
@@ -57,7 +60,10 @@ class RunFolder:
     def write_config(self, record: dict[str, Any]) -> None:
         config = {"format": tensors.FORMAT, **record, "versions": versions()}
         write_atomically(self.path / CONFIG, tomli_w.dumps(config).encode())
-        (self.path / checkpoints.FOLDER).mkdir(exist_ok=True)
+        try:
+            (self.path / checkpoints.FOLDER).mkdir(exist_ok=True)
+        except OSError as error:
+            raise cannot_write(self.path / checkpoints.FOLDER, error) from None
 
     def open_metrics(self, iterations: int) -> list[dict[str, Any]]:
         """Drops the rows after a checkpoint's, which are about to be made again."""
@@ -77,8 +83,20 @@ class RunFolder:
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the metrics, even after a power cut."""
-        if self._metrics:
+        assert self._metrics
+        try:
             os.fsync(self._metrics.fileno())
+        except OSError as error:
+            raise cannot_write(self.path / METRICS, error) from None
+
+    def say_stopped(self) -> None:
+        if saved := checkpoints.iterations(self.path):
+            log.warning(
+                "Stopped, with a checkpoint at iteration %d. Resume the run in %s to go on.",
+                *(saved[-1], self.path),
+            )
+        else:
+            log.warning("Stopped during set-up, before any training.")
 
     def erase(self) -> None:
         """Removes a run that failed before its first iteration, so that it can be tried again."""
@@ -89,9 +107,7 @@ class RunFolder:
     def close(self) -> None:
         if self._metrics:
             self._metrics.close()
-        if not any(
-            (self.path / name).exists() for name in (CONFIG, "episodes-00000000.safetensors")
-        ):
+        if not (self.path / CONFIG).exists() and not datasets.shards(self.path):
             (self.path / MARKER).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for folder in self._made:

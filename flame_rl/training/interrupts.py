@@ -11,6 +11,29 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, which unwinds as Ctrl-C does."""
 
 
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Lets SIGTERM clean up before it ends the program, unless the program handles it itself."""
+    ours = _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    try:
+        if ours:
+            signal.signal(signal.SIGTERM, _terminate)
+        yield
+    except Terminated:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class Interrupts:
     """Within this, a first signal waits for `allowed`, and a second does not wait.
 
@@ -21,9 +44,9 @@ class Interrupts:
         self._waiting: type[KeyboardInterrupt] | None = None
         self._allowed = False
         self._replaced: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():
+        if _on_main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                if signal.getsignal(number) in (_terminate, signal.default_int_handler):
                     self._replaced[number] = signal.signal(number, self._handle)
         return self
 

@@ -8,6 +8,7 @@ import json
 import math
 import numbers
 import re
+import sys
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,8 @@ from flame_rl.errors import InputError
 from flame_runner.errors import suggest
 
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,13 +61,10 @@ def parse(
 ) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if kind in (int, float):
-        return _number(name, value, kind, -math.inf if low is None else low, high or math.inf)
+        span = -math.inf if low is None else low, math.inf if high is None else high
+        return _number(name, value, kind, *span)
     if kind is bool:
-        if (
-            truth := _TRUTHS.get(
-                str(value).strip().lower(), {"1": True, "0": False}.get(str(value))
-            )
-        ) is None:
+        if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return truth
     if origin is Literal:
@@ -102,7 +101,7 @@ def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(?i)\s*([-+\d_.e]+)([kmb]?)\s*", value)):
         with contextlib.suppress(decimal.DecimalException):
             number = decimal.Decimal(match[1]) * _MULTIPLES.get(match[2].lower(), 1)
-    fits = number is not None and math.isfinite(number) and low <= number <= high
+    fits = number is not None and abs(number) <= sys.float_info.max and low <= number <= high
     if not fits or (kind is int and number != int(number)):
         span = f" from {low:g} to {high:g}" if high < math.inf else f", {low:g} or more"
         raise InputError(

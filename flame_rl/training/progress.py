@@ -17,6 +17,7 @@ class Progress:
         self._live: Any = None
         self._marks: deque[tuple[float, int, float]] = deque()
         self._line = self._shown = ""
+        self._evaluated: float | None = None
         self._shown_at = -_SECONDS_BETWEEN_LINES
 
     def say(self, line: str) -> None:
@@ -47,22 +48,17 @@ class Progress:
         now, marks = time.monotonic(), self._marks
         while len(marks) > 1 and now - marks[1][0] > _RATE_OVER_SECONDS:
             marks.popleft()
-        seconds, steps, fraction = (
-            now - marks[0][0],
-            row["env_steps"] - marks[0][1],
-            done - marks[0][2],
-        )
+        then, steps_then, done_then = marks[0]
+        seconds, steps, fraction = now - then, row["env_steps"] - steps_then, done - done_then
         marks.append((now, row["env_steps"], done))
         parts = [f"{row['env_steps']:,} steps", f"{steps / seconds:,.0f} steps/s"]
         parts.append("return " + _number(row["return_mean"]))
-        if "eval_return_mean" in row:
-            self._evaluated = row["eval_return_mean"]
-        if hasattr(self, "_evaluated"):
+        self._evaluated = row.get("eval_return_mean", self._evaluated)
+        if self._evaluated is not None:
             parts.append("eval " + _number(self._evaluated))
         self._line = f"iteration {row['iteration']}  " + "  ".join(parts)
-        left = (
-            f"  {clock((1 - done) * seconds / fraction)} left" if fraction > 0 and done < 1 else ""
-        )
+        going = fraction > 0 and done < 1
+        left = f"  {clock((1 - done) * seconds / fraction)} left" if going else ""
         if self._live:
             self._live.update(self._task, completed=done, description="  ".join(parts) + left)
         elif now - self._shown_at >= _SECONDS_BETWEEN_LINES:
@@ -82,11 +78,8 @@ class Progress:
 
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
-        if minutes >= 60
-        else f"{minutes}:{rest:02d}"
-    )
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
 
 
 def _number(value: float | None) -> str:

@@ -71,6 +71,8 @@ class Run:
 
         The call is recorded, and made again on any env that is rebuilt after a crash or a resume.
         """
+        if not isinstance(method, str):
+            raise InputError(f"call_envs takes the name of a method, not {method!r:.60}.")
         self._standing.env_calls.append(as_json([method, args, kwargs], "call_envs's arguments"))
 
     def __repr__(self) -> str:

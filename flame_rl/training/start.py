@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
+import importlib
 import logging
 import os
-import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from flame_rl.storage import checkpoints, policies
 from flame_rl.training import folder as folders
 from flame_rl.training.collection import Collection, Placement
 from flame_rl.training.folder import RunFolder
-from flame_rl.training.interrupts import Terminated
+from flame_rl.training.interrupts import Interrupts, unwinding_on_sigterm
 from flame_rl.training.parsing import parse_settings
 from flame_rl.training.plan import ARGUMENTS, Plan
 from flame_rl.training.progress import Progress, clock
@@ -122,26 +122,30 @@ def _start(
         folder = RunFolder.numbered(f"{names['algorithm']}-{names['env']}")
     else:
         folder = RunFolder(Path(out).expanduser().absolute())
+    with unwinding_on_sigterm(), contextlib.closing(folder):
+        try:
+            going_on = resuming and (folder.path / folders.CONFIG).exists()
+            return (_go_on if going_on else _begin)(plan, folder, placement, Progress(quiet))
+        except KeyboardInterrupt:
+            folder.say_stopped()
+            raise
+
+
+def _begin(plan: Plan, folder: RunFolder, placement: Placement, progress: Progress) -> Run:
+    folder.check_is_free()
     try:
-        with contextlib.closing(folder):
-            if resuming and (folder.path / folders.CONFIG).exists():
-                return _go_on(plan, folder, placement, Progress(quiet))
-            folder.check_is_free()
-            try:
-                return _train(plan.with_defaults(), None, folder, placement, Progress(quiet))
-            except Exception:
-                if not folders.read_metrics(folder.path):
-                    folder.erase()
-                raise
-    except Terminated:
-        raise SystemExit(128 + signal.SIGTERM) from None
+        return _train(plan.with_defaults(), None, folder, placement, progress)
+    except Exception:
+        if not folders.read_metrics(folder.path):
+            folder.erase()
+        raise
 
 
 def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progress) -> Run:
     config = folders.read_config(folder.path)
     if asked.algorithm is None and config["algorithm"].startswith("<"):
         asked.going_on_from(config, folder.path)  # Raises, and names what is missing.
-    kind = algorithms.find_algorithm(asked.algorithm or config["algorithm"])
+    kind = _load_algorithm(asked.algorithm or config["algorithm"])
     asked.settings = parse_settings(kind.Settings, asked.settings, _KEYWORDS)
     plan = asked.going_on_from(config, folder.path).with_defaults()
     checkpoint = checkpoints.latest(folder.path, set_aside=True)
@@ -159,9 +163,8 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
                 folder.path, network=code.network, connectors=code.connectors
             ),
         )
-    if changed := [
-        n for n, v in folders.versions().items() if config.get("versions", {}).get(n, v) != v
-    ]:
+    then = config.get("versions", {})
+    if changed := [name for name, now in folders.versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
     return _train(plan, checkpoint, folder, placement, progress)
 
@@ -174,13 +177,12 @@ def _train(
     progress: Progress,
 ) -> Run:
     plan, seed = named.with_code(), named.seed or 0
-    early = parse_settings(
-        Settings, {k: v for k, v in plan.settings.items() if k in ("groups", "envs", "one_env")}
-    )
+    layout = {k: v for k, v in plan.settings.items() if k in ("groups", "envs", "one_env")}
+    early = parse_settings(Settings, layout)
     useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
     with Collection(placement, useful) as collection:
-        kind = algorithms.find_algorithm(plan.algorithm)
-        from flame_rl.algorithms.task import Task  # Only now, while the executors start.
+        kind = _load_algorithm(plan.algorithm)  # Only now, while the executors start.
+        from flame_rl.algorithms.task import Task
         from flame_rl.training.learner import Learner
         from flame_rl.training.trainer import Trainer
 
@@ -198,31 +200,28 @@ def _train(
             learner.check_fits(checkpoint["blueprint"], folder.path, bounds=True)
             learner.restore(checkpoint)
         elif plan.init:
-            source = checkpoints.choose(plan.init, None)
-            whole = (
-                checkpoints.latest(source.parent) if Path(plan.init).expanduser().is_dir() else None
-            )
-            learner.start_from(whole or policies.read(source), Path(plan.init))
+            source = Path(plan.init).expanduser()
+            policy = checkpoints.choose(source, None)
+            learner.start_from(checkpoints.latest(source) or policies.read(policy), source)
 
-        resolved = {
-            field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)
-        }
+        resolved = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
         record = dataclasses.replace(named, settings=resolved).record()
         folder.write_config(record)
         standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
         trainer = Trainer(plan, settings, folder, collection, probes, learner, standing)
-        _announce(
-            record,
-            trainer.schedule,
-            "your loop" if plan.collect else probe.engine,
-            collection.workers,
-            progress,
-        )
+        stepper = "your loop" if plan.collect else probe.engine
+        _announce(record, trainer.schedule, stepper, collection.workers, progress)
         with progress:
             progress.begin(standing.env_steps, plan.progress(standing))
             trainer.train(progress.report)
     progress.say(f"Finished in {clock(standing.seconds)}. The run is in {_shortest(folder.path)}")
     return trainer.run
+
+
+def _load_algorithm(algorithm: Any) -> type[algorithms.Algorithm]:
+    with Interrupts():  # An interrupt within torch's import can abort the process, or be lost.
+        importlib.import_module("torch")
+    return algorithms.find_algorithm(algorithm)
 
 
 def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, Probe]:

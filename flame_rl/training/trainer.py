@@ -85,11 +85,8 @@ class Trainer:
         self._fallback = self._snapshot() if evaluating else None
         self._is_whole = False
 
-        start, progress, collected_with = (
-            time.perf_counter(),
-            self._plan.progress(standing),
-            learner.weights,
-        )
+        start = time.perf_counter()
+        progress, collected_with = self._plan.progress(standing), learner.weights
         batch = Batch.join([result.batch for result in results if result.batch is not None])
         row = self._count(results)
         losses = learner.update(batch, standing.iteration, progress) if len(batch) else {}
@@ -102,18 +99,27 @@ class Trainer:
             self._consider(row["return_mean"], collected_with, standing.iteration - 1)
         row["seconds"] = standing.seconds = time.monotonic() - self._began
 
-        for callback in self._plan.callbacks:
-            callback(self.run, row, batch)
-        if standing.state:  # So that it reads the same with or without a resume in between.
-            state = as_json(standing.state, "The values in run.state")
-            standing.state.clear()
-            standing.state.update(state)
+        self._call_back(row, batch)
         if self.run._stop or self._has_reached(row):
             standing.stopped_under = self._plan.limits()
         row = as_row(row | {"iteration": standing.iteration})
         self._folder.append(row)
         self.run.metrics.append(row)
         self._is_whole, self._fallback = True, None
+
+    def _call_back(self, row: dict[str, Any], batch: Batch) -> None:
+        standing, earlier = self._standing, len(self._standing.env_calls)
+        for callback in self._plan.callbacks:
+            callback(self.run, row, batch)
+        if standing.state:  # So that it reads the same with or without a resume in between.
+            state = as_json(standing.state, "The values in run.state")
+            standing.state.clear()
+            standing.state.update(state)
+        # Once checkpointed, a call that fails would fail every resume, so a new method is tried.
+        calls = standing.env_calls
+        if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
+            parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights, calls)
+            list(self._collection.episodes("train", parcel, 1, Purpose.PROBE, cap=1))
 
     def _collect(self) -> tuple[list[Result], dict[str, float]]:
         standing, learner, start = self._standing, self._learner, time.perf_counter()
@@ -138,10 +144,8 @@ class Trainer:
             standing.cursors[group] = result.cursor
             standing.env_steps += result.steps
             standing.env_failures += result.failures
-            whole = ~result.cut
-            ended += zip(
-                result.returns[whole].tolist(), result.lengths[whole].tolist(), strict=True
-            )
+            returns, lengths = result.returns[~result.cut], result.lengths[~result.cut]
+            ended += zip(returns.tolist(), lengths.tolist(), strict=True)
             if result.restarted:
                 self._warn_once(
                     "Some unfinished episodes could not be rebuilt by replay, so new ones were "
@@ -159,7 +163,10 @@ class Trainer:
             "return_mean": means[0],
             "length_mean": means[1],
         }
-        return row | ({"env_failures": standing.env_failures} if self._settings.env_retries else {})
+        return row | self._failures()
+
+    def _failures(self) -> dict[str, float]:
+        return {"env_failures": self._standing.env_failures} if self._settings.env_retries else {}
 
     def _evaluate(self) -> dict[str, float]:
         env = "eval" if "eval" in self._probes else "train"
@@ -173,7 +180,8 @@ class Trainer:
             )
         )
         returns = np.concatenate([result.returns for result in results])
-        return {
+        self._standing.env_failures += sum(result.failures for result in results)
+        return self._failures() | {
             "eval_return_mean": float(returns.mean()),
             "eval_return_std": float(returns.std()),
             "eval_length_mean": sum(result.steps for result in results) / count,
@@ -258,8 +266,5 @@ class Trainer:
         except FlameError as second:
             if str(second) != str(error):
                 log.warning("%s", second)
-        if isinstance(error, KeyboardInterrupt) or self._saved:
-            log.warning(
-                "Stopped, with a checkpoint at iteration %d. Resume the run in %s to go on.",
-                *(self._saved, self._folder.path),
-            )
+        if self._saved and not isinstance(error, KeyboardInterrupt):  # The caller reports those.
+            self._folder.say_stopped()
