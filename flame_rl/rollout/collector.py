@@ -131,9 +131,11 @@ class Collector:
         kind = "gymnasium" if order.own_loop or parcel.env_calls else options.engine
         options = dataclasses.replace(options, info_keys=keys, engine=kind)
         own = order.purpose == Purpose.TRAINING and not options.one_env
-        name, recipe = order.group if own else None, (order.env, options)
+        name = order.group if own else None
+        recipe = order.env, dataclasses.replace(options, engine="")
         if live := self._live.get(name):
             fits = live.recipe == recipe and len(live.engine.seeds) >= order.slots
+            fits &= kind != "gymnasium" or isinstance(live.engine, OrdinaryEngine)
             # A call made on an env cannot be taken back, so replay needs envs without later ones.
             must_replay = order.horizon and live.position != (order.group, order.call)
             if not fits or (must_replay and parcel.env_calls):

@@ -31,7 +31,7 @@ class ActionLayout:
             is_box, size = isinstance(leaf, spaces.Box), int(np.prod(leaf.shape))
             at[is_box] += size
             first = None if is_box else categories(leaf)[0]
-            return [slice(at[is_box] - size, at[is_box]), (-1, *leaf.shape), first]
+            return [slice(at[is_box] - size, at[is_box]), leaf.shape, first]
 
         self._plans = tree_map(plan, self._tree)
 
@@ -40,8 +40,10 @@ class ActionLayout:
 
         def leaf(plan: list[Any]) -> Array:
             columns, shape, first = plan
-            values = samples[:, columns]
-            return (values if first is None else values.astype(np.int64) + first).reshape(shape)  # type: ignore[no-any-return]
+            values: Array = samples[:, columns]
+            if first is not None:
+                values = values.astype(np.int64) + first
+            return values.reshape(len(samples), *shape)
 
         return tree_map(leaf, self._plans)
 
