@@ -33,7 +33,7 @@ class Batch(Sequence[Episode]):
 
     @functools.cached_property
     def final_rows(self) -> Array:
-        return np.cumsum(self.lookbacks + self.lengths + 1) - 1
+        return np.asarray(np.cumsum(self.lookbacks + self.lengths + 1) - 1)
 
     @functools.cached_property
     def step_rows(self) -> Array:
