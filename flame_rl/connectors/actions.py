@@ -9,7 +9,8 @@ from flame_rl.connectors.base import ActionConnector
 from flame_rl.envs.spaces import Space, as_tree
 from flame_rl.envs.trees import Array, Tree, tree_map
 
-_AS_GOOD_AS_UNBOUNDED = 1e30
+# Gymnasium stores an integer Box's infinite bounds as the limits of its dtype, or 2 within them.
+_AS_GOOD_AS_UNBOUNDED = {"f": 1e30, "i": 2**31 - 3}
 
 
 class RescaleActions(ActionConnector):
@@ -20,15 +21,14 @@ class RescaleActions(ActionConnector):
             if not isinstance(leaf, spaces.Box):
                 return None
             low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
-            bounded = np.maximum(abs(low), abs(high)) < _AS_GOOD_AS_UNBOUNDED
+            limit = _AS_GOOD_AS_UNBOUNDED["f" if leaf.low.dtype.kind == "f" else "i"]
+            bounded = np.maximum(abs(low), abs(high)) < limit
             # With one bound or none, the middle is the allowed value nearest to 0.
             nearest = np.clip(0.0, low, high)
             low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
-            return (
-                None
-                if (low == -1).all() and (high == 1).all()
-                else [(low + high) / 2, (high - low) / 2]
-            )
+            if (low == -1).all() and (high == 1).all():
+                return None
+            return [(low + high) / 2, (high - low) / 2]
 
         self._scalings = tree_map(scaling, as_tree(action_space))
 
@@ -48,5 +48,5 @@ class ClipActions(ActionConnector):
 
 def _clip(leaf: Any, actions: Array) -> Array:
     if isinstance(leaf, spaces.Box):
-        return np.minimum(np.maximum(actions, leaf.low), leaf.high)  # type: ignore[no-any-return]
+        return np.minimum(np.maximum(actions, leaf.low), leaf.high)
     return actions

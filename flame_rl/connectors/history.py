@@ -17,18 +17,16 @@ class FrameStack(ObservationConnector):
     """The last `frames` observations on a new first axis, oldest first, the first repeated."""
 
     def __init__(self, frames: int) -> None:
-        if not isinstance(frames, int) or not 1 <= frames <= 1000:
+        if not isinstance(frames, int | np.integer) or not 1 <= frames <= 1000:
             raise InputError(f"FrameStack takes from 1 to 1000 frames, not {frames!r}.")
-        self.lookback = frames - 1
+        self.lookback = int(frames) - 1
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         def stacked(leaf: Any) -> Space:
             shape = (self.lookback + 1, *leaf.shape)
             if isinstance(leaf, spaces.Box):
-                low, high = (
-                    np.broadcast_to(bound, shape).copy() for bound in (leaf.low, leaf.high)
-                )
-                return spaces.Box(low, high, shape, leaf.dtype)  # type: ignore[arg-type]
+                low, high = np.resize(leaf.low, shape), np.resize(leaf.high, shape)
+                return spaces.Box(low, high, shape, leaf.dtype)
             if isinstance(leaf, spaces.MultiBinary):
                 return spaces.MultiBinary(shape)
             first, counts = (np.resize(part, shape) for part in categories(leaf))

@@ -62,6 +62,8 @@ class NormalizeObservations(ObservationConnector):
     """Scales each Box but images by the mean and deviation of all training steps so far."""
 
     def __init__(self, clip: float = 10.0) -> None:
+        if not clip > 0:
+            raise InputError(f"NormalizeObservations needs a clip above 0, not {clip}.")
         self._clip = clip
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
@@ -111,6 +113,8 @@ class HideKeys(ObservationConnector):
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        if not self.keys:
+            raise InputError("HideKeys needs at least one key.")
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         return _without(observation_space, self.keys)

@@ -13,11 +13,13 @@ from flame_rl.connectors.base import (
     LearnerConnector,
     ObservationConnector,
 )
-from flame_rl.connectors.observations import ActionMask, Flatten, NormalizeObservations
+from flame_rl.connectors.observations import ActionMask, Flatten, HideKeys, NormalizeObservations
 from flame_rl.connectors.steps import Source, Steps
+from flame_rl.envs import trees
+from flame_rl.envs.boundary import Boundary, Misfit
 from flame_rl.envs.spaces import Space, check_supported
 from flame_rl.envs.trees import Array, Tree
-from flame_rl.errors import InputError
+from flame_rl.errors import ContractError, InputError
 
 KINDS = {
     "env_to_policy": ObservationConnector,
@@ -46,7 +48,7 @@ def customize(defaults: Pipelines, choice: Choice) -> Pipelines:
     """A copy of the defaults, edited by a function or extended by a list.
 
     A listed connector replaces a default of its class. Otherwise it goes before the defaults that
-    normalize, flatten and bound.
+    normalize, flatten and bound, but after all that were listed before it.
     """
     pipelines = copy.deepcopy(defaults)
     if isinstance(choice, Connector):
@@ -72,16 +74,16 @@ def _extend(pipelines: Pipelines, added: Sequence[Any]) -> None:
             raise _not_a_connector(connector, "Each of connectors")
     for name, kind in KINDS.items():
         chain = getattr(pipelines, name)
-        defaults = {type(connector): connector for connector in chain}
-        ahead = [
-            c for c in chain if isinstance(c, (NormalizeObservations, Flatten, ActionConnector))
-        ]
-        at = len(chain) - len(ahead)
+        # The default HideKeys keeps the critic's keys from the actor, whatever else is hidden.
+        defaults = {type(c): index for index, c in enumerate(chain) if type(c) is not HideKeys}
+        last = NormalizeObservations | Flatten | ActionConnector
+        at = sum(not isinstance(connector, last) for connector in chain)
         for connector in (c for c in added if isinstance(c, kind)):
-            if replaced := defaults.pop(type(connector), None):
-                chain[chain.index(replaced)] = connector
+            if (index := defaults.pop(type(connector), None)) is not None:
+                chain[index], at = connector, max(at, index + 1)
             else:
                 chain.insert(at, connector)
+                defaults = {key: i + (i >= at) for key, i in defaults.items()}
                 at += 1
 
 
@@ -92,15 +94,31 @@ def _not_a_connector(given: Any, what: str) -> InputError:
     )
 
 
+def _check_output(connector: Connector, after: Steps, space: Space) -> None:
+    boundary, output = Boundary(space, "observation"), after.observations()
+    try:
+        parts = trees.leaves(output)
+        if not all(isinstance(x, np.ndarray) and x.shape[:1] == (len(after),) for x in parts):
+            raise Misfit(f"{output!r:.60} is not arrays of {len(after)} row(s)")
+        boundary.write(boundary.zeros(1), 0, trees.take(output, 0))
+    except Misfit as misfit:
+        raise ContractError(
+            f"{connector!r} gave what does not fit the space that its setup returned: {misfit}. "
+            "Give a row for each of the steps, and have setup return the space of one row."
+        ) from None
+
+
 class Preprocessor:
     """Pipelines that have been set up for an env's spaces."""
 
     def __init__(self, pipelines: Pipelines, observation_space: Space, action_space: Space) -> None:
         self.pipelines = pipelines
         self._chain = chain = tuple(pipelines.env_to_policy)
+        self._unchecked: list[Space] = []
         for connector in chain:
             observation_space = connector.setup(observation_space, action_space)
             check_supported(observation_space, f"The space that {connector!r}.setup returned")
+            self._unchecked.append(observation_space)
         for action_connector in pipelines.policy_to_env:
             action_connector.setup(action_space)
         self.input_space = observation_space
@@ -109,6 +127,10 @@ class Preprocessor:
         self.info_keys = tuple(c.key for _, c in self._masks if c.source == "info")
 
     def inputs(self, source: Source) -> Tree:
+        if self._unchecked:  # Only the first batch pays for this.
+            for count, space in enumerate(self._unchecked, 1):
+                _check_output(self._chain[count - 1], Steps(source, self._chain[:count], 0), space)
+            self._unchecked = []
         return Steps(source, self._chain, 0).observations()
 
     def masks(self, source: Source) -> Array | None:

@@ -52,7 +52,7 @@ class Steps:
     @property
     def elapsed(self) -> Array:
         """How many steps each episode has taken."""
-        return np.maximum(self._source.elapsed - self._shift, 0)
+        return np.asarray(np.maximum(self._source.elapsed - self._shift, 0))
 
     def observations(self, back: int = 0) -> Tree:
         """What the connectors before this one give. Before the start, the first observation."""

@@ -2,6 +2,8 @@
 
 import ast
 
+import numpy as np
+
 from flame_rl import connectors, import_paths
 from flame_rl.connectors.base import Connector
 from flame_rl.errors import InputError
@@ -33,9 +35,8 @@ def same(first: str, second: str) -> bool:
         return names[0] == names[1]
     if needs_import(first) or needs_import(second):
         return _arguments(first) == _arguments(second)
-    return vars(from_text(first)) | {"_arguments": None} == vars(from_text(second)) | {
-        "_arguments": None
-    }
+    ours, theirs = (vars(from_text(t)) | {"_arguments": None} for t in (first, second))
+    return ours == theirs
 
 
 def from_text(text: str) -> Connector:
@@ -53,6 +54,7 @@ def from_text(text: str) -> Connector:
 
 
 def _literal(value: object) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
     # 1e999 reads as infinity, which `inf` does not.
     return repr(float(value)).replace("inf", "1e999") if isinstance(value, float) else repr(value)
 
