@@ -25,7 +25,7 @@ class Boundary:
     def __init__(self, space: Space, name: str) -> None:
         self._name = name
         self._tree = as_tree(space)
-        self._nested = isinstance(self._tree, dict | tuple)
+        self.is_nested = isinstance(self._tree, dict | tuple)
         self._shape, self._dtype = space.shape, space.dtype
         self._leaves = [
             (path, None if isinstance(leaf, spaces.Box) else categories(leaf))
@@ -38,15 +38,19 @@ class Boundary:
         return trees.tree_map(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), self._tree)
 
     def write(self, batch: Tree, row: int, value: Any) -> None:
-        exact = type(value) is np.ndarray and not self._nested
+        exact = type(value) is np.ndarray and not self.is_nested
         if exact and value.shape == self._shape and value.dtype == self._dtype:
             batch[row] = value
         else:
             _write(batch, row, value, self._name)
 
+    def with_tuples(self, value: Any) -> Any:
+        """With a tuple for each Tuple space, for which Gymnasium allows a list or an array."""
+        return _with_tuples(self._tree, value)
+
     def check(self, batch: Tree) -> None:
         """Refuses what is not finite, or not one of its space's choices."""
-        columns = trees.leaves(batch) if self._nested else (batch,)
+        columns = trees.leaves(batch) if self.is_nested else (batch,)
         for (path, choices), column in zip(self._leaves, columns, strict=True):
             if choices is None:
                 check_finite(column, path)
@@ -97,11 +101,25 @@ def info_value(value: Any) -> Array:
     """A copy, as one array. Gymnasium gives the mask of a composite space in parts."""
     if isinstance(value, tuple | dict):
         return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
-    return np.array(value)
+    return np.asarray(value).copy()
 
 
 def _lowest(leaf: Any) -> Array:
     return np.full((1, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype)
+
+
+def _is_sequence(value: Any, length: int) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and len(value) == length
+    return isinstance(value, tuple | list) and len(value) == length
+
+
+def _with_tuples(space: Tree, value: Any) -> Any:
+    if isinstance(space, dict) and isinstance(value, Mapping):
+        return {key: _with_tuples(space.get(key), part) for key, part in value.items()}
+    if isinstance(space, tuple) and _is_sequence(value, len(space)):
+        return tuple(map(_with_tuples, space, value))
+    return value
 
 
 def _write(batch: Tree, row: int, value: Any, path: str) -> None:
@@ -111,7 +129,7 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
                 raise Misfit(f"{path} is not a dict with the key {key!r}", row)
             _write(part, row, value[key], f"{path}[{key!r}]")
     elif isinstance(batch, tuple):
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(batch):
+        if not _is_sequence(value, len(batch)):
             raise Misfit(f"{path} is not a tuple of {len(batch)}", row)
         for index, part in enumerate(batch):
             _write(part, row, value[index], f"{path}[{index}]")
@@ -121,17 +139,15 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
         except (ValueError, TypeError, RuntimeError):
             array = np.array(None)
         if array.dtype.kind not in "biuf":
-            raise Misfit(f"{path} is {value!r:.60}, not an array of numbers", row)
-        if array.shape != batch.shape[1:]:
-            raise Misfit(
-                f"{path} has shape {array.shape}, but its space has {batch.shape[1:]}", row
-            )
+            shown = value.tolist() if isinstance(value, np.ndarray) else value
+            raise Misfit(f"{path} is {shown!r:.60}, not an array of numbers", row)
+        if array.shape != (shape := batch.shape[1:]):
+            raise Misfit(f"{path} has shape {array.shape}, but its space has {shape}", row)
         with np.errstate(invalid="ignore", over="ignore"):
             batch[row] = array
         if batch.dtype.kind != "f" and array.dtype != batch.dtype and (batch[row] != array).any():
-            raise Misfit(
-                f"{path} is {value!r:.60}, which its space's {batch.dtype} cannot hold", row
-            )
+            problem = f"{path} is {value!s:.60}, which its space's {batch.dtype} cannot hold"
+            raise Misfit(problem, row)
 
 
 def _split(space: Tree, batch: Tree, rows: int) -> list[Any]:

@@ -24,7 +24,7 @@ class EnvFactory:
     def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
         self.kwargs = dict(kwargs or {})
         self.spec: EnvSpec | None = None
-        self._wrappers: list[tuple[Callable[..., Env], dict[str, Any]]] = []
+        self._wrappers: list[tuple[Callable[..., Any], dict[str, Any]]] = []
         if isinstance(env, gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise InputError(
                 f"Expected an env's id, its class or a function that builds it, not {env!r:.80}. "
@@ -49,6 +49,11 @@ class EnvFactory:
                 env = self._build(**kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             raise InputError(f"{self.name} cannot be built: {error}") from None
+        except TypeError as error:
+            if not any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
+                raise
+            reason = str(error).partition(" was raised from")[0]
+            raise _bad_arguments(self.name, reason) from None
         for wrapper, arguments in self._wrappers:
             env = wrapper(env=env, **arguments)
         self._check(env)
@@ -63,14 +68,15 @@ class EnvFactory:
         """Replaces names in the user's script, which no executor can import, with the code."""
         for wrapper in spec.additional_wrappers:
             self._wrappers.append((load_env_creator(wrapper.entry_point), wrapper.kwargs or {}))
-        entry = spec.entry_point
+        entry: Any = spec.entry_point
         if isinstance(entry, str) and entry.startswith("__main__:"):
             entry = load_env_creator(entry)
         return dataclasses.replace(spec, entry_point=entry, additional_wrappers=())
 
     def _check(self, env: Any) -> None:
         try:
-            if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+            inner = getattr(env, "unwrapped", env)  # A wrapper of 0.29 warns at a missing name.
+            if hasattr(inner, "num_envs") and hasattr(inner, "single_action_space"):
                 raise InputError(f"{self.name} gave a vector env. Return a single env instead.")
             for member in ("reset", "step", "observation_space", "action_space"):
                 if getattr(env, member, None) is None:
@@ -127,8 +133,10 @@ def _check_arguments(build: Callable[..., Any], kwargs: dict[str, Any], name: st
     try:
         inspect.signature(build).bind(**kwargs)
     except TypeError as error:
-        raise InputError(
-            f"Cannot call {name}: {error}. Its arguments come from env_kwargs."
-        ) from None
+        raise _bad_arguments(name, str(error)) from None
     except ValueError:
         pass  # Native code has no signature.
+
+
+def _bad_arguments(name: str, reason: str) -> InputError:
+    return InputError(f"Cannot build {name}: {reason}. Its arguments come from env_kwargs.")

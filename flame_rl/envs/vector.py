@@ -59,7 +59,12 @@ class VectorEnv:
                 raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         self.size = size
         self._budget = np.inf if episodes is None else episodes
-        self._device = device
+        self._device, self._closed = device, False
+        try:
+            self._hand_over(np.zeros(1))
+        except (RuntimeError, AssertionError, TypeError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise InputError(f"Cannot use device {device!r}: {reason:.200}.") from None
         keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         self._engine = open_engine(EnvFactory(env, env_kwargs), size, EnvOptions(engine, keys), 0)
         self.observation_space = self._engine.observation_space
@@ -74,6 +79,8 @@ class VectorEnv:
 
     def reset(self, seed: int = 0) -> tuple[Tree, dict[str, Any]]:
         """Starts every slot, with a full budget. Returns the observations and the kept infos."""
+        if self._closed:
+            raise InputError("This VectorEnv is closed. Make a new one.")
         self._seeds = EpisodeSeeds(check_seed(seed), Purpose.TRAINING, range(2**62))
         self._left[:] = self._budget
         slots = np.arange(self.size)
@@ -104,7 +111,7 @@ class VectorEnv:
         return VectorStep(now, rewards, terminated, truncated, final, stepped, infos)
 
     def close(self) -> None:
-        self._left[:] = 0
+        self._left[:], self._closed = 0, True
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -127,8 +134,12 @@ class VectorEnv:
                 f"axis of each array, not {actions!r:.80}."
             )
         try:
-            for row, slot in enumerate(slots):
-                boundary.write(accepted, row, trees.take(given, slot))
+            if all(trees.leaves(trees.tree_map(_fits_whole, accepted, given))):
+                with np.errstate(over="ignore"):
+                    trees.put(accepted, slice(None), trees.take(given, slots))
+            else:
+                for row, slot in enumerate(slots):
+                    boundary.write(accepted, row, trees.take(given, slot))
             boundary.check(accepted)
         except Misfit as misfit:
             slot = slots[misfit.row]
@@ -147,6 +158,12 @@ class VectorEnv:
             return torch.tensor(leaf, dtype=dtype, device=self._device)
 
         return trees.tree_map(convert, tree)
+
+
+def _fits_whole(column: Array, given: Array) -> bool:
+    """Whether every row can be taken without a look at its values."""
+    fits = np.can_cast(given.dtype, column.dtype) or given.dtype.kind == column.dtype.kind == "f"
+    return fits and given.shape[1:] == column.shape[1:]
 
 
 def _as_array(leaf: Any) -> Array:

@@ -10,7 +10,13 @@ from flame_rl.envs.boundary import Boundary, Misfit, check_finite
 from flame_rl.envs.trees import Array, Tree
 from flame_rl.episodes.batch import Batch
 from flame_rl.episodes.episode import Episode
+from flame_rl.episodes.track import Track
 from flame_rl.errors import ContractError
+
+_PLAIN_LOOP = (
+    "A loop starts with `obs, info = env.reset(seed=seed)` and `Episode(obs)`, and goes on with "
+    "`episode.add(action, obs, reward, terminated, truncated)`."
+)
 
 
 def breach(seed: int, step: int, problem: str) -> ContractError:
@@ -31,9 +37,10 @@ def as_episode(returned: Any, seed: int) -> Episode:
     return returned
 
 
-def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env: str) -> Batch:
-    """Adds the rewards and final observations, which only the episodes have, to the batch."""
+def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env: str) -> None:
+    """Adds to the batch what only the episodes have, such as rewards and final observations."""
     table, steps = batch.table, batch.step_rows
+    table["rewards"] = np.zeros(batch.steps + len(batch))
     try:
         observations = trees.concatenate([episode.observations for episode in episodes])
         actions = trees.concatenate([episode.actions for episode in episodes])
@@ -42,14 +49,19 @@ def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env:
             and _same(trees.take(table["observations"], steps), trees.take(observations, steps))
             and _same(trees.take(table["actions"], steps), actions)
         )
-    except (ValueError, TypeError, KeyError, IndexError):
+        for row in batch.final_rows.tolist() if aligned else ():
+            boundary.write(table["observations"], row, trees.take(observations, row))
+    except (ValueError, TypeError, KeyError, IndexError, Misfit):
         aligned = False
     if not aligned:
+        for seed, episode in zip(batch.seeds.tolist(), episodes, strict=True):
+            _check_observations(episode, boundary, env, seed)
         raise next(filter(None, map(_first_breach, batch, episodes)), _ragged())
-    trees.put(table["observations"], batch.final_rows, trees.take(observations, batch.final_rows))
-    table["rewards"] = _spread(batch, [episode.rewards for episode in episodes])
-    for key in sorted(episodes[0]._extras.keys() - table["extras"].keys()):
-        table["extras"][key] = _spread(batch, [episode.get_extras(key) for episode in episodes])
+    table["rewards"][steps] = np.concatenate([episode.rewards for episode in episodes])
+    extras = _theirs([e._extras for e in episodes], table["extras"], batch.lengths, "extras")
+    table["extras"] |= _spread(batch, extras)
+    infos = [episode._infos for episode in episodes]
+    table["infos"] |= _theirs(infos, table["infos"], batch.lengths + 1, "kept infos")
     for column, check, shift in (
         (table["observations"], boundary.check, 0),
         (table["rewards"], lambda rewards: check_finite(rewards, "reward"), 1),
@@ -62,14 +74,36 @@ def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env:
                 f"In {env}, at step {batch.elapsed[misfit.row] + shift} of the episode with seed "
                 f"{seed}, {misfit}. Mend the env, or collect_episode if it changes that."
             ) from None
-    return batch
 
 
-def _spread(batch: Batch, parts: list[Array]) -> Tree:
-    values = trees.concatenate(parts)
+def _theirs(tracks: list[dict[str, Track]], ours: Tree, sizes: Array, name: str) -> Tree:
+    """Columns for the keys that only the episodes have, with zeros for those that lack one."""
+    try:
+        parts = [{k: x.array() for k, x in own.items() if k not in ours} for own in tracks]
+        return trees.concatenate(parts, sizes.tolist())
+    except (ValueError, TypeError, KeyError):
+        raise ContractError(
+            f"collect_episode recorded {name} that change shape. Give each key one shape."
+        ) from None
+
+
+def _spread(batch: Batch, values: Tree) -> Tree:
+    """From a row for each step to the table's rows."""
     column = trees.zeros_like(values, batch.steps + len(batch))
     trees.put(column, batch.step_rows, values)
     return column
+
+
+def _check_observations(episode: Episode, boundary: Boundary, env: str, seed: int) -> None:
+    row = boundary.zeros(1)
+    for step in range(len(episode) + 1):
+        try:
+            boundary.write(row, 0, episode._observations.as_given(episode.lookback + step))
+        except Misfit as misfit:
+            raise ContractError(
+                f"In {env}, at step {step} of the episode with seed {seed}, the recorded {misfit}. "
+                f"If the env gave that, mend the env. {_PLAIN_LOOP}"
+            ) from None
 
 
 def _same(ours: Tree, theirs: Tree) -> bool:
@@ -104,7 +138,5 @@ def _first_breach(acted: Episode, recorded: Episode) -> ContractError | None:
 
 def _ragged() -> ContractError:
     return ContractError(
-        "collect_episode recorded observations or actions that change shape. Start with "
-        "`obs, info = env.reset(seed=seed)` and `Episode(obs)`, and go on with "
-        "`episode.add(action, obs, reward, terminated, truncated)`."
+        f"collect_episode recorded observations or actions that change shape. {_PLAIN_LOOP}"
     )

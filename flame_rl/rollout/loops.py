@@ -28,11 +28,11 @@ class _Call:
     """One call of the loop."""
 
     def __init__(
-        self, loop: Loop, engine: OrdinaryEngine, slot: int, seed: int, piece: int
+        self, loop: Loop, engine: OrdinaryEngine, slot: int, seed: int, piece: int, masked: bool
     ) -> None:
         self.slot, self.seed, self.piece = slot, seed, piece
         self.env = LoopEnv(engine, slot, seed)
-        self.policy = LoopPolicy(self.env)
+        self.policy = LoopPolicy(self.env, masked)
         self.greenlet = greenlet.greenlet(loop)
         self.episode: Any = None
 
@@ -49,6 +49,7 @@ class Loops:
         self._seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes)
         self._recorder = Recorder()
         self._history = decider.history(order.slots)
+        self._masked = "action_mask" in decider.preprocessor.info_keys
         self._calls: list[_Call] = []
         self._live: list[Any] = [None] * order.slots
         self._pieces = np.zeros(order.slots, np.int64)
@@ -70,20 +71,13 @@ class Loops:
             engine.observations.check(observations)
         except Misfit as misfit:
             raise self._bad_observation(misfit, live[misfit.row]) from None
+        infos = self._infos(live, [call.info() for call in live]) if engine.info_keys else {}
         try:
             if history.elapsed.max() >= engine.cap:
                 raise Misfit(
                     "collect_episode went on past the step cap. Pass `truncated` to episode.add "
                     "and stop when episode.done, or raise max_episode_steps",
                     int(history.elapsed.argmax()),
-                )
-            infos = (
-                keep_infos([c.info() for c in live], engine.info_keys) if engine.info_keys else {}
-            )
-            if "action_mask" in (live[0].policy._info or ()) and "action_mask" not in infos:
-                raise Misfit(
-                    "policy.act was given an action mask, but the env's own info has none. "
-                    'Pass connectors=[ActionMask("info")] to use it'
                 )
             step = self._decider.act(history, observations, infos, self._rng)
         except Misfit as misfit:
@@ -92,14 +86,19 @@ class Loops:
         self._recorder.add(self._pieces, step)
         return engine.actions.split(step["actions"])
 
+    def _infos(self, calls: list[_Call], infos: list[Any]) -> dict[str, Array]:
+        try:
+            return keep_infos(infos, self._engine.info_keys)
+        except Misfit as misfit:
+            call = calls[misfit.row]
+            self._engine.seeds[call.slot] = call.seed  # Its slot may have gone on to another.
+            raise call.env._locate(misfit) from None
+
     def _advance(self, actions: list[Any]) -> Tree:
         """Runs each loop on to its next `act`, and returns the observations that they wait on."""
         live, write = self._live, self._engine.observations.write
-        observations, acted, changed = (
-            self._engine.observations.zeros(len(live)),
-            live.copy(),
-            False,
-        )
+        observations = self._engine.observations.zeros(len(live))
+        acted, changed = live.copy(), False
         for row, (call, action) in enumerate(zip(acted, actions, strict=True)):
             try:
                 value = call.greenlet.switch(action) if call else None
@@ -135,7 +134,8 @@ class Loops:
         if not (seeds := self._seeds.take(1)):
             return None
         piece = int(self._recorder.open(seeds)[0])
-        call = self._live[row] = _Call(self._loop, self._engine, slot, seeds[0], piece)
+        call = _Call(self._loop, self._engine, slot, seeds[0], piece, self._masked)
+        self._live[row] = call
         self._calls.append(call)
         self._history.elapsed[row] = 0
         value = call.greenlet.switch(call.env, call.policy, call.seed)
@@ -159,13 +159,12 @@ class Loops:
         self._recorder.close(
             np.arange(len(calls)),
             engine.observations.zeros(len(calls)),
-            keep_infos([call.env._last[4] for call in calls], engine.info_keys),
+            self._infos(calls, [call.env._last[4] for call in calls]),
             np.array([episode.terminated for episode in episodes]) & ~failed,
             np.array([episode.truncated for episode in episodes]) & ~failed,
         )
-        batch = alignment.complete(
-            self._recorder.finish(), episodes, engine.observations, engine.name
-        )
+        batch = self._recorder.finish()
+        alignment.complete(batch, episodes, engine.observations, engine.name)
         if failed.any():
             batch = batch.without_last_step(failed)
         return Result(batch, None, batch.steps, batch.returns(), batch.lengths, failed)

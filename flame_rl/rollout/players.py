@@ -32,6 +32,7 @@ class LoopEnv(gymnasium.Env[Any, Any]):
     def __init__(self, engine: OrdinaryEngine, slot: int, seed: int) -> None:
         self.env = engine.envs[slot]
         self._engine, self._slot, self._cap = engine, slot, engine.cap
+        self._nested = engine.observations.is_nested
         self._seed: int | None = seed
         self._steps = 0
         self._failed = False
@@ -47,6 +48,7 @@ class LoopEnv(gymnasium.Env[Any, Any]):
             observation, info = unpack_reset(self.env.reset(seed=seed, **extra))
         except Exception as error:
             raise self._locate(error) from error.__cause__
+        observation = self._engine.observations.with_tuples(observation)
         self._last = observation, 0.0, False, False, info
         return observation, info
 
@@ -61,6 +63,8 @@ class LoopEnv(gymnasium.Env[Any, Any]):
             return self._last[0], 0.0, False, True, self._last[4]
         except Exception as error:
             raise self._locate(error) from error.__cause__
+        if self._nested:
+            last = self._last = (self._engine.observations.with_tuples(last[0]), *last[1:])
         return last if self._steps < self._cap else (*last[:3], True, last[4])
 
     def __getattr__(self, name: str) -> Any:
@@ -74,11 +78,10 @@ class LoopEnv(gymnasium.Env[Any, Any]):
 class LoopPolicy:
     """`act` hands its observation to the collector, and waits for the whole group's actions."""
 
-    def __init__(self, env: LoopEnv) -> None:
-        self.action_space, self.observation_space = (
-            env._engine.action_space,
-            env._engine.observation_space,
-        )
+    def __init__(self, env: LoopEnv, takes_masks: bool) -> None:
+        self.action_space = env._engine.action_space
+        self.observation_space = env._engine.observation_space
+        self._env, self._takes_masks = env, takes_masks
         self._collector = greenlet.getcurrent()
         self._info: Mapping[str, Any] | None = None
 
@@ -95,6 +98,12 @@ class LoopPolicy:
             raise ContractError(
                 "collect_episode called policy.act(deterministic=True), but its actions must be "
                 "drawn from the policy. Leave that out, and use evaluate() for the likeliest ones."
+            )
+        own_mask = info and "action_mask" in info and "action_mask" not in self._env._last[4]
+        if own_mask and not self._takes_masks:
+            raise ContractError(
+                "policy.act was given an action mask, but the env's own info has none. "
+                'Pass connectors=[ActionMask("info")] to use it.'
             )
         self._info = info
         return self._collector.switch(observation)

@@ -1,0 +1,75 @@
+"""FewLegal raises at an illegal action, so a run that ends has chosen none."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import flame_rl
+from flame_rl.connectors import ActionMask, FrameStack
+from flame_rl.errors import ContractError, InputError
+from recording import record, train
+from toy_envs import Counter, FewLegal, Noise, collect_episode
+
+either_collector = pytest.mark.parametrize("loop", [None, collect_episode], ids=["ours", "theirs"])
+
+
+@either_collector
+@pytest.mark.parametrize("source", ["info", "observation", "both"])
+def test_only_the_3_legal_actions_of_1500_are_ever_chosen(source, loop):
+    how = {"envs": 4, "horizon": 6, "episodes_per_iteration": 6, "epochs": 2, "iterations": 2}
+    run = train("ppo", lambda: FewLegal(source), collect=loop, connectors=[FrameStack(2)], **how)
+    assert run.metrics[0]["entropy"] == pytest.approx(np.log(3), abs=0.01)
+    policy, env = flame_rl.load_policy(run.folder), FewLegal(source)
+    for player in (policy, None):
+        assert set(flame_rl.evaluate(player, lambda: FewLegal(source), 4, workers=0).lengths) == {4}
+    observation, info = env.reset(seed=0)
+    chosen = {policy.act(observation, info=info) for _ in range(40)}
+    assert chosen == set(np.flatnonzero(env.mask))
+
+
+@either_collector
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_a_mask_that_allows_nothing_is_an_error_that_names_the_step(source, loop):
+    with pytest.raises(ContractError, match=r"step 3 of the episode with seed .* allows no action"):
+        train("reinforce", lambda: FewLegal(source, stuck_after=2), collect=loop, envs=2)
+
+
+def test_a_loaded_policy_asks_for_the_mask_that_it_needs():
+    policy = train("ppo", FewLegal, envs=1, horizon=2).policy
+    with pytest.raises(InputError, match=r"policy.act\(obs, info=info\)"):
+        policy.act([0])
+    with pytest.raises(InputError, match="allows no action"):
+        policy.act([0], info={"action_mask": np.zeros(1500)})
+    with pytest.raises(InputError, match="has 3 values, but the action space has 1500 choices"):
+        policy.act([0], info={"action_mask": [1, 1, 1]})
+
+
+def test_a_mask_in_parts_covers_each_discrete_part_of_the_action():
+    class InParts(Noise):
+        def info(self):
+            return {"legal": (np.int8([0, 0, 1]), (np.int8([0, 1]), np.int8([1, 0])))}
+
+    parts = [spaces.Discrete(3, start=1), spaces.Box(0, 1), spaces.MultiDiscrete([2, 2])]
+    connectors = [ActionMask("info", key="legal")]
+    _, [seen] = record(lambda: InParts(action_space=spaces.Tuple(parts)), connectors=connectors)
+    for choices, _, pairs in (episode.actions for episode in seen.episodes):
+        assert (choices == 3).all()
+        assert (pairs == [1, 0]).all()
+
+
+def test_a_loop_may_supply_the_mask_once_the_connector_is_there():
+    class Masking:
+        def __init__(self, policy):
+            self.policy = policy
+
+        def act(self, obs, info):
+            return self.policy.act(obs, info={"action_mask": [0, 1]})
+
+    def loop(env, policy, seed):
+        return collect_episode(env, Masking(policy), seed)
+
+    with pytest.raises(ContractError, match=r'connectors=\[ActionMask\("info"\)\]'):
+        record(Counter, collect=loop)
+    _, [seen] = record(Counter, collect=loop, connectors=[ActionMask("info")])
+    assert seen.samples.unique().tolist() == [1]
+    assert seen.log_probs_again.abs().max() == 0
