@@ -78,6 +78,7 @@ install() {
     "$uv" pip compile --quiet --python "$folder/bin/python" --no-header --no-annotate \
         --emit-index-url --emit-find-links --output-file "$folder/flame-resolved.txt" "$@" \
         - <"$requirements" >/dev/null || return
+    grep -x -e --no-index -- "$requirements" >>"$folder/flame-resolved.txt" || true  # uv drops it.
     # uv rebuilds a local folder whose code has changed only when it is named on the command line.
     local line local_folders=()
     while IFS= read -r line; do

@@ -27,6 +27,9 @@ DT_NEEDED, DT_STRTAB, DT_RPATH, DT_RUNPATH = 1, 5, 15, 29
 
 def libraries_under(root: str) -> Iterator[Path]:
     for folder, folders, files in os.walk(root):
+        if folder != root and ("pyvenv.cfg" in files or "conda-meta" in folders):
+            folders.clear()  # Another environment, whose libraries are not the project's.
+            continue
         # A stub, such as CUDA's, is for linking against and fails when called.
         folders[:] = sorted(f for f in folders if f[0] != "." and f not in ("__pycache__", "stubs"))
         yield from (Path(folder, name) for name in sorted(files) if LIBRARY.search(name))

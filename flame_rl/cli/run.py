@@ -8,7 +8,12 @@ import typer
 
 from flame_rl.cli.options import Address, Backend, Workers
 
-CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+# -h is left to the program: it would also be taken out of flags such as -vh and -height.
+CONTEXT = {
+    "allow_extra_args": True,
+    "ignore_unknown_options": True,
+    "help_option_names": ["--help"],
+}
 
 
 def run(
@@ -28,6 +33,9 @@ def run(
     """
     from flame_runner.provision.programs import become
 
+    if str(path) == "-h":
+        print(context.get_help())
+        return
     choices = {"FLAME_WORKERS": workers, "FLAME_BACKEND": backend, "FLAME_ADDRESS": address}
     os.environ.update({name: str(value) for name, value in choices.items() if value is not None})
     become(path, context.args, isolated)

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import functools
 import itertools
 import logging
@@ -48,7 +49,9 @@ class Dispatcher:
         self._closing: FlameError | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._loop.set_exception_handler(self._on_bug)
-        self._loop.call_soon(self._tick)
+        # Not the caller's context, by which Jupyter would send all output to this one cell.
+        self._context = contextvars.Context()
+        self._loop.call_soon(self._tick, context=self._context)
         self._thread = threading.Thread(target=self._run, name="flame-dispatch", daemon=True)
         self._thread.start()
 
@@ -92,7 +95,7 @@ class Dispatcher:
         if not self._woken:  # A burst of calls costs one wake-up. The tick covers a lost one.
             self._woken = True
             try:
-                self._loop.call_soon_threadsafe(self._drain)
+                self._loop.call_soon_threadsafe(self._drain, context=self._context)
             except RuntimeError:  # The loop has closed.
                 self._inbox.clear()
 
@@ -236,6 +239,7 @@ class Dispatcher:
             if not seat.link:
                 self._make_room(pool)
                 return
+            seat.busy_since, seat.report_after = time.monotonic(), REPORT_AFTER_SECONDS
 
     def _make_room(self, pool: Pool) -> None:
         """Retires executors of other pools that hold what this one is waiting for."""
@@ -336,10 +340,11 @@ class Dispatcher:
         self._restaff()
 
     def _check_time(self, seat: Seat) -> None:
-        if not (call := seat.call) or call.done:
+        call = seat.call
+        if not seat.link or seat.stopping or (call.done if call else seat.ready):
             return
         seconds = time.monotonic() - seat.busy_since
-        if (limit := call.service.timeout) is not None and seconds > limit:
+        if call and (limit := call.service.timeout) is not None and seconds > limit:
             call.finish(
                 CallTimeoutError(
                     f"{call.label} passed its time limit of {limit:g} s, so {seat.name} was "
@@ -348,7 +353,8 @@ class Dispatcher:
             )
             seat.stop(at_once=True)
         elif seconds > seat.report_after:
-            log.warning("Still waiting for %s on %s after %d s.", call.label, seat.name, seconds)
+            awaited = f"{call.label} on {seat.name}" if call else f"{seat.name} to start"
+            log.warning("Still waiting for %s after %d s.", awaited, seconds)
             seat.report_after *= 2
 
     def _close(self, error: FlameError) -> None:

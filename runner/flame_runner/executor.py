@@ -1,5 +1,6 @@
 """The executor process: takes calls from its driver, one at a time, until the driver hangs up."""
 
+import contextlib
 import json
 import os
 import signal
@@ -45,6 +46,7 @@ class Driver:
         self._replicas: dict[str, Replica] = {}
         self._talking = threading.Lock()
         self._calling_process: int | None = None
+        self.stopped = False
 
     def serve(self) -> None:
         host = Host()
@@ -55,21 +57,26 @@ class Driver:
                 returned = [self._returned.popleft() for _ in range(len(self._returned))]
                 self._channel.send(Message("release", tuple(returned)))
 
+    def stop(self, *_: Any) -> None:
+        """Handles SIGTERM. Outside a call it raises nothing, which a finalizer would swallow."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.stopped = True
+        with contextlib.suppress(OSError):
+            self._channel.connection.shutdown(socket.SHUT_RD)
+        if self._calling_process:
+            raise _Stop
+
     def _answer(self, host: Host, request: Message) -> None:
         if request.kind == "call":
             self._calling_process = os.getpid()
+            if self.stopped:  # The request was already on its way.
+                raise _Stop
             reply = host.run(request, passing=(_Stop,))
             with self._talking:
                 self._calling_process = None
                 self._channel.send(reply)
         elif request.kind == "drop":
-            # A service's own clean-up runs now, and an exception raised inside that is lost.
-            stopped: list[bool] = []
-            signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
             host.drop(*request.fields)
-            signal.signal(signal.SIGTERM, _stop)
-            if stopped:
-                _stop()
 
     def hold(self, key: str) -> Hold | None:
         return self._leases.get(key)
@@ -118,11 +125,6 @@ class Driver:
         return lease
 
 
-def _stop(*_: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise _Stop
-
-
 def main(descriptor: str, settings: str) -> None:
     endpoint, import_path = json.loads(settings)
     sys.path[:] = dict.fromkeys([*import_path, *sys.path])
@@ -131,13 +133,11 @@ def main(descriptor: str, settings: str) -> None:
     driver = Driver(Channel(socket.socket(fileno=int(descriptor))), endpoint)
     objects.use_store(driver)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    try:
-        signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGTERM, driver.stop)
+    with contextlib.suppress(EOFError, ConnectionError, _Stop):
         driver.serve()
-    except (EOFError, ConnectionError):
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Exit handlers may now run in peace.
-    except _Stop:
-        sys.exit(128 + signal.SIGTERM)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Exit handlers may now run in peace.
+    sys.exit(128 + signal.SIGTERM if driver.stopped else 0)
 
 
 if __name__ == "__main__":

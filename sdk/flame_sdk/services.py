@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ class RunnerService:
         self._service = service
         self._dispatch = dispatch
         self._closed = False
+        self._process = os.getpid()
         kind = obj if isinstance(obj, type) else type(obj)
         self._callable = any("__call__" in vars(base) for base in kind.__mro__)
         self._methods = {
@@ -64,6 +66,11 @@ class RunnerService:
             raise FlameError(
                 FlameErrorCode.INVALID_STATE,
                 f"The service {name}, or its Runner, is closed. Call it inside the `with` block.",
+            )
+        if self._process != os.getpid():  # The dispatch thread did not come along.
+            raise FlameError(
+                FlameErrorCode.INVALID_STATE,
+                f"The service {name} was made before a fork. Open a Runner in this process.",
             )
         if method is None and not self._callable:
             methods = ", ".join(sorted(self._methods))

@@ -15,7 +15,7 @@ from typing import IO
 from flame_runner.errors import SetupError
 from flame_runner.processes import KeptProcess
 from flame_runner.provision import cache
-from flame_runner.provision.indexes import index_variables
+from flame_runner.provision.indexes import index_options, index_variables
 from flame_runner.provision.job import COLLECTOR_NEEDS, EXECUTOR_NEEDS, Job
 from flame_runner.provision.requirements import name_of
 from flame_runner.provision.snapshot import take_snapshot
@@ -52,7 +52,7 @@ def prepare(job: Job, needs: Sequence[str] = ()) -> tuple[Path, IO[bytes] | None
             ours.append("gymnasium[mujoco]")
     # Pickles are not portable between versions of cloudpickle.
     ours += [pin for pin in pins if name_of(pin) == "cloudpickle"]
-    return _build(job, [*job.requirements, *sorted(set(ours))], pins)
+    return _build(job, [*index_options(), *job.requirements, *sorted(set(ours))], pins)
 
 
 def _build(job: Job, lines: list[str], pins: list[str]) -> tuple[Path, IO[bytes]]:

@@ -19,13 +19,21 @@ def satisfies(lines: Iterable[str]) -> bool:
 
 
 def versions() -> list[str]:
-    """A pin for each installed package, less local suffixes such as +cpu."""
+    """The versions for uv to prefer: each installed one, then the same less any local suffix.
+
+    With only torch==2.13.0, uv would pass over a local 2.13.0+cpu for gigabytes of CUDA. With only
+    the suffixed one, a node that cannot get it would take the newest release.
+    """
     pins: dict[str, str] = {}
     for distribution in metadata.distributions():
         details = distribution.metadata
         if "Name" in details and "Version" in details:
-            pins.setdefault(name_of(details["Name"]), details["Version"].partition("+")[0])
-    return sorted(f"{name}=={version}" for name, version in pins.items())
+            pins.setdefault(name_of(details["Name"]), details["Version"])
+    return [
+        f"{name}=={version}"
+        for name, exact in sorted(pins.items())
+        for version in dict.fromkeys([exact, exact.partition("+")[0]])
+    ]
 
 
 def _meets(requirement: Requirement, extra: str, above: frozenset[str]) -> bool:

@@ -31,7 +31,8 @@ def entries() -> list[Entry]:
 
 def prune(days: float) -> tuple[list[Entry], list[Entry]]:
     """Returns the environments that it removed, and those that it left for being in use."""
-    removed, busy = [], []
+    removed: list[Entry] = []
+    busy: list[Entry] = []
     for entry in entries():
         if entry.path.parent.name == "environments" and time.time() - entry.used >= days * 86400:
             (removed if cache.remove_unused(entry.path) else busy).append(entry)

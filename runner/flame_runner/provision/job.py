@@ -1,6 +1,7 @@
 """What a back end must put in place before an executor can start."""
 
 import functools
+import linecache
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ EXECUTOR_NEEDS = ("cloudpickle", "numpy")
 COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
 RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "platformdirs", "uv")
 TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
+
+_FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    )', re.MULTILINE)
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Job:
 
     def explain(self, trace: str) -> str:
         """A remote traceback with the project's own paths, and a word on files left behind."""
+        trace = _FRAME_WITHOUT_SOURCE.sub(_add_source, trace)
         if self.snapshot is None:
             return trace
         for copy in self.copies:
@@ -57,3 +61,9 @@ class Job:
                         f"it, add the line !{name} to .flameignore."
                     )
         return trace
+
+
+def _add_source(frame: re.Match[str]) -> str:
+    """Only the driver has the text of a notebook's cell."""
+    source = linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{frame[0]}\n    {source}" if source else frame[0]

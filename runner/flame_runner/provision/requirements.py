@@ -22,7 +22,7 @@ def gather(project: Project, dependencies: Iterable[str] = ()) -> list[str]:
     if root := project.root:
         if (pyproject := root / "pyproject.toml").is_file():
             table = _toml(_text(pyproject), pyproject)
-            lines += _declared(table.get("project", {}), table, pyproject)
+            lines += _declared(_section(table, "project", pyproject), table, pyproject)
         if (root / "requirements.txt").is_file():
             lines += _requirements_file(root / "requirements.txt", frozenset())
     if project.script and (match := _INLINE_METADATA.search(_text(project.script))):
@@ -55,11 +55,20 @@ def _toml(text: str, path: Path) -> dict[str, Any]:
         raise SetupError(f"The TOML in {path} is not valid: {error}.") from None
 
 
+def _section(table: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    for key in name.split("."):
+        inner = table.get(key, {})
+        if not isinstance(inner, dict):
+            raise SetupError(f"In {path}, {key} must be a table, as in [{name}].")
+        table = inner
+    return table
+
+
 def _declared(section: dict[str, Any], table: dict[str, Any], path: Path) -> Iterator[str]:
     dependencies = section.get("dependencies", [])
     if not isinstance(dependencies, list) or not all(isinstance(d, str) for d in dependencies):
         raise SetupError(f'In {path}, dependencies must be a list of text, such as ["scipy"].')
-    sources = table.get("tool", {}).get("uv", {}).get("sources", {})
+    sources = _section(table, "tool.uv.sources", path)
     sources = {name_of(name): source for name, source in sources.items()}
     for line in dependencies:
         source = sources.get(name_of(line))
@@ -77,9 +86,8 @@ def _source_url(source: dict[str, Any], folder: Path) -> str | None:
     if "git" in source:
         revision = source.get("rev") or source.get("tag") or source.get("branch")
         url = "git+" + source["git"].removeprefix("git+") + (f"@{revision}" if revision else "")
-        return str(url) + (
-            f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-        )
+        inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        return f"{url}{inside}"
     return source.get("url")
 
 
