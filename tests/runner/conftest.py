@@ -1,0 +1,3 @@
+from wheelhouse import wheels
+
+__all__ = ["wheels"]
