@@ -79,7 +79,7 @@ class Reinforce:
 
     def _futures(self, experience: Experience) -> Array:
         batch, gamma = experience._batch, self.settings.gamma
-        return batch.returns() / batch.lengths * (1 / (1 - gamma) if gamma < 1 else 0)  # type: ignore[no-any-return]
+        return batch.returns() / batch.lengths * (1 / (1 - gamma) if gamma < 1 else 0)
 
     def _ascend(
         self, experience: Experience, weights: torch.Tensor, rate: float
@@ -91,12 +91,10 @@ class Reinforce:
             masks = None if experience.masks is None else experience.masks[rows]
             inputs, samples = trees.take(experience.inputs, rows), experience.samples[rows]
             log_probs, entropies = self.actor(inputs, samples, masks)
-            parts = torch.stack([-(log_probs * weights[rows]).sum(), entropies.sum()]) / len(
-                weights
-            )
-            gradient = gradient + self.optimizer.gradient(
-                parts[0] - self.settings.entropy * parts[1]
-            )
+            sums = torch.stack([-(log_probs * weights[rows]).sum(), entropies.sum()])
+            parts = sums / len(weights)
+            loss = parts[0] - self.settings.entropy * parts[1]
+            gradient = gradient + self.optimizer.gradient(loss)
             totals += parts.detach()
         self.optimizer.step(gradient, rate)
         return dict(zip(("policy_loss", "entropy"), totals.tolist(), strict=True))

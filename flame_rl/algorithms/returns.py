@@ -44,7 +44,7 @@ def standardize(values: Array) -> Array:
     """Zero mean and unit deviation. Values that do not vary become zeros."""
     centred = values - values.mean()
     deviation = centred.std()
-    return centred / deviation if deviation > 1e-9 * abs(values).max() else np.zeros_like(values)  # type: ignore[no-any-return]
+    return centred / deviation if deviation > 1e-9 * abs(values).max() else np.zeros_like(values)
 
 
 class ReturnScale:

@@ -72,7 +72,7 @@ def by_group(layout: ActionLayout, scores: Array, masks: Array | None) -> Array:
         grouped = scores[:, None]
     else:
         grouped = np.where(layout.real, scores[:, layout.places], -np.inf)
-    if masks is not None and (stuck := np.isneginf(grouped).all(axis=2).any(axis=1)).any():
+    if masks is not None and (stuck := np.isneginf(grouped.max(axis=2).min(axis=1))).any():
         raise Misfit(
             "the action mask is missing, or allows no action. Allow at least one at every step "
             "but an episode's last",

@@ -28,12 +28,13 @@ def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) 
             return OrdinaryEngine(factory, size, options, seed)
         assert factory.spec
         limit = factory.spec.max_episode_steps or 0
-        with factory() as env:
-            if not task:
-                return cartpole.CartPoleEngine(factory.name, size, env, limit)
-            from flame_rl.envs.engines.physics import MujocoEngine
+        template = factory().unwrapped
+    template.close()
+    if not task:
+        return cartpole.CartPoleEngine(factory.name, size, template, limit)
+    from flame_rl.envs.engines.physics import MujocoEngine
 
-            return MujocoEngine(factory.name, size, env.unwrapped, limit, task)
+    return MujocoEngine(factory.name, size, template, limit, task)
 
 
 def _may_batch(factory: EnvFactory, options: EnvOptions) -> bool:
