@@ -101,9 +101,10 @@ class HostedEnv:
 
     def _ask(self, request: str, argument: Any, timeout: float) -> Any:
         assert self._process
+        message = pickle.dumps((request, argument))
         try:
-            self._connection.send((request, argument))
-            self._unanswered += 1
+            self._unanswered += 1  # First, since a signal often lands as the send returns.
+            self._connection.send_bytes(message)
             while self._unanswered:  # More than one only if a wait was interrupted.
                 if not self._connection.poll(timeout or None):
                     self._stop()

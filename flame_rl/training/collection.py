@@ -137,7 +137,7 @@ class Collection:
         for chunk, start in enumerate(range(0, count, size)):
             numbers = range(start, min(start + size, count))
             slots = 1 if self._options.one_env else len(numbers)
-            order = Order(env, self._seed, purpose, chunk, 0, slots, numbers, cap=cap, **more)  # type: ignore[arg-type]
+            order = Order(env, self._seed, purpose, chunk, 0, slots, numbers, cap=cap, **more)
             label = f"episodes {start + 1} to {numbers.stop}"
             window.append(self._submit(label, None, "collect", order, self._options, parcel, None))
             if len(window) > 4 * self.workers:

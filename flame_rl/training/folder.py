@@ -40,7 +40,7 @@ class RunFolder:
     @classmethod
     def numbered(cls, name: str) -> "RunFolder":
         """A new folder such as `runs/ppo-CartPole-v1-2`."""
-        stem = re.sub(r"[^\w.-]+", "-", name).strip("-")[:100]
+        stem = re.sub(r"[^\w.]+", "-", name).strip("-")[:100]
         for number in itertools.count(1):
             path = Path("runs", f"{stem}-{number}").absolute()
             if not os.path.lexists(path):

@@ -231,7 +231,7 @@ def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, 
     collection.serve(envs, plan.collect, env_options(settings), plan.seed or 0)
     probes = {name: collection.probe(name) for name in envs}
     for name in ("observation_space", "action_space") if "eval" in probes else ():
-        pair = (getattr(probes[env], name) for env in ("train", "eval"))
+        pair = getattr(probes["train"], name), getattr(probes["eval"], name)
         if problem := spaces.difference(*pair, name, bounds=False):
             raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
     return probes
@@ -240,10 +240,14 @@ def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, 
 def _announce(
     record: dict[str, Any], schedule: Any, engine: str, workers: int, progress: Progress
 ) -> None:
-    where = f"{workers} executor{'s' * (workers > 1)}" if workers else "this process"
+    def counted(count: int, thing: str) -> str:
+        return f"{count} {thing}{'s' * (count != 1)}"
+
+    layout = f"{counted(schedule.envs, 'env')} in {counted(schedule.groups, 'group')}"
+    where = counted(workers, "executor") if workers else "this process"
     progress.say(
         f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: "
-        f"{schedule.envs} envs in {schedule.groups} groups, stepped by {engine}, on {where}."
+        f"{layout}, stepped by {engine}, on {where}."
     )
     if workers > schedule.groups:
         log.warning(

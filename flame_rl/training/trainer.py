@@ -138,7 +138,8 @@ class Trainer:
         }
 
     def _count(self, results: list[Result]) -> dict[str, Any]:
-        standing, ended = self._standing, []
+        standing = self._standing
+        ended: list[tuple[float, int]] = []
         standing.iteration += 1
         for group, result in enumerate(results):
             standing.cursors[group] = result.cursor
