@@ -1,0 +1,122 @@
+"""One seed gives one result, whatever runs it and whatever befalls it."""
+
+import functools
+import os
+import signal
+
+import gymnasium
+import pytest
+
+import flame_rl
+import small_runs
+from drivers import drive
+from faulty_envs import Tripwire, notes
+from flame_rl.algorithms import ALGORITHMS, find_algorithm
+from flame_rl.errors import InputError
+from flame_sdk import Runner
+from small_runs import after, checkpoints, collect_episode, outcome, signal_after, tensors
+
+SHARED = {"envs": 6, "groups": 3, "episodes_per_iteration": 6, "hidden": (8,), "iterations": 5}
+OWN = {"ppo": {"horizon": 8, "epochs": 2, "minibatch": 16}, "reinforce": {"baseline": True}}
+"""What an algorithm needs besides, to learn something within five short iterations."""
+
+
+def env_for(algorithm):
+    """CartPole, unless the algorithm refuses its spaces."""
+    env = gymnasium.make("CartPole-v1")
+    try:
+        find_algorithm(algorithm).Settings.defaults(env.observation_space, env.action_space)
+    except InputError:
+        return "Pendulum-v1"
+    return "CartPole-v1"
+
+
+@pytest.fixture(scope="module")
+def runners():
+    with Runner(workers=1) as one, Runner(workers=2) as two, Runner(workers=3) as three:
+        yield {1: one, 2: two, 3: three}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*((name, None) for name in ALGORITHMS), ("reinforce", collect_episode)],
+    ids=[*ALGORITHMS, "own loop"],
+)
+def case(request, tmp_path_factory):
+    """The arguments of a run, and the outcome of one that was left alone in this process."""
+    (algorithm, loop), out = request.param, tmp_path_factory.mktemp("alone")
+    arguments = {"algorithm": algorithm, "env": env_for(algorithm), "collect": loop, "seed": 3}
+    arguments |= SHARED | OWN.get(algorithm, {}) | {"max_episode_steps": 30, "quiet": True}
+    flame_rl.train(**arguments, out=out, workers=0)
+    return arguments, outcome(out)
+
+
+def test_another_seed_gives_other_weights_and_training_changes_them(case):
+    arguments, (expected, _) = case
+    flame_rl.train(**arguments | {"seed": 4}, out="run", workers=0)
+    assert tensors("run") != expected
+    first, last = tensors("run", "checkpoints/00000000.safetensors"), tensors("run")
+    assert any(first[name] != last[name] for name in last if ".actor." in name)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_the_number_of_executors_changes_nothing(case, runners, workers):
+    arguments, expected = case
+    flame_rl.train(**arguments, out="run", runner=runners[workers])
+    assert outcome("run") == expected
+
+
+def test_an_executor_killed_in_the_middle_of_an_episode_changes_nothing(case, runners, tmp_path):
+    arguments, journal, armed = case[0], tmp_path / "journal", tmp_path / "armed"
+    env = functools.partial(Tripwire, arguments["env"], "kill", journal, armed)
+    # A wrapped env has no batched engine, so this case has a baseline of its own.
+    flame_rl.train(**arguments | {"env": env}, out="alone", workers=0)
+    callbacks = [after(2, armed.touch)]
+    flame_rl.train(**arguments | {"env": env}, out="run", runner=runners[2], callbacks=callbacks)
+    assert [word for word, _ in notes(journal)] == ["kill"]
+    assert outcome("run") == outcome("alone")
+
+
+def test_a_driver_killed_and_resumed_changes_nothing(case):
+    arguments, expected = case
+    dying = {"callbacks": [signal_after(4)], "checkpoint_every": 2, "workers": 1}
+    assert drive(flame_rl.train, **arguments, **dying, out="run").status == -signal.SIGKILL
+    assert (checkpoints()[-1], len(small_runs.rows("run"))) == (2, 3)
+    small_runs.resume(callbacks=[])
+    assert outcome("run") == expected
+
+
+@pytest.mark.parametrize("engine", ["auto", "gymnasium"])
+def test_unfinished_mujoco_episodes_are_rebuilt_exactly(engine, runners, caplog):
+    """HalfCheetah never ends early, and touches the ground, so the solver's warm start matters."""
+    train = functools.partial(small_runs.train, "HalfCheetah-v5", engine=engine, horizon=30)
+    train(out="alone")
+
+    runner = runners[1]
+    with_pid = runner.service(os.getpid)
+    victim = with_pid().get()
+    train(out="lost", runner=runner, callbacks=[after(2, lambda: os.kill(victim, signal.SIGKILL))])
+    assert with_pid().get() != victim
+
+    with pytest.raises(KeyboardInterrupt):
+        train(out="stopped", callbacks=[signal_after(3, signal.SIGINT)])
+    small_runs.resume("stopped", callbacks=[])
+    assert outcome("lost") == outcome("stopped") == outcome("alone")
+    assert "repeatable" not in caplog.text
+
+
+def test_an_executor_that_exits_in_the_fifth_episode_changes_nothing(runners, tmp_path):
+    exited, train = tmp_path / "exited", functools.partial(small_runs.train, groups=1)
+    seen = []
+
+    def loop(env, policy, seed):
+        seen.append(seed)
+        if len(seen) == 5 and not exited.exists():
+            exited.touch()
+            os._exit(1)
+        return collect_episode(env, policy, seed)
+
+    train(out="alone", collect=collect_episode, episodes_per_iteration=4)
+    train(out="run", collect=loop, episodes_per_iteration=4, runner=runners[1])
+    assert exited.exists()
+    assert outcome("run") == outcome("alone")
