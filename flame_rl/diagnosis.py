@@ -6,6 +6,7 @@ import platform
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -46,14 +47,21 @@ def examine(backend: str | None, address: str | None) -> dict[str, list[Finding]
         with Runner(
             "doctor", dependencies=["flame-rl"], backend=backend, address=address
         ) as runner:
-            # New affinity keys go round the executors, so this asks each of them once.
-            name = runner.service(socket.gethostname, timeout=CHECK_SECONDS)
-            keys = range(max(runner.workers, 1))
-            hosts = runner.get([runner.submit(name, affinity=key) for key in keys])
-            return _check_nodes(runner, {host: key for key, host in enumerate(hosts)})
+            return _check_nodes(runner, _find_nodes(runner))
     except FlameError as error:
         remedy = "No executor ran a function, so nothing else was checked. Mend this first."
         return {socket.gethostname(): [Finding("FAIL", "function", str(error), remedy)]}
+
+
+def _find_nodes(runner: Runner) -> dict[str, int]:
+    """An affinity key for each node. Keys spread over a cluster's executors as those start."""
+    ask = runner.service(lambda: (socket.gethostname(), os.getpid()), timeout=CHECK_SECONDS)
+    keys, deadline = range(max(runner.workers, 1)), time.monotonic() + CHECK_SECONDS
+    while True:
+        answers = runner.get([runner.submit(ask, affinity=key) for key in keys])
+        if len(set(answers)) == len(keys) or time.monotonic() > deadline:
+            return {host: key for key, (host, _) in enumerate(answers)}
+        time.sleep(0.1)
 
 
 def _check_nodes(runner: Runner, keys: dict[str, int]) -> dict[str, list[Finding]]:

@@ -98,7 +98,7 @@ def wheels(tmp_path_factory, monkeypatch):
     """
     home = tmp_path_factory.mktemp("index")
     folder = home / "wheels"
-    for name in ("cloudpickle", "packaging", "pathspec", "platformdirs"):
+    for name in ("cloudpickle", "packaging", "pathspec"):
         paths = [path for path in metadata.files(name) if path.suffix == ".py"]
         build_wheel(folder, name, metadata.version(name), {str(p): p.read_binary() for p in paths})
     build_wheel(folder, "numpy")

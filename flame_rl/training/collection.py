@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import math
-import os
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result
 from flame_rl.seeding import Purpose
 from flame_runner import blobs
-from flame_runner.resources import usable_cores
 from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
 
 STEP_CAP = 10_000
@@ -45,18 +43,13 @@ class Placement:
             )
 
     def open(self, useful: int, dependencies: Sequence[str] = ()) -> Runner:
-        """A new Runner. By default it starts no more local executors than are useful."""
-        workers, backend = self.workers, self.backend or os.environ.get("FLAME_BACKEND") or "local"
-        if workers is None and backend == "local" and not os.environ.get("FLAME_WORKERS"):
-            workers = min(usable_cores(), useful)
-        return Runner(
-            "flame-rl",
-            False,
-            dependencies,
-            workers=workers,
-            backend=self.backend,
-            address=self.address,
-        )
+        """A new Runner. By default it starts no more executors than are useful."""
+
+        class Bounded(Runner):
+            _most_workers = useful
+
+        where: Any = {"workers": self.workers, "backend": self.backend, "address": self.address}
+        return Bounded("flame-rl", dependencies=dependencies, **where)
 
 
 class Collection:

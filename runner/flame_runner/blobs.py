@@ -16,6 +16,8 @@ from flame_runner.segments import Segment, descriptors_are_scarce
 from flame_runner.unpicklable import locate
 
 SHARED_FROM_BYTES = 1 << 19
+shares_memory = True
+"""False in an executor whose driver may be on another machine."""
 _pickling = threading.local()
 
 
@@ -28,11 +30,17 @@ class Hold(Protocol):
 class Blob:
     """A value frozen when it was pickled: the pickle, then its out-of-band buffers."""
 
-    __slots__ = ("holds", "parts")
+    __slots__ = ("carried", "holds", "parts")
 
     def __init__(self, parts: Sequence[bytes] | Segment, holds: Sequence[Hold] = ()) -> None:
         self.parts = parts
         self.holds = holds
+        self.carried: Any = None
+        """A back end's own copy of it, which lasts as long."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts.sizes if isinstance(self.parts, Segment) else map(len, self.parts))
 
     def load(self) -> Any:
         """A new copy of the value, whose arrays may be written."""
@@ -85,7 +93,7 @@ def dump(value: Any, name: str) -> Blob:
     if not buffers and len(pickled) < SHARED_FROM_BYTES:
         return Blob((pickled,), holds or ())
     parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
-    if sum(map(len, parts)) >= SHARED_FROM_BYTES and not descriptors_are_scarce():
+    if sum(map(len, parts)) >= SHARED_FROM_BYTES and shares_memory and not descriptors_are_scarce():
         with contextlib.suppress(OSError):  # Without shared memory, the socket carries it.
             return Blob(Segment.write(parts), holds)
     return Blob([bytes(part) for part in parts], holds)

@@ -1,4 +1,4 @@
-"""Messages over a Unix socket pair, with shared memory passed as descriptors."""
+"""Messages as a stream of bytes, and over a Unix socket pair that also passes shared memory."""
 
 import array
 import os
@@ -28,14 +28,74 @@ class Message(NamedTuple):
     """On arrival: for each blob, the keys of the stored objects that it refers to."""
 
 
-class Channel:
-    """Frames messages on a socket, blocking or not. Each descriptor rides on an empty frame."""
+class Decoder:
+    """Reads frames: each a length and a pickle.
+
+    A blob's parts are inside its message, or come ahead of it: in shared memory, whose descriptor
+    rides on an empty frame, or as a frame of their own.
+    """
+
+    def __init__(self) -> None:
+        self.descriptors: deque[int] = deque()
+        self._incoming = bytearray()
+        self._ahead: deque[list[bytes]] = deque()
+
+    def feed(self, data: bytes) -> None:
+        self._incoming += data
+
+    def take(self) -> Message | None:
+        """The next message, if all of it has come."""
+        while len(self._incoming) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._incoming)[0]
+            if len(self._incoming) < end:
+                break
+            body = self._incoming[_LENGTH.size : end]
+            del self._incoming[:end]
+            if not body:
+                continue
+            if isinstance(frame := pickle.loads(body), list):
+                self._ahead.append(frame)
+                continue
+            kind, fields, contents, held = frame
+            return Message(kind, fields, [self._blob(*content) for content in contents], held)
+        return None
+
+    def _blob(self, shared: bool, content: Sequence[Any] | None) -> Blob:
+        if content is None:
+            return Blob(self._ahead.popleft())
+        if not shared:
+            return Blob(content)
+        segment = Segment(self.descriptors.popleft(), content)
+        return Blob(segment.copy() if descriptors_are_scarce() else segment)
+
+
+def blob_frame(blob: Blob) -> bytes:
+    """A blob for another machine. It goes ahead of `bare_frame(message)`."""
+    parts = blob.parts.map() if isinstance(blob.parts, Segment) else blob.parts
+    return _frame([pickle.PickleBuffer(memoryview(part).toreadonly()) for part in parts])
+
+
+def bare_frame(message: Message) -> bytes:
+    return _message_frame(message, [(False, None)] * len(message.blobs))
+
+
+def _message_frame(message: Message, contents: Sequence[tuple[bool, Any]]) -> bytes:
+    held = [[hold.key for hold in blob.holds] for blob in message.blobs]
+    return _frame((message.kind, message.fields, contents, held))
+
+
+def _frame(content: Any) -> bytes:
+    body = pickle.dumps(content, protocol=5)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Channel(Decoder):
+    """Sends and receives messages on a socket, blocking or not."""
 
     def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
         self.connection = connection
         self._outgoing: deque[tuple[memoryview, Segment | None]] = deque()
-        self._incoming = bytearray()
-        self._descriptors: deque[int] = deque()
 
     def send(self, message: Message) -> bool:
         """Queues a message and flushes."""
@@ -46,9 +106,7 @@ class Channel:
                 contents.append((True, blob.parts.sizes))
             else:
                 contents.append((False, blob.parts))
-        held = [[hold.key for hold in blob.holds] for blob in message.blobs]
-        body = pickle.dumps((message.kind, message.fields, contents, held), protocol=5)
-        self._outgoing.append((memoryview(_LENGTH.pack(len(body)) + body), None))
+        self._outgoing.append((memoryview(_message_frame(message, contents)), None))
         return self.flush()
 
     def flush(self) -> bool:
@@ -70,38 +128,19 @@ class Channel:
 
     def receive(self) -> Message:
         """The next message. Raises EOFError at the end, and BlockingIOError if it has not come."""
-        while (message := self.buffered()) is None:
+        while (message := self.take()) is None:
             data, ancillary, _, _ = self.connection.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
             for _, _, descriptors in ancillary:
                 for descriptor in array.array("i", descriptors):
                     os.set_inheritable(descriptor, False)
-                    self._descriptors.append(descriptor)
+                    self.descriptors.append(descriptor)
             if not data:
                 raise EOFError
-            self._incoming += data
+            self.feed(data)
         return message
-
-    def buffered(self) -> Message | None:
-        """The next message, if all of it has already been read from the socket."""
-        while len(self._incoming) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._incoming)[0]
-            if len(self._incoming) < end:
-                break
-            body = self._incoming[_LENGTH.size : end]
-            del self._incoming[:end]
-            if body:
-                kind, fields, contents, held = pickle.loads(body)
-                return Message(kind, fields, [self._blob(*content) for content in contents], held)
-        return None
 
     def close(self) -> None:
         self.connection.close()
         self._outgoing.clear()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-
-    def _blob(self, shared: bool, content: Sequence[Any]) -> Blob:
-        if not shared:
-            return Blob(content)
-        segment = Segment(self._descriptors.popleft(), content)
-        return Blob(segment.copy() if descriptors_are_scarce() else segment)
+        while self.descriptors:
+            os.close(self.descriptors.pop())

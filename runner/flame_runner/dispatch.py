@@ -4,12 +4,11 @@ import asyncio
 import concurrent.futures
 import contextvars
 import functools
-import itertools
 import logging
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +24,8 @@ from flame_runner.errors import (
     SetupError,
 )
 from flame_runner.pools import Pool, Seat
+from flame_runner.staffing import Staff, is_gone
 
-REPORT_AFTER_SECONDS = 30.0
 _TICK_SECONDS = 0.1
 _MAX_FAILED_STARTS = 10
 
@@ -36,12 +35,16 @@ log = logging.getLogger("flame")
 class Dispatcher:
     """Public methods may be called from any thread. The others run on the dispatch thread."""
 
-    def __init__(self, backend: Backend, workers: int, explain: Callable[[str], str]) -> None:
-        self.workers = workers
+    def __init__(
+        self, backend: Backend, workers: int | None, most: int, explain: Callable[[str], str]
+    ) -> None:
         self._backend = backend
         self._explain = explain
-        self._numbers = itertools.count(1)
-        self._pools = [Pool({}, self._names(workers))]
+        try:
+            self._staff = Staff(backend, workers, most, self._events_of)
+        except BaseException:
+            backend.close()
+            raise
         self._pool_of: dict[Service, Pool] = {}
         self._blocked: set[Call] = set()
         self._inbox: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
@@ -54,6 +57,10 @@ class Dispatcher:
         self._loop.call_soon(self._tick, context=self._context)
         self._thread = threading.Thread(target=self._run, name="flame-dispatch", daemon=True)
         self._thread.start()
+
+    @property
+    def workers(self) -> int:
+        return self._staff.workers
 
     def add(self, service: Service) -> None:
         """Finds a service its executors. Raises if its needs can never be met."""
@@ -105,41 +112,15 @@ class Dispatcher:
             action, args = self._inbox.popleft()
             action(*args)
 
-    def _names(self, count: int) -> list[str]:
-        return [f"executor {next(self._numbers)}" for _ in range(count)]
-
     # Services
 
     def _add(self, service: Service) -> FlameError | None:
-        if error := self._closing or self._shortage(service, service.executors or 1):
+        try:
+            if not self._closing:
+                self._pool_of[service] = self._staff.pool_for(service)
+        except SetupError as error:
             return error
-        shared = (p for p in self._pools if not p.owner and p.needs == service.needs)
-        pool = None if service.executors else next(shared, None)
-        if pool is None:
-            names = self._names(service.executors or self.workers)
-            pool = Pool(service.needs, names, service if service.executors else None)
-            self._pools.append(pool)
-        pool.kept_warm = max(pool.kept_warm, service.warmup)
-        self._pool_of[service] = pool
-        self._staff(pool)
-        return None
-
-    def _shortage(self, service: Service, executors: int) -> SetupError | None:
-        """Why the service cannot run while the other fixed services keep what they hold."""
-        held: Counter[str] = Counter()
-        for pool in self._pools:
-            if pool.owner not in (None, service) and not pool.failure:
-                held.update({name: n * len(pool.seats) for name, n in pool.needs.items()})
-        for name, amount in service.needs.items():
-            total = self._backend.capacity(name)
-            if amount * executors > total - held[name] + 1e-9:
-                taken = f", of which fixed services hold {held[name]:g}" if held[name] else ""
-                return SetupError(
-                    f"{service.name} needs {name}={amount * executors:g}, but there is "
-                    f"{total:g} in all{taken}. Ask for less, or declare more with "
-                    f"Runner(resources={{{name!r}: ...}})."
-                )
-        return None
+        return self._closing
 
     def _remove(self, service: Service) -> None:
         if (pool := self._pool_of.pop(service, None)) is None:
@@ -148,7 +129,7 @@ class Dispatcher:
         for call in [*pool.calls(), *self._blocked]:
             if call.service is service:
                 call.finish(error)
-        if pool.owner or (pool.needs and pool not in self._pool_of.values()):
+        if pool.owner or pool not in (self._staff.pools[0], *self._pool_of.values()):
             pool.owner = service  # No new service may join a pool that is on its way out.
             pool.fail(error)
         for seat in pool.seats:
@@ -192,7 +173,7 @@ class Dispatcher:
             if seat.call is None and (pool.queue or seat.queue):
                 self._feed(seat)
         if pool.needs:
-            self._staff(pool)
+            self._staff.fill(pool)
 
     def _feed(self, seat: Seat) -> None:
         if seat.call or not seat.ready or not seat.link:
@@ -204,8 +185,8 @@ class Dispatcher:
         while call := seat.pool.take(seat):
             if request := call.start(with_service=call.service.id not in seat.services):
                 seat.services.add(call.service.id)
-                seat.call, seat.busy_since = call, time.monotonic()
-                seat.report_after = REPORT_AFTER_SECONDS
+                seat.call = call
+                seat.begin_wait()
                 seat.link.send(seat.loans.sending(request))
                 return
 
@@ -218,44 +199,9 @@ class Dispatcher:
 
     # Executors
 
-    def _staff(self, pool: Pool) -> None:
-        """Starts the executors that a pool lacks, as far as resources allow."""
-        if pool.failure:
-            return
-        busy = sum(1 for seat in pool.seats if seat.call)
-        wanted = max(pool.kept_warm, busy + len(pool.queue))
-        vacant = [seat for seat in pool.seats if not seat.link]
-        for seat in vacant[: max(0, wanted - len(pool.seats) + len(vacant))]:
-            events = Events(
-                self._loop,
-                functools.partial(self._on_message, seat),
-                functools.partial(self._on_exit, seat),
-            )
-            try:
-                seat.link = self._backend.start(seat.name, pool.needs, events)
-            except OSError as error:
-                pool.fail(SetupError(f"Cannot start {seat.name}: {error}. Try fewer workers."))
-                return
-            if not seat.link:
-                self._make_room(pool)
-                return
-            seat.busy_since, seat.report_after = time.monotonic(), REPORT_AFTER_SECONDS
-
-    def _make_room(self, pool: Pool) -> None:
-        """Retires executors of other pools that hold what this one is waiting for."""
-        starved = not any(seat.link for seat in pool.seats)
-        if not pool.owner and not pool.queue:
-            return
-        if starved and not pool.owner and (error := self._shortage(pool.queue[0].service, 1)):
-            while pool.queue:
-                pool.queue.popleft().finish(error)
-            return
-        for other in self._pools:
-            if other is not pool and not other.owner and other.needs.keys() & pool.needs.keys():
-                other.kept_warm = 0
-                for seat in other.seats:
-                    if seat.ready and not seat.call and not seat.queue and not other.queue:
-                        seat.stop(at_once=False)
+    def _events_of(self, seat: Seat) -> Events:
+        on_message = functools.partial(self._on_message, seat)
+        return Events(self._loop, on_message, functools.partial(self._on_exit, seat))
 
     def _on_message(self, seat: Seat, message: Message) -> None:
         seat.loans.received(message)
@@ -280,7 +226,9 @@ class Dispatcher:
                     "code runs only on its own minor version. Use the same one for both."
                 )
             )
-        seat.ready, seat.failed_starts = not seat.stopping, 0
+        seat.ready, seat.ready_since, seat.failed_starts = not seat.stopping, time.monotonic(), 0
+        if seat.pool.may_have_gaps and sum(other.ready for other in seat.pool.seats) == 1:
+            seat.pool.reroute(seat.pool.queue)
         self._feed(seat)
 
     def _on_exit(self, seat: Seat, how: str, output: str) -> None:
@@ -290,7 +238,7 @@ class Dispatcher:
         lost = f"{seat.name} {how}"
         if never_started:
             seat.failed_starts += 1
-            if not how.startswith("was killed") or seat.failed_starts >= _MAX_FAILED_STARTS:
+            if "was killed" not in how or seat.failed_starts >= _MAX_FAILED_STARTS:
                 pool.fail(SetupError(f"{lost} while starting. Its last output:\n{output}"))
         elif pool.owner and pool.owner.stateful and had_state:
             pool.fail(
@@ -301,9 +249,9 @@ class Dispatcher:
             )
         if call and not call.done:
             self._retry(seat, call, lost)
-        if pool.needs:  # The seat may stay empty.
-            pool.queue.extendleft(reversed(seat.queue))
-            seat.queue.clear()
+        if pool.may_have_gaps:
+            pool.reroute(seat.queue)
+            self._offer(pool)
         self._restaff()
 
     def _retry(self, seat: Seat, call: Call, lost: str) -> None:
@@ -323,17 +271,14 @@ class Dispatcher:
             self._offer(seat.pool)
 
     def _restaff(self) -> None:
-        gone = [p for p in self._pools if p.failure and not any(s.link for s in p.seats)]
-        if self._closing and len(gone) == len(self._pools):
+        if self._closing and all(map(is_gone, self._staff.pools)):
             self._loop.stop()
-        self._pools = [pool for pool in self._pools if pool not in gone or not pool.owner]
-        for pool in sorted(self._pools, key=lambda pool: pool.owner is None):
-            self._staff(pool)
+        self._staff.review()
 
     def _tick(self) -> None:
         self._loop.call_later(_TICK_SECONDS, self._tick)
         self._drain()
-        for pool in self._pools:
+        for pool in self._staff.pools:
             for seat in pool.seats:
                 self._check_time(seat)
                 self._feed(seat)
@@ -341,7 +286,9 @@ class Dispatcher:
 
     def _check_time(self, seat: Seat) -> None:
         call = seat.call
-        if not seat.link or seat.stopping or (call.done if call else seat.ready):
+        if not seat.link or seat.link.is_waiting or seat.stopping:
+            return
+        if call.done if call else seat.ready:
             return
         seconds = time.monotonic() - seat.busy_since
         if call and (limit := call.service.timeout) is not None and seconds > limit:
@@ -361,7 +308,7 @@ class Dispatcher:
         self._closing = self._closing or error
         for call in self._blocked:
             call.finish(self._closing)
-        for pool in self._pools:
+        for pool in self._staff.pools:
             pool.fail(self._closing)
         self._pool_of.clear()
         self._restaff()

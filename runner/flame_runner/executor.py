@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from flame_runner import objects
+from flame_runner import blobs, objects
 from flame_runner.blobs import Blob, Hold
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import FlameError, FlameErrorCode
@@ -126,7 +126,7 @@ class Driver:
 
 
 def main(descriptor: str, settings: str) -> None:
-    endpoint, import_path = json.loads(settings)
+    endpoint, import_path, blobs.shares_memory = json.loads(settings)
     sys.path[:] = dict.fromkeys([*import_path, *sys.path])
     del sys.argv[1:]
     os.set_inheritable(int(descriptor), False)

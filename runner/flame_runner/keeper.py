@@ -6,6 +6,8 @@ Standard input is a socket to the owner. When it closes, or the owner dies, the 
 SIGTERM and a moment to clean up; the byte "k" kills it at once. The keeper then ends every process
 left behind, even one that has made itself a daemon, and exits as the command did. It is a process
 of its own because a command stuck in native code cannot watch for anything.
+
+With an OWNER_PID of 0, the keeper runs behind a stand-in, which the owner may kill with no harm.
 """
 
 import contextlib
@@ -80,6 +82,10 @@ def end_orphans() -> None:
 
 
 def main(owner: int, command: list[str]) -> None:
+    if not owner:
+        owner = os.getpid()
+        if keeper := os.fork():
+            exit_with(os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1]))
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     child = start(command)
@@ -90,6 +96,10 @@ def main(owner: int, command: list[str]) -> None:
     end_orphans()
     if os.getppid() != owner and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)  # Where orphans cannot be adopted, the group is what is left.
+    exit_with(status)
+
+
+def exit_with(status: int) -> None:
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):

@@ -11,6 +11,13 @@ from pathlib import Path
 from typing import Any
 
 _KEEPER = Path(__file__).with_name("keeper.py")
+_shielded = False
+
+
+def shield_keepers() -> None:
+    """For a process that kills its children as it exits, as a Ray worker does."""
+    global _shielded
+    _shielded = True
 
 
 class KeptProcess:
@@ -19,9 +26,10 @@ class KeptProcess:
     def __init__(self, command: Sequence[str], **popen: Any) -> None:
         self.lifeline, theirs = socket.socketpair()
         """Becomes readable when the command and all that it started have ended."""
+        owner = "0" if _shielded else str(os.getpid())
         with theirs:
             self.popen = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(_KEEPER), str(os.getpid()), *command],
+                [sys.executable, "-I", "-S", str(_KEEPER), owner, *command],
                 stdin=theirs.fileno(),
                 start_new_session=True,
                 **popen,

@@ -33,13 +33,16 @@ class Runner:
         fail_if_exists: Refuse if a Runner of this name is open in this process.
         dependencies: Requirements, in addition to those that the project declares.
         python_version: Checked against the driver's, which executors always share.
-        workers: How many executors. The default is FLAME_WORKERS, or else the usable cores.
-            With 0, calls run in the calling thread.
+        workers: How many executors. The default is FLAME_WORKERS, or else the usable cores,
+            or a cluster's free CPUs. With 0, calls run in the calling thread.
         backend: Where executors run. The default is FLAME_BACKEND, or else "local".
         address: A cluster's address, for a back end that needs one. The default is FLAME_ADDRESS.
         resources: What this machine has of named resources, such as `{"licence": 2}`.
         isolated: Build an environment with uv even if this interpreter would do.
     """
+
+    _most_workers = MAX_WORKERS
+    """Bounds the default number of executors."""
 
     def __init__(
         self,
@@ -201,7 +204,10 @@ class Runner:
         if workers != 0:
             job = Job.of(find_project(), dependencies, isolated)
             chosen = kind(job, address or os.environ.get("FLAME_ADDRESS"), resources)
-            self._dispatch = Dispatcher(chosen, workers or chosen.default_workers(), job.explain)
+            self._dispatch = Dispatcher(chosen, workers, self._most_workers, job.explain)
+            # The last handler runs first, and a back end's library may just have added its own.
+            atexit.unregister(_close_all)
+            atexit.register(_close_all)
 
     def _check_open(self) -> None:
         if self not in _open or self._process != os.getpid():

@@ -115,7 +115,7 @@ def test_an_executor_that_cannot_serve_fails_every_call_with_the_reason(at_start
 
 
 def test_an_executor_that_hangs_while_starting_is_reported(at_start, caplog, monkeypatch):
-    monkeypatch.setattr("flame_runner.dispatch.REPORT_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr("flame_runner.pools.REPORT_AFTER_SECONDS", 0.05)
     at_start("import time; time.sleep(600)")
     with Runner(workers=1):
         until(lambda: "Still waiting for executor 1 to start" in caplog.text)

@@ -1,7 +1,7 @@
 """The tests in this folder are what every back end must pass. They get Runners only from here.
 
-To add a back end, add its name to `backend`. Its executors must see this machine's files and
-process ids.
+TEST_BACKEND names the back end, as in tests/ray_backend/test_conformance.py. Its executors must see
+this machine's files and process ids, and it must have 8 CPUs, 2 GPUs and 1 licence to give.
 """
 
 import contextlib
@@ -16,12 +16,19 @@ import cloudpickle
 import pytest
 
 from flame_sdk import Runner
+from process_watch import until
 
 
-@pytest.fixture(scope="session", params=["local"])
-def backend(request):
+@pytest.fixture(scope="session")
+def backend():
     """The arguments that put a Runner on the back end."""
-    return {"backend": request.param, "address": None}
+    arguments = {"backend": os.environ.get("TEST_BACKEND", "local"), "address": None}
+    with contextlib.ExitStack() as stack:
+        if arguments["backend"] == "ray":  # Connecting once saves a second for each Runner.
+            import ray
+
+            stack.enter_context(ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False))
+        yield arguments
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,6 +46,8 @@ def send_tests_by_value(request):
 def runner(backend):
     """Two executors, shared by a module's tests."""
     with Runner("shared", workers=2, **backend) as runner:
+        pid = runner.service(os.getpid)
+        until(lambda: len(set(runner.get([runner.submit(pid, affinity=k) for k in "ab"]))) == 2)
         yield runner
 
 

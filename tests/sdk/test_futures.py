@@ -134,7 +134,7 @@ def test_time_in_the_queue_does_not_count_against_the_limit(open_runner):
 
 
 def test_a_long_wait_is_reported_and_the_call_completes(runner, gate, caplog, monkeypatch):
-    monkeypatch.setattr("flame_runner.dispatch.REPORT_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr("flame_runner.pools.REPORT_AFTER_SECONDS", 0.05)
     future = runner.submit(runner.service(gate.hold), [1], label="episode 2")
     until(lambda: "Still waiting for episode 2" in caplog.text)
     gate.open()

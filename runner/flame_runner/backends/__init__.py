@@ -5,12 +5,23 @@ A back end is a class, built as `Backend(job, address, resources)` and registere
 """
 
 import asyncio
+import importlib.util
+import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from flame_runner.channel import Message
 from flame_runner.errors import SetupError, suggest
 from flame_runner.provision.job import Job
+
+_BUILT_IN = {"local": "local:LocalBackend", "ray": "ray.backend:RayBackend"}
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
 
 
 class Events(NamedTuple):
@@ -25,6 +36,10 @@ class Events(NamedTuple):
 class Link(Protocol):
     """One executor. Messages keep their order, and no method blocks."""
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it is in the cluster's queue, for want of room."""
+
     def send(self, message: Message) -> None: ...
 
     def stop(self, *, at_once: bool) -> None:
@@ -32,10 +47,17 @@ class Link(Protocol):
 
 
 class Backend(Protocol):
-    def default_workers(self) -> int: ...
+    is_elastic: bool
+    """Whether room comes and goes. If so, each executor that asks for nothing reserves a CPU."""
+
+    def default_workers(self) -> int:
+        """An elastic back end is asked again and again, and may answer more."""
 
     def capacity(self, resource: str) -> float:
         """How much of a resource there is in all, free or not."""
+
+    def has_node_for(self, needs: Mapping[str, float]) -> bool:
+        """Whether some one node has all of this, free or not."""
 
     def start(self, name: str, needs: Mapping[str, float], events: Events) -> Link | None:
         """Starts an executor, or returns None while what it needs is taken."""
@@ -44,14 +66,24 @@ class Backend(Protocol):
         """Called once every executor has exited."""
 
 
-def find_backend(name: str) -> Callable[[Job, str | None, Mapping[str, float]], Backend]:
-    if name == "local":  # Also where this code runs without being installed.
-        from flame_runner.backends.local import LocalBackend
+def executor_variables(name: str, needs: Mapping[str, float]) -> dict[str, str]:
+    """What every back end adds to an executor's environment."""
+    # Libraries take their own variable before OMP_NUM_THREADS, so the user's must fill those.
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(needs.get("cpu", 1))))
+    variables = {key: os.environ.get(key, threads) for key in _THREAD_VARIABLES}
+    return variables | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "FLAME_EXECUTOR": name}
 
-        return LocalBackend
+
+def find_backend(name: str) -> Callable[[Job, str | None, Mapping[str, float]], Backend]:
+    if name in _BUILT_IN:  # Also where this code runs without being installed.
+        module, _, kind = _BUILT_IN[name].partition(":")
+        if name == "ray" and not importlib.util.find_spec("ray"):
+            raise SetupError('This needs Ray. In a checkout of flame-rl, run: pip install ".[ray]"')
+        return getattr(importlib.import_module(f"{__name__}.{module}"), kind)  # type: ignore[no-any-return]
     from importlib.metadata import entry_points
 
     known = entry_points(group="flame.backends")
     if name not in known.names:
-        raise SetupError(f"There is no back end {name!r}. {suggest(name, {'local', *known.names})}")
+        hint = suggest(name, {*_BUILT_IN, *known.names})
+        raise SetupError(f"There is no back end {name!r}. {hint}")
     return known[name].load()  # type: ignore[no-any-return]

@@ -1,35 +1,24 @@
 """Executors as processes on this machine, each joined to the driver by a socket pair."""
 
 import contextlib
-import json
 import os
-import socket
-import subprocess
 from collections import deque
 from collections.abc import Callable
 from typing import IO
 
-from flame_runner.backends import Events
+from flame_runner.backends import Events, executor_variables
 from flame_runner.backends.ledger import Ledger
 from flame_runner.backends.output import Relay
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import SetupError, describe_exit
-from flame_runner.processes import KeptProcess
 from flame_runner.provision.job import Job
 from flame_runner.provision.launch import Launch
 from flame_runner.resources import Amounts, usable_cores
-from flame_runner.store import DRIVER_STORE
-
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-)
 
 
 class LocalBackend:
+    is_elastic = False
+
     def __init__(self, job: Job, address: str | None, resources: Amounts) -> None:
         if address:
             raise SetupError(f"The local back end takes no address, but was given {address!r}.")
@@ -42,13 +31,13 @@ class LocalBackend:
     def capacity(self, resource: str) -> float:
         return self._ledger.capacity(resource)
 
+    def has_node_for(self, needs: Amounts) -> bool:
+        return True  # There is one, so its capacity says all.
+
     def start(self, name: str, needs: Amounts, events: Events) -> "LocalLink | None":
         if (gpus := self._ledger.take(needs)) is None:
             return None
-        # Libraries take their own variable before OMP_NUM_THREADS, so the user's must fill those.
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(needs.get("cpu", 1))))
-        variables = dict.fromkeys(THREAD_VARIABLES, threads) | self._launch.variables
-        variables |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "FLAME_EXECUTOR": name}
+        variables = executor_variables(name, needs)
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         return LocalLink(
@@ -60,6 +49,8 @@ class LocalBackend:
 
 
 class LocalLink:
+    is_waiting = False
+
     def __init__(
         self,
         name: str,
@@ -70,18 +61,7 @@ class LocalLink:
     ) -> None:
         self._events = events
         self._give_back = give_back
-        ours, theirs = socket.socketpair()
-        settings = json.dumps([DRIVER_STORE.endpoint, launch.import_path])
-        with theirs:
-            self._process = KeptProcess(
-                launch.command("-P", "-m", "flame_runner.executor", str(theirs.fileno()), settings),
-                pass_fds=[theirs.fileno()],
-                cwd=launch.working_folder,
-                env=variables,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
-        ours.setblocking(False)
+        self._process, ours = launch.site.start_executor(variables, shares_memory=True)
         self._channel = Channel(ours)
         self._tail: deque[str] = deque(maxlen=30)
         self._relays: dict[IO[bytes], Relay] = {}
@@ -119,7 +99,7 @@ class LocalLink:
             if message.kind in ("result", "error"):
                 self._flush_output()
             self._events.on_message(message)
-            message = self._channel.buffered()
+            message = self._channel.take()
 
     def _relay(self, pipe: IO[bytes]) -> None:
         try:

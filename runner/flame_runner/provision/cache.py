@@ -5,20 +5,19 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
-
-import platformdirs
 
 from flame_runner.errors import SetupError
 
 
 def cache_folder() -> Path:
     """FLAME_CACHE_DIR or the user's cache folder; a private temporary one if that is read-only."""
-    chosen = Path(os.environ.get("FLAME_CACHE_DIR") or platformdirs.user_cache_dir("flame"))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flame")
+    chosen = Path(os.environ.get("FLAME_CACHE_DIR") or usual)
     fallback = Path(tempfile.gettempdir(), f"flame-{os.getuid()}")
-    for folder in (chosen.expanduser().absolute(), fallback):
+    for folder in (Path(os.path.expanduser(chosen)).absolute(), fallback):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError:
@@ -45,6 +44,14 @@ def use(entry: Path) -> IO[bytes]:
             os.utime(lock.fileno())
             return lock
         lock.close()
+
+
+@contextlib.contextmanager
+def alone(entry: Path) -> Iterator[None]:
+    """Lets one process at a time fill an entry that it has in use."""
+    with Path(f"{entry}.filling").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def is_in_use(entry: Path) -> bool:
@@ -75,7 +82,8 @@ def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -
         first(entry)
         (entry / "flame-ready").unlink(missing_ok=True)
         shutil.rmtree(entry, ignore_errors=True)
-        Path(f"{entry}.install").unlink(missing_ok=True)
+        for suffix in ("install", "filling"):
+            Path(f"{entry}.{suffix}").unlink(missing_ok=True)
         _lock_path(entry).unlink(missing_ok=True)
     return True
 

@@ -4,7 +4,7 @@ import functools
 import linecache
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from flame_runner.provision.cache import cache_folder
@@ -15,9 +15,11 @@ from flame_runner.provision.snapshot import Snapshot, take_snapshot
 # This project's code travels with the job, so a requirement on it means only what that code needs.
 EXECUTOR_NEEDS = ("cloudpickle", "numpy")
 COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
-RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "platformdirs", "uv")
+RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "uv")
 TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
 
+_COPY = re.compile(r"""(?:(?<=["'(])/[^"'\n]*?|/[^\s"']*?)/work/[0-9a-f]{16}/code\b""")
+"""The project's copy in the cache of any node."""
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    )', re.MULTILINE)
 
 
@@ -29,8 +31,6 @@ class Job:
     uses_rl: bool
     isolated: bool
     """Whether to build an environment even if the driver's own would do."""
-    copies: list[Path] = field(default_factory=list)
-    """Where back ends have put the snapshot, to be shown as the project in tracebacks."""
 
     @classmethod
     def of(cls, project: Project, dependencies: Iterable[str], isolated: bool) -> "Job":
@@ -49,8 +49,8 @@ class Job:
         trace = _FRAME_WITHOUT_SOURCE.sub(_add_source, trace)
         if self.snapshot is None:
             return trace
-        for copy in self.copies:
-            trace = trace.replace(str(copy), str(self.snapshot.root))
+        root = str(self.snapshot.root)
+        trace = _COPY.sub(lambda _: root, trace)
         last = trace.rpartition("\n")[2]
         if re.search("No such file|not found|No module named|cannot open|does not exist", last):
             words = set(re.split(r"[^\w.-]+|(?<=\w)\.(?=\w+')", last) + re.split(r"[^\w.-]+", last))

@@ -19,12 +19,14 @@ def become(path: Path, arguments: Sequence[str], isolated: bool) -> NoReturn:
     job = Job.of(project_of(script.resolve()), (), isolated)
     job.uses_rl = job.uses_rl or _mentions_rl(script)
     needs = [*RUNNER_NEEDS, *(TRAINER_NEEDS if job.uses_rl else ())]
+    if os.environ.get("FLAME_BACKEND") == "ray":
+        needs.append("ray")
     launch = Launch(job, copy_project=False, needs=needs)
-    variables = launch.variables | {
-        "FLAME_REQUIREMENTS_MET": "\n".join([launch.prefix, *job.requirements])
+    variables = launch.site.variables | {
+        "FLAME_REQUIREMENTS_MET": "\n".join([launch.site.prefix, *job.requirements])
     }
     launch.hand_down()
-    command = launch.command("-P", "-m", "flame_runner.program", str(script), *arguments)
+    command = launch.site.command("-P", "-m", "flame_runner.program", str(script), *arguments)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvpe(command[0], command, variables)

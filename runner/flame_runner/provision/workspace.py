@@ -12,11 +12,15 @@ import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flame_runner.provision import cache
-from flame_runner.provision.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from flame_runner.provision.snapshot import Snapshot
 
 OWN_PACKAGES = ("flame_runner", "flame_sdk", "flame_rl")
+COPIED = "copied.json"
 
 log = logging.getLogger("flame")
 
@@ -28,37 +32,48 @@ class Workspace:
         self.code = self.folder / "code"
         self.lock = cache.use(self.folder)
 
-    def link_own_code(self) -> Path:
-        """A folder that holds this project's packages and nothing else of the driver's."""
-        folder = self.folder / "flame"
-        folder.mkdir(parents=True)
-        for name in OWN_PACKAGES:
-            if (spec := importlib.util.find_spec(name)) and spec.origin:
-                (folder / name).symlink_to(Path(spec.origin).resolve().parent)
-        return folder
+    def link_own_code(self) -> None:
+        """Makes a folder that holds this project's packages and nothing else of the driver's."""
+        (self.folder / "flame").mkdir(parents=True)
+        for name, package in own_packages().items():
+            (self.folder / "flame" / name).symlink_to(package)
 
-    def copy(self, snapshot: Snapshot) -> None:
+    def copy(self, snapshot: "Snapshot") -> None:
         for name in ["", *snapshot.folders]:
             (self.code / name).mkdir(parents=True, exist_ok=True)
         for name in snapshot.files:
             with contextlib.suppress(FileNotFoundError):  # Removed since it was listed.
                 shutil.copy2(snapshot.root / name, self.code / name)
-        (self.folder / "copied.json").write_text(json.dumps(_times(self.code)))
+        mark_copied(self.folder)
 
     def close(self) -> None:
         self.lock.close()
-        cache.remove_unused(self.folder, _keep_written)
+        remove(self.folder)
+
+
+def own_packages() -> dict[str, Path]:
+    specs = filter(None, map(importlib.util.find_spec, OWN_PACKAGES))
+    return {spec.name: Path(spec.origin).resolve().parent for spec in specs if spec.origin}
+
+
+def mark_copied(folder: Path) -> None:
+    (folder / COPIED).write_text(json.dumps(_times(folder / "code")))
+
+
+def remove(folder: Path) -> None:
+    """Unless it is in use."""
+    cache.remove_unused(folder, _keep_written)
 
 
 def sweep() -> None:
     """Removes the folders of programs that were killed."""
     for lock in cache.section("work").glob("*.use"):
-        cache.remove_unused(lock.with_suffix(""), _keep_written)
+        remove(lock.with_suffix(""))
 
 
 def _keep_written(folder: Path) -> None:
     try:
-        copied = json.loads((folder / "copied.json").read_text())
+        copied = json.loads((folder / COPIED).read_text())
     except (OSError, ValueError):
         return  # No task ever ran here.
     written = [name for name, time in _times(folder / "code").items() if copied.get(name) != time]

@@ -1,0 +1,1 @@
+"""The Ray back end. Only this package imports Ray."""

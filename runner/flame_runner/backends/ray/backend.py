@@ -1,0 +1,129 @@
+"""Executors on a Ray cluster, each an ordinary executor process inside a thin actor."""
+
+import contextlib
+import logging
+import threading
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from flame_runner.backends import Events, executor_variables
+from flame_runner.backends.ray import connection
+from flame_runner.backends.ray.actor import actor_class
+from flame_runner.backends.ray.link import Berth, RayLink
+from flame_runner.provision import cargo
+from flame_runner.provision.job import Job
+from flame_runner.resources import Amounts
+
+_RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
+_POLL_SECONDS = 1.0
+_LEAVING_SECONDS = 5.0
+
+log = logging.getLogger("flame")
+
+
+class RayBackend:
+    is_elastic = True
+
+    def __init__(self, job: Job, address: str | None, resources: Amounts) -> None:
+        packed = cargo.pack(job)
+        connection.attach(address)
+        try:
+            self._cargo = ray.put(packed)
+            self._declared = resources
+            self._nodes = _live_nodes()
+            self._workers = int(ray.available_resources().get("CPU", 0))
+        except BaseException:
+            connection.detach()
+            raise
+        self._links: list[RayLink] = []
+        self._spare: list[Berth] = []
+        self._leaving: dict[Any, Berth] = {}
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="flame-ray-nodes", daemon=True)
+        self._watcher.start()
+
+    def default_workers(self) -> int:
+        """The CPUs that were free at the start, and those that the cluster has gained since."""
+        return max(1, self._workers)
+
+    def capacity(self, resource: str) -> float:
+        """What is declared counts too: an autoscaler may yet add it."""
+        present = sum(_amount(node, resource) for node in self._nodes)
+        return max(present, self._declared.get(resource, 0))
+
+    def has_node_for(self, needs: Amounts) -> bool:
+        unsure = {name: n for name, n in needs.items() if n > self._declared.get(name, 0)}
+        return any(all(_amount(node, k) >= n for k, n in unsure.items()) for node in self._nodes)
+
+    def start(self, name: str, needs: Amounts, events: Events) -> RayLink:
+        """Where there is no room, the actor waits in Ray's queue, which an autoscaler sees."""
+        connection.require()
+        if berth := next((berth for berth in self._spare if berth.needs == needs), None):
+            self._spare.remove(berth)
+        else:
+            berth = Berth(actor_class().options(**_options(needs)).remote(), dict(needs))
+
+        def on_end(berth: Berth, is_sound: bool) -> None:
+            if is_sound:  # A replacement, if one is wanted, is started before the loop turns.
+                self._spare.append(berth)
+                events.loop.call_soon(self._dismiss_spares)
+            else:
+                berth.kill()
+
+        link = RayLink(name, berth, self._cargo, executor_variables(name, needs), events, on_end)
+        self._links = [*(other for other in self._links if other.is_live), link]
+        return link
+
+    def close(self) -> None:
+        self._closed.set()
+        try:
+            self._dismiss_spares()
+            self._collect_leavers(_LEAVING_SECONDS)
+            for berth in self._leaving.values():
+                berth.kill()
+        finally:
+            self._leaving.clear()
+            self._watcher.join(_LEAVING_SECONDS)
+            connection.detach()
+
+    def _dismiss_spares(self) -> None:
+        while self._spare and ray.is_initialized():
+            berth = self._spare.pop()
+            self._leaving[berth.call("ask", "leave")] = berth
+
+    def _collect_leavers(self, seconds: float) -> None:
+        if (farewells := list(self._leaving)) and ray.is_initialized():
+            for farewell in ray.wait(farewells, num_returns=len(farewells), timeout=seconds)[0]:
+                if berth := self._leaving.pop(farewell, None):
+                    with contextlib.suppress(RayError):
+                        for note in ray.get(farewell):
+                            log.warning("On %s: %s", berth.node, note)
+                    berth.kill()
+
+    def _watch(self) -> None:
+        """In a thread of its own, since asking Ray blocks."""
+        most = self.capacity("cpu")
+        while not self._closed.wait(_POLL_SECONDS) and ray.is_initialized():
+            with contextlib.suppress(RayError, OSError):
+                self._nodes = _live_nodes()
+                self._collect_leavers(0)
+            if (total := self.capacity("cpu")) > most:
+                self._workers, most = self._workers + int(total - most), total
+        for link in self._links:
+            link.abandon()
+
+
+def _live_nodes() -> list[Amounts]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _amount(node: Amounts, resource: str) -> float:
+    return node.get(_RAY_NAMES.get(resource, resource), 0)
+
+
+def _options(needs: Amounts) -> dict[str, Any]:
+    named = dict(needs)
+    cpu, gpu, memory = (named.pop(name, 0) for name in ("cpu", "gpu", "memory"))
+    return {"num_cpus": cpu, "num_gpus": gpu, "memory": int(memory) or None, "resources": named}

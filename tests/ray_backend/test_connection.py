@@ -1,0 +1,157 @@
+"""Attaching to a cluster of one node, sharing it, and leaving it clean."""
+
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from flame_sdk import Runner, SetupError
+from process_watch import is_gone, until
+from ray_clusters import Cluster
+
+pytestmark = pytest.mark.xdist_group("connection")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def start(cluster, tmp_path):
+    started = []
+
+    def start(source):
+        program = "import os, ray, time\nfrom flame_sdk import *\n" + textwrap.dedent(source)
+        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE) | {"stderr": subprocess.STDOUT}
+        command = [sys.executable, "-uc", program]
+        started.append(cluster.popen(*command, cwd=tmp_path, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.stdin.close()  # One that waits for input must not keep its CPUs.
+
+
+FREE_CPUS = """
+while ray.available_resources().get("CPU") != 2:
+    time.sleep(0.05)
+print("all free")
+"""
+
+
+def test_a_program_keeps_its_own_connection_and_gets_its_cpus_back(start):
+    program = """
+ray.init("auto")
+with Runner(backend="ray") as runner:
+    print(runner.workers, runner.service(abs)(-1).get())
+    # These need a CPU that the shared executors hold, or none at all.
+    print(runner.service(abs, resreq="cpu=2")(-2).get(), runner.service([3]).pop().get())
+    print(runner.service(abs)(-4).get())
+try:
+    Runner(backend="ray", address="127.0.0.1:1")
+except SetupError as error:
+    print(error)
+"""
+    output = start(program + FREE_CPUS).communicate()[0]
+    assert "2 1\n2 3\n4\nThis program is connected to" in output
+    assert output.endswith("all free\n")
+
+
+def test_two_runs_share_a_cluster_and_leave_no_connection(start):
+    program = """
+with Runner("same name", True, backend="ray", workers=1) as runner:
+    state = runner.service([])
+    state.append(os.getpid())
+    print(runner.service(abs)(-1).get())
+    input()
+    print(state.copy().get() == [os.getpid()])
+print(ray.is_initialized())
+"""
+    drivers = [start(program), start(program)]
+    assert [driver.stdout.readline() for driver in drivers] == ["1\n"] * 2
+    assert [driver.communicate("\n")[0] for driver in drivers] == ["True\nFalse\n"] * 2
+
+
+def test_shutting_ray_down_ends_the_calls_and_does_not_connect_again(start):
+    program = """
+with Runner(backend="ray", workers=1) as runner:
+    sleep = runner.service(time.sleep)
+    sleep(0).get()
+    future = sleep(999)
+    ray.shutdown()
+    try:
+        future.get()
+    except SetupError as error:
+        print(error)
+print(ray.is_initialized())
+"""
+    assert start(program).communicate()[0].endswith("Close the Runner first.\nFalse\n")
+
+
+def test_a_killed_driver_frees_its_cpus_and_even_a_daemon(start, tmp_path):
+    mark = f"daemon of {tmp_path}"
+    program = f"""
+import subprocess
+def daemon():
+    subprocess.Popen(["bash", "-c", 'exec -a "$0" sleep 999', {mark!r}], start_new_session=True)
+runner = Runner(backend="ray")
+runner.service(daemon)().get()
+input()
+os.kill(os.getpid(), 9)
+"""
+    driver = start(program)
+    (daemon,) = until(
+        lambda: [p for p in psutil.process_iter(["cmdline"]) if mark in (p.info["cmdline"] or ())]
+    )
+    driver.communicate("\n")
+    until(lambda: is_gone(daemon.pid))
+    assert start('ray.init("auto")' + FREE_CPUS).communicate()[0].endswith("all free\n")
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [("ray.__version__ = '2.0.0'", "Ray: 2.0.0"), ("sys.version_info = (3, 99, 1)", "3.99.1")],
+)
+def test_another_version_is_refused_with_both_named(start, change, shown):
+    program = f"""
+import sys
+from flame_runner.backends.ray import connection
+{change}
+connection.attach(None)
+"""
+    last = start(program).communicate()[0].splitlines()[-1]
+    assert "SetupError: Cannot join the Ray cluster" in last
+    assert "The cluster was started with" in last
+    assert shown in last
+
+
+def test_no_cluster_at_the_address_is_said_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address, start = f"127.0.0.1:{unused.getsockname()[1]}", time.monotonic()
+        with pytest.raises(SetupError, match=f"no Ray cluster at {address}.*ray start --head"):
+            Runner(backend="ray", address=address)
+    assert time.monotonic() - start < 20
+
+
+def test_a_server_that_is_not_ray_is_given_up_on(start):
+    program = """
+import socket
+from flame_runner.backends.ray import connection
+connection.CONNECT_SECONDS = 1
+server = socket.create_server(("127.0.0.1", 0))
+Runner(backend="ray", address="127.0.0.1:%d" % server.getsockname()[1])
+"""
+    assert "took this driver within 1 s" in start(program).communicate()[0]
+
+
+@pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:10001", "127.0.0.1"])
+def test_an_address_that_is_no_head_is_refused_and_starts_no_cluster(address):
+    with pytest.raises(SetupError, match="HOST:PORT of the head"):
+        Runner(backend="ray", address=address)
