@@ -45,7 +45,7 @@ def plot(run, env):
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title=f"REINFORCE on {env}", xlabel="env steps", ylabel="mean return")
-    axes.plot([row["env_steps"] for row in run.metrics], [row["return_mean"] for row in run.metrics])
+    axes.plot(*([row[key] for row in run.metrics] for key in ("env_steps", "return_mean")))
     figure.savefig(run.folder / "returns.png", dpi=150)
     print(f"The learning curve is in {run.folder / 'returns.png'}")
 

@@ -1,0 +1,46 @@
+"""RLlib's env runners, on the cluster at RAY_ADDRESS."""
+
+import psutil
+import ray
+from protocol import CORES, HORIZON, rate, serve
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+
+def env_runners(env, envs, runners, vectorize):
+    ray.init(address="auto", log_to_driver=False)
+    config = PPOConfig().environment(env).training(train_batch_size_per_learner=envs * HORIZON)
+    config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], free_log_std=True))
+    config.env_runners(
+        num_env_runners=runners,
+        num_envs_per_env_runner=envs // max(runners, 1),
+        rollout_fragment_length=HORIZON,
+        gym_env_vectorize_mode=vectorize,
+    )
+    return EnvRunnerGroup(config=config, local_env_runner=not runners)
+
+
+def sample(group):
+    local = not group.num_remote_workers()
+    batches = group.foreach_env_runner(lambda runner: runner.sample(), local_env_runner=local)
+    return sum(len(episode) for episodes in batches for episode in episodes)
+
+
+def collection(env, envs, seconds, runners=CORES, vectorize="sync"):
+    group = env_runners(env, envs, runners, vectorize)
+    return rate(lambda: sample(group), seconds)
+
+
+def memory(env, envs, iterations=5):
+    group = env_runners(env, envs, CORES, "sync")
+    for _ in range(iterations):
+        sample(group)
+    sizes = group.foreach_env_runner(
+        lambda _: psutil.Process().memory_info().rss, local_env_runner=False
+    )
+    return max(sizes) / 2**20
+
+
+if __name__ == "__main__":
+    serve(globals())

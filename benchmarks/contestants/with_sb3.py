@@ -1,0 +1,69 @@
+"""Stable-Baselines3."""
+
+import time
+
+import numpy as np
+import psutil
+import torch
+from protocol import HORIZON, rate, serve
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+ZOO_NAMES = "batch_size gamma learning_rate ent_coef clip_range n_epochs gae_lambda max_grad_norm"
+ZOO = {
+    "HalfCheetah-v5": (64, 0.98, 2.0633e-05, 0.000401762, 0.1, 20, 0.92, 0.8, 0.58096),
+    "Hopper-v5": (32, 0.999, 9.80828e-05, 0.00229519, 0.2, 5, 0.99, 0.7, 0.835671),
+}
+"""The tuned values of RL Baselines3 Zoo's hyperparams/ppo.yml, for ZOO_NAMES and vf_coef."""
+
+
+def make(env, envs, processes, threads, seed=0):
+    torch.set_num_threads(threads)
+    if processes:  # Forked, since importing torch in each of them would take minutes.
+        forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+        return make_vec_env(env, envs, seed, **forked)
+    return make_vec_env(env, envs, seed, vec_env_cls=DummyVecEnv)
+
+
+def collection(env, envs, seconds, processes=False, threads=1):
+    model = PPO("MlpPolicy", make(env, envs, processes, threads), n_steps=HORIZON, device="cpu")
+    _, callback = model._setup_learn(10**9)
+
+    def collect():
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, HORIZON)
+        return HORIZON * envs
+
+    return rate(collect, seconds)
+
+
+def ppo(env, seconds, processes=False, threads=1):
+    envs = make(env, 16, processes, threads)
+    model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=10, batch_size=64, device="cpu")
+    return rate(lambda: model.learn(2048, reset_num_timesteps=False) and 2048, seconds)
+
+
+def time_to(env, target, seed, limit, zoo, threads=1):
+    """As ours, but stopped after `limit` seconds. The Zoo normalizes under default settings too."""
+    start, settings = psutil.Process().create_time(), {"gamma": 0.99}
+    if zoo:
+        settings = dict(zip([*ZOO_NAMES.split(), "vf_coef"], ZOO[env], strict=True), n_steps=512)
+        settings["policy_kwargs"] = {
+            "log_std_init": -2,
+            "ortho_init": False,
+            "activation_fn": torch.nn.ReLU,
+            "net_arch": [256, 256],
+        }
+    envs = VecNormalize(make(env, 1, False, threads, seed), gamma=settings["gamma"])
+    model = PPO("MlpPolicy", envs, seed=seed, stats_window_size=20, device="cpu", **settings)
+    best = -np.inf
+    while best < target and model.num_timesteps < 10**6 and time.time() - start < limit:
+        model.learn(model.n_steps, reset_num_timesteps=False)
+        if len(model.ep_info_buffer) == 20:
+            best = max(best, float(np.mean([episode["r"] for episode in model.ep_info_buffer])))
+    seconds, steps = time.time() - start, model.num_timesteps
+    return {"seconds": seconds, "steps": steps, "reached": best >= target, "best": best}
+
+
+if __name__ == "__main__":
+    serve(globals())

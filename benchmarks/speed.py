@@ -1,0 +1,142 @@
+"""Measures flame-rl beside its peers on the same two cores, and prints medians, spreads and ratios.
+
+    scripts/dev python benchmarks/speed.py [WORD ...] [--plot FILE]
+
+Words choose rows, as in `collection Ant`. It installs the peers in an environment of their own.
+Delete benchmarks/results/speed to measure again. Run it with nothing else running.
+"""
+
+import argparse
+import os
+import statistics
+from typing import NamedTuple
+
+from contestants.protocol import CORES
+from heats import Contestant, heat, spread
+from records import kept, table
+
+SECONDS, ROUNDS, SEEDS = 3, 3, (0, 1, 2)
+PATIENCE = 6
+"""A peer that has not reached a return in this many times our median time is stopped."""
+
+OURS = Contestant("flame-rl", "ours")
+NAIVE = Contestant("the naive way", "naive")
+BARE = Contestant("bare mj_step loop", "bare")
+ENVPOOL = Contestant("EnvPool", "with_envpool", [{"batches": 1}, {"batches": 2}])
+SB3 = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}, {"processes": True}])
+RLLIB = Contestant("RLlib", "with_rllib", [{"vectorize": "sync"}])
+RLLIB_ARRAYS = Contestant(
+    "RLlib", "with_rllib", [{"vectorize": "sync"}, {"vectorize": "vector_entry_point"}]
+)
+ORDINARY = [{"engine": "gymnasium"}]
+WITHOUT_ENGINE = [
+    Contestant("flame-rl", "ours", ORDINARY),
+    Contestant("bare step loop", "bare", ORDINARY),
+]
+ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
+ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
+
+HEATS = {
+    "Own loop, CartPole": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 400}),
+    "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 32, [OURS, NAIVE], {"episodes": 32}),
+    "Collection, CartPole": ("collection", "CartPole-v1", 256, [OURS, RLLIB_ARRAYS]),
+    "Collection, HalfCheetah": (
+        *("collection", "HalfCheetah-v5", 64),
+        [OURS, BARE, ENVPOOL, SB3, RLLIB, ONE_EXECUTOR, ON_RAY],
+    ),
+    "Collection, Hopper": ("collection", "Hopper-v5", 64, [OURS, BARE, ENVPOOL]),
+    "Collection, Walker2d": ("collection", "Walker2d-v5", 64, [OURS, BARE, ENVPOOL]),
+    "Collection, Ant": ("collection", "Ant-v5", 64, [OURS, BARE, ENVPOOL, SB3, RLLIB]),
+    "No engine, HalfCheetah": ("collection", "HalfCheetah-v5", 64, WITHOUT_ENGINE),
+    "No engine, Acrobot": ("collection", "Acrobot-v1", 64, WITHOUT_ENGINE),
+    "PPO training, HalfCheetah": ("ppo", "HalfCheetah-v5", None, [OURS, SB3]),
+}
+RACES = {"HalfCheetah-v5": 3000, "Hopper-v5": 2000}
+
+
+class Row(NamedTuple):
+    work: str
+    against: str
+    ours: str
+    theirs: str
+    ratio: float
+    """How many times better we are."""
+    at_least: bool = False
+
+
+def rates(name, function, env, envs, contestants, more=None):
+    arguments = {"env": env, "seconds": SECONDS} | ({"envs": envs} if envs else {}) | (more or {})
+    figures = heat(name, function, arguments, contestants, ROUNDS)
+    ours = figures.pop("flame-rl")
+    for peer, theirs in figures.items():
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio)
+
+
+def memory(name):
+    arguments = {"env": "HalfCheetah-v5", "envs": 64}
+    ours, theirs = heat(
+        name, "memory", arguments, [OURS, Contestant("RLlib", "with_rllib")], 1
+    ).values()
+    yield Row(f"{name} (MB)", "RLlib", f"{ours[0]:.0f}", f"{theirs[0]:.0f}", theirs[0] / ours[0])
+
+
+def race(name, env):
+    def times(contestant, label, limit, **variant):
+        def run(seed):
+            arguments = {"env": env, "target": RACES[env], "seed": seed, "limit": limit} | variant
+            return kept(
+                "speed", f"{name} {label} {seed}", lambda: contestant.run("time_to", arguments)
+            )
+
+        runs = [run(seed) for seed in SEEDS]
+        shown = ", ".join(f"{'' if r['reached'] else 'over '}{r['seconds']:.0f}" for r in runs)
+        return sorted(runs, key=lambda r: (not r["reached"], r["seconds"]))[len(runs) // 2], shown
+
+    ours, our_seeds = times(OURS, "ours", None)
+    for label, zoo in (("SB3, Zoo settings", True), ("SB3, default settings", False)):
+        theirs, seeds = times(SB3, label, PATIENCE * ours["seconds"], zoo=zoo)
+        ratio = theirs["seconds"] / ours["seconds"] if ours["reached"] else 0
+        yield Row(f"{name} (s, by seed)", label, our_seeds, seeds, ratio, not theirs["reached"])
+
+
+def plot(rows, path):
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row.against.startswith(("SB3", "RLlib", "EnvPool", "the naive"))]
+    figure = Figure(figsize=(8, 0.27 * len(rows) + 0.8), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="times better than the peer")
+    labels = [f"{row.work.partition(' (')[0]}: {row.against}" for row in rows]
+    bars = axes.barh(labels, [row.ratio - 1 for row in rows], left=1)
+    axes.bar_label(bars, list(map(ratio_text, rows)), padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15, y=0.01)
+    axes.xaxis.set_major_formatter("{x:g}")
+    figure.savefig(path, dpi=90)
+
+
+def ratio_text(row):
+    return f"{'over ' * row.at_least}{row.ratio:.{2 if row.ratio < 3 else 1}f}x"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--plot", metavar="FILE")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    works = {name: rates(name, *details) for name, details in HEATS.items()}
+    works["Executor memory, HalfCheetah"] = memory("Executor memory, HalfCheetah")
+    for env, target in RACES.items():
+        name = f"PPO to {target:,}, {env.partition('-')[0]}"
+        works[name] = race(name, env)
+    chosen = (w for name, w in works.items() if all(x.lower() in name.lower() for x in args.words))
+    rows = [row for work in chosen for row in work]
+    header = ["Work", "Against", "Ours", "Theirs", "Ratio"]
+    print(table(header, [[*row[:4], ratio_text(row)] for row in rows]))
+    if args.plot:
+        plot(rows, args.plot)
+
+
+if __name__ == "__main__":
+    main()
