@@ -81,6 +81,13 @@ def memory(name):
     yield Row(f"{name} (MB)", "RLlib", f"{ours[0]:.0f}", f"{theirs[0]:.0f}", theirs[0] / ours[0])
 
 
+def long_run(name):
+    arguments = {"env": "CartPole-v1", "steps": 1_000_000}
+    first, *_, last = kept("speed", name, lambda: OURS.run("long_run", arguments))
+    for process, early, late in zip(("driver", "executor"), first, last, strict=True):
+        yield Row(f"{name}, {process} (MB)", "at 100k", f"{late:.0f}", f"{early:.0f}", early / late)
+
+
 def race(name, env):
     def times(contestant, label, limit, **variant):
         def run(seed):
@@ -127,6 +134,7 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     works = {name: rates(name, *details) for name, details in HEATS.items()}
     works["Executor memory, HalfCheetah"] = memory("Executor memory, HalfCheetah")
+    works["Memory after 1M steps"] = long_run("Memory after 1M steps")
     for env, target in RACES.items():
         name = f"PPO to {target:,}, {env.partition('-')[0]}"
         works[name] = race(name, env)

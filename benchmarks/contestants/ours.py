@@ -1,14 +1,17 @@
 """flame-rl, through its public interface."""
 
+import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import gymnasium
 import psutil
 from protocol import CORES, HORIZON, serve
 
 import flame_rl
+from flame_sdk import Runner
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples" / "rl"))
 
@@ -25,19 +28,40 @@ class Untrained:
         return {}
 
 
-def train(algorithm, env, watch, workers=CORES, **settings):
-    with tempfile.TemporaryDirectory() as out:
-        arguments = {"steps": 10**12, "callbacks": [watch], "workers": workers} | settings
+class Sleeping(gymnasium.Wrapper):
+    def __init__(self, seconds):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return self.env.step(action)
+
+
+def train(algorithm, env, watch, workers=CORES, backend="local", **settings):
+    with tempfile.TemporaryDirectory() as out, started(workers, backend) as runner:
+        arguments = {"steps": 10**12, "callbacks": [watch], "runner": runner} | settings
         return flame_rl.train(algorithm, env, out=out, quiet=True, **arguments).metrics
 
 
 def timed(algorithm, env, seconds, **settings):
+    """Steps a second, after the first iteration."""
+
     def stop_in_time(run, metrics, episodes):
         if run.metrics and metrics["seconds"] - run.metrics[0]["seconds"] > seconds:
             run.stop()
 
     first, *_, last = train(algorithm, env, stop_in_time, **settings)
     return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+
+
+def started(workers, backend):
+    """A Runner whose executors are all up, which on a cluster takes some seconds."""
+    runner = Runner(workers=workers, backend=backend)
+    pid = runner.service(os.getpid)
+    while len(set(runner.get([runner.submit(pid, affinity=k) for k in range(workers)]))) < workers:
+        time.sleep(0.1)
+    return runner
 
 
 def collection(env, envs, seconds, **settings):
@@ -64,16 +88,50 @@ def time_to(env, target, seed, limit):
     return {"seconds": time.time() - start, "steps": last["env_steps"], "reached": reached}
 
 
-def memory(env, envs, iterations=5):
-    """Resident megabytes of the driver, and of the largest executor, after each iteration."""
-    driver, sizes = psutil.Process(), []
+def sleeping(workers, step_seconds, seconds, **settings):
+    """One env in each group, and one group for each executor."""
+    work = {"groups": workers, "workers": workers, "env_kwargs": {"seconds": step_seconds}}
+    return collection(Sleeping, workers, seconds, **work, **settings)
 
-    def weigh(*_):
-        executor = max(child.memory_info().rss for child in driver.children(recursive=True))
-        sizes.append((driver.memory_info().rss / 2**20, executor / 2**20))
 
-    train(Untrained, env, weigh, iterations=iterations, envs=envs, groups=CORES, horizon=HORIZON)
+def driver_cost(seconds, **where):
+    """For a group of 32 HalfCheetahs: the driver's CPU seconds, and an executor's seconds."""
+    marks = []
+
+    def mark(run, metrics, episodes):
+        marks.append(time.process_time())
+        if run.metrics and metrics["seconds"] - run.metrics[0]["seconds"] > seconds:
+            run.stop()
+
+    rows = train(Untrained, "HalfCheetah-v5", mark, envs=256, groups=8, horizon=HORIZON, **where)
+    groups = 8 * (len(rows) - 1)
+    collecting = sum(row["collect_seconds"] for row in rows[1:]) * where["workers"]
+    return (marks[-1] - marks[0]) / groups, collecting / groups
+
+
+def megabytes():
+    """Resident in the driver, and in its largest executor."""
+    driver = psutil.Process()
+    executor = max(child.memory_info().rss for child in driver.children(recursive=True))
+    return driver.memory_info().rss / 2**20, executor / 2**20
+
+
+def memory(env, envs):
+    sizes, work = [], {"envs": envs, "groups": CORES, "horizon": HORIZON, "iterations": 5}
+    train(Untrained, env, lambda *_: sizes.append(megabytes()), **work)
     return sizes[-1][1]
+
+
+def long_run(env, steps):
+    """Memory after each tenth of a PPO run with default settings."""
+    sizes = []
+
+    def weigh(run, metrics, episodes):
+        if metrics["env_steps"] >= steps * (len(sizes) + 1) / 10:
+            sizes.append(megabytes())
+
+    train("ppo", env, weigh, steps=steps)
+    return sizes
 
 
 if __name__ == "__main__":

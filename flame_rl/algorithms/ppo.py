@@ -34,6 +34,7 @@ class PPO:
     class Settings(common.Settings):
         horizon: int = 64
         lr: float = setting(1e-3, "Adam's learning rate.")
+        critic_lr_factor: float = setting(1.0, "The critic's rate, as a multiple of lr.", 1e-6)
         decay_lr: bool = setting(True, "Lower the rate linearly to 0 over the run.")
         epochs: int = setting(8, "Passes over each iteration's steps.", 1)
         minibatch: int = setting(256, "Steps in each gradient step.", 1)
@@ -43,14 +44,20 @@ class PPO:
         entropy: float = setting(0.0, "The weight of the entropy bonus.")
         value_weight: float = setting(0.5, "The weight of the critic's loss.")
         max_grad_norm: float = setting(0.5, "Gradients are scaled down to this; 0 is never.")
-        log_std: float = setting(-0.5, "The first log deviation of continuous actions.", -20, 5)
+        log_std: float = setting(-0.8, "The first log deviation of continuous actions.", -20, 5)
 
         @classmethod
         def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
             if any(map(is_image, trees.leaves(as_tree(observation_space)))):
                 return {"lr": 3e-4, "epochs": 4, "entropy": 0.01, "activation": "relu"}
             if ActionLayout(action_space).continuous:
-                return {"envs": 32, "epochs": 10, "lr": 6e-4}
+                return {
+                    "activation": "relu",
+                    "critic_lr_factor": 3.0,
+                    "epochs": 6,
+                    "gamma": 0.995,
+                    "lr": 6e-4,
+                }
             return {"entropy": 0.005}
 
     def __init__(self, settings: Settings, task: Task) -> None:
@@ -60,6 +67,7 @@ class PPO:
         self.scale = ReturnScale()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
+        self.optimizer.hasten(self.critic.parameters(), settings.critic_lr_factor)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings = self.settings

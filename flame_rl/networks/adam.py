@@ -28,6 +28,13 @@ class FlatAdam:
             parameter.data = part.view_as(parameter)
         self._mean, self._square = torch.zeros_like(self._flat), torch.zeros_like(self._flat)
         self._steps = 0
+        self._brakes: Tensor | None = None
+
+    def hasten(self, parameters: Iterable[Tensor], factor: float) -> None:
+        """Gives some of the parameters a multiple of the rate."""
+        chosen = set(parameters)
+        parts = [torch.full_like(p, 1 / factor if p in chosen else 1) for p in self.parameters]
+        self._brakes = torch.cat([part.reshape(-1) for part in parts])
 
     def minimize(self, loss: Tensor, rate: float) -> None:
         self.step(self.gradient(loss), rate)
@@ -45,6 +52,8 @@ class FlatAdam:
         self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
         first, second = 1 - _BETAS[0] ** self._steps, math.sqrt(1 - _BETAS[1] ** self._steps)
         scale = self._square.sqrt().add_(self._eps * second)
+        if self._brakes is not None:
+            scale.mul_(self._brakes)
         self._flat.addcdiv_(self._mean, scale, value=-rate * second / first)
 
     def state_dict(self) -> dict[str, Any]:
