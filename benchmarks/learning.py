@@ -18,10 +18,10 @@ import flame_rl
 SEEDS = (0, 1, 2)
 RUNS = [
     ("reinforce", "HalfCheetah-v5", 1_000_000, 800),
-    ("reinforce", "Hopper-v5", 1_000_000, 400),
+    ("reinforce", "Hopper-v5", 500_000, 400),
     ("ppo", "CartPole-v1", 100_000, 475),
-    ("ppo", "Acrobot-v1", 200_000, -100),
-    ("ppo", "Pendulum-v1", 300_000, -200),
+    ("ppo", "Acrobot-v1", 100_000, -100),
+    ("ppo", "Pendulum-v1", 200_000, -200),
     ("ppo", "HalfCheetah-v5", 1_000_000, 4000),
     ("ppo", "Hopper-v5", 1_000_000, 2400),
     ("ppo", "Walker2d-v5", 1_000_000, 3000),
