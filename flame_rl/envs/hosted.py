@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import signal
@@ -25,6 +26,11 @@ from flame_runner.processes import KeptProcess
 BUILD_SECONDS = 120.0
 """What building an env may take beyond `step_timeout`."""
 _CLOSE_SECONDS = 2.0
+
+_reported: set[str] = set()
+"""The envs whose first failure this process has shown."""
+
+log = logging.getLogger("flame")
 
 
 class EnvFailure(Exception):
@@ -132,6 +138,9 @@ class HostedEnv:
                 f"env_retries is {self._options.env_retries}. Raise env_retries to build the env "
                 "again and go on, or step_timeout if it is only slow."
             ) from None
+        if self._name not in _reported:  # Else a plain bug would be retried for ever, unseen.
+            _reported.add(self._name)
+            log.warning("%s %s\nIt is built again. Repeats are only counted.", self._name, failure)
 
     def _discard(self) -> None:
         """Closes the env. Its process is used again only if it has left no children."""

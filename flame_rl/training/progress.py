@@ -56,6 +56,8 @@ class Progress:
         self._evaluated = row.get("eval_return_mean", self._evaluated)
         if self._evaluated is not None:
             parts.append("eval " + _number(self._evaluated))
+        if failures := row.get("env_failures"):
+            parts.append(f"env failures {failures:,}")
         self._line = f"iteration {row['iteration']}  " + "  ".join(parts)
         going = fraction > 0 and done < 1
         left = f"  {clock((1 - done) * seconds / fraction)} left" if going else ""

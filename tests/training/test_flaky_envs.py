@@ -171,3 +171,16 @@ def test_a_guarded_env_is_closed_when_the_driver_is_stopped_during_a_step(number
 
     assert drive(main).status == -number
     assert count(journal)["built"] == count(journal)["closed"]
+
+
+def test_a_failure_that_is_retried_is_shown_once_and_then_counted(caplog, capsys):
+    class Mistyped(Match):
+        def step(self, action):
+            result = super().step(action)
+            if result[0][1] == 2:
+                raise KeyError("a typo")
+            return result
+
+    train(Mistyped, **ONE, horizon=4, iterations=1, env_retries=1, quiet=False)
+    assert caplog.text.count("KeyError: 'a typo'") == 1
+    assert "env failures 2" in capsys.readouterr().out
