@@ -45,7 +45,7 @@ class ObservationConnector(Connector):
 
     @abc.abstractmethod
     def __call__(self, steps: "Steps") -> Tree:
-        """A new batch of observations. It must change neither its input nor `state`."""
+        """A batch of observations. It must not change `state`, or remember earlier calls."""
 
     def update(self, steps: "Steps") -> None:
         """Called in the trainer after each iteration, with its steps. This may change `state`."""
@@ -59,7 +59,7 @@ class ActionConnector(Connector):
 
     @abc.abstractmethod
     def __call__(self, actions: Tree) -> Tree:
-        """A new batch of actions. It must change neither its input nor `state`."""
+        """A batch of actions, of the same shapes. It must not change `state`."""
 
 
 class LearnerConnector(Connector):

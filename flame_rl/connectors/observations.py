@@ -9,6 +9,7 @@ from gymnasium import spaces
 from flame_rl.connectors import moments
 from flame_rl.connectors.base import ObservationConnector
 from flame_rl.connectors.steps import Steps
+from flame_rl.envs.boundary import Misfit
 from flame_rl.envs.spaces import Space, as_tree, categories, from_tree, is_image, unbounded
 from flame_rl.envs.trees import Array, Tree, leaves, tree_map
 from flame_rl.errors import InputError
@@ -153,13 +154,17 @@ class ActionMask(ObservationConnector):
         given = steps.infos() if self.source == "info" else steps.observations()
         if self.key not in given:
             return np.zeros((len(steps), self._size), bool)
-        mask = np.hstack([part.reshape(len(steps), -1) for part in leaves(given[self.key])]) != 0
-        if mask.shape[1] != self._size:
-            raise InputError(
-                f"{self.source}[{self.key!r}] has {mask.shape[1]} values, but the action space "
-                f"has {self._size} choices. Give one true or false for each."
+        values = np.hstack([part.reshape(len(steps), -1) for part in leaves(given[self.key])])
+        name, remedy = f"{self.source}[{self.key!r}]", "Give one true or false for each choice"
+        if (size := values.shape[1]) != self._size:
+            raise Misfit(
+                f"{name} has {size} values, but the action space has {self._size} choices. {remedy}"
             )
-        return mask  # type: ignore[no-any-return]
+        mask: Array = values != 0
+        # Indices of choices, or 0 and -inf to add to logits, would allow the wrong ones.
+        if (odd := values != mask).any():
+            raise Misfit(f"{name} holds {values[odd][0]}. {remedy}", odd.any(axis=1).argmax())
+        return mask
 
 
 def _without(space: Space, keys: Sequence[str]) -> Space:

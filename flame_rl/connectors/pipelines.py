@@ -94,8 +94,19 @@ def _not_a_connector(given: Any, what: str) -> InputError:
     )
 
 
+def _is_own(connector: Connector) -> bool:
+    return not type(connector).__module__.startswith("flame_rl.connectors.")
+
+
 def _check_output(connector: Connector, after: Steps, space: Space) -> None:
+    state = copy.deepcopy(connector.state)
     boundary, output = Boundary(space, "observation"), after.observations()
+    for key, value in connector.state.items():
+        if key not in state or not np.array_equal(value, state[key], equal_nan=True):
+            raise ContractError(
+                f"{connector!r} changed state[{key!r}] in __call__, which runs many times for one "
+                "step, and on copies. Set it in setup, and change it in update(steps)."
+            )
     try:
         parts = trees.leaves(output)
         if not all(isinstance(x, np.ndarray) and x.shape[:1] == (len(after),) for x in parts):
@@ -106,6 +117,20 @@ def _check_output(connector: Connector, after: Steps, space: Space) -> None:
             f"{connector!r} gave what does not fit the space that its setup returned: {misfit}. "
             "Give a row for each of the steps, and have setup return the space of one row."
         ) from None
+
+
+def _checked_actions(connector: ActionConnector, actions: Tree) -> Tree:
+    def shapes(tree: Tree) -> Tree:
+        return trees.tree_map(lambda x: x.shape if isinstance(x, np.ndarray) else type(x), tree)
+
+    # A copy, since the first actions are views of the samples that the learner will see.
+    output = connector(trees.copy(actions))
+    if shapes(output) != shapes(actions):
+        raise ContractError(
+            f"{connector!r} gave {shapes(output)!s:.80} for actions of shape "
+            f"{shapes(actions)!s:.80}. Return arrays of the shapes that it is given."
+        )
+    return output
 
 
 class Preprocessor:
@@ -122,6 +147,8 @@ class Preprocessor:
         for action_connector in pipelines.policy_to_env:
             action_connector.setup(action_space)
         self.input_space = observation_space
+        self.has_own = any(map(_is_own, (*chain, *pipelines.policy_to_env)))
+        """Whether a connector of the user's takes part in acting, which costs copies and checks."""
         self.lookback = sum(connector.lookback for connector in chain)
         self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
         self.info_keys = tuple(c.key for _, c in self._masks if c.source == "info")
@@ -139,6 +166,11 @@ class Preprocessor:
             mask = connector.mask(Steps(source, self._chain[:index], 0))
             allowed = mask if allowed is None else allowed & mask
         return allowed
+
+    def actions(self, actions: Tree) -> Tree:
+        for connector in self.pipelines.policy_to_env:
+            actions = _checked_actions(connector, actions) if self.has_own else connector(actions)
+        return actions
 
     def update(self, source: Source) -> None:
         # The last first, so that each sees what it saw during collection.

@@ -36,6 +36,16 @@ class Rows:
         return trees.take(self._table[column], rows)
 
 
+class Copies:
+    """A Source whose reader cannot spoil the record by writing to what it reads."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.elapsed = source, source.elapsed
+
+    def read(self, column: str, back: int) -> Tree:
+        return trees.copy(self._source.read(column, back))
+
+
 class Steps:
     """Each method gives a row for each moment, and none reads across an episode's start."""
 

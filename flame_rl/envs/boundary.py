@@ -1,6 +1,6 @@
 """Copies single values into batches and back, and finds those that do not fit their space."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,25 +75,39 @@ def check_finite(column: Array, name: str) -> None:
 
 
 def as_reward(value: Any) -> float:
-    if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+    if (array := _numbers(value)) is None or array.size != 1:
         raise Misfit(f"reward is {value!r:.60}, not one number")
-    return float(np.asarray(value).item())
+    return float(array.item())
 
 
-def keep_infos(infos: Sequence[Any], keys: Sequence[str]) -> dict[str, Array]:
-    """A column for each key that some of the infos have, with zeros for those that lack it."""
+def as_flag(value: Any, name: str) -> bool:
+    if (array := _numbers(value)) is None or array.size != 1 or array.item() not in (0, 1):
+        raise Misfit(f"{name} is {value!r:.60}, not True or False")
+    return bool(array.item())
+
+
+def keep_infos(
+    infos: Sequence[Any], keys: Sequence[str], shapes: dict[str, tuple[int, ...]]
+) -> dict[str, Array]:
+    """A column for each key that some of the infos have, with zeros for those that lack it.
+
+    `shapes` remembers each key's first shape, which later values must have too.
+    """
     columns = {}
     for key in keys:
-        rows = [row for row, info in enumerate(infos) if info and key in info]
-        try:
-            values = np.array([info_value(infos[row][key]) for row in rows])
-        except ValueError:
-            values = np.array([None])
-        if values.dtype.kind not in "biuf":
-            raise Misfit(f"info[{key!r}] is not numbers of one shape", rows[0])
-        if rows:
+        found = {}
+        for row, info in enumerate(infos):
+            if not info or key not in info:
+                continue
+            if (value := _numbers(info[key], info_value)) is None:
+                raise Misfit(f"info[{key!r}] is not numbers of one shape", row)
+            if value.shape != (shape := shapes.setdefault(key, value.shape)):
+                raise Misfit(f"info[{key!r}] has shape {value.shape}, but it had {shape}", row)
+            found[row] = value
+        if found:
+            values = np.array(list(found.values()))
             columns[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-            columns[key][rows] = values
+            columns[key][list(found)] = values
     return columns
 
 
@@ -102,6 +116,15 @@ def info_value(value: Any) -> Array:
     if isinstance(value, tuple | dict):
         return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
     return np.asarray(value).copy()
+
+
+def _numbers(value: Any, convert: Callable[[Any], Array] = np.asarray) -> Array | None:
+    """The value as an array, or None if it is ragged or holds anything but numbers."""
+    try:
+        array = convert(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
 
 
 def _lowest(leaf: Any) -> Array:
@@ -134,11 +157,7 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
         for index, part in enumerate(batch):
             _write(part, row, value[index], f"{path}[{index}]")
     else:
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):
-            array = np.array(None)
-        if array.dtype.kind not in "biuf":
+        if (array := _numbers(value)) is None:
             shown = value.tolist() if isinstance(value, np.ndarray) else value
             raise Misfit(f"{path} is {shown!r:.60}, not an array of numbers", row)
         if array.shape != (shape := batch.shape[1:]):

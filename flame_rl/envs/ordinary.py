@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.envs import factory as factories
-from flame_rl.envs.boundary import Misfit, as_reward, keep_infos
+from flame_rl.envs.boundary import Misfit, as_flag, as_reward, keep_infos
 from flame_rl.envs.engine import Engine, EnvCall, EnvOptions, Outcome
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.hosted import EnvFailure, HostedEnv
@@ -26,6 +26,7 @@ class OrdinaryEngine(Engine):
     def __init__(self, factory: EnvFactory, size: int, options: EnvOptions, seed: int) -> None:
         self.envs: list[Any] = []
         self.info_keys = options.info_keys
+        self._info_shapes: dict[str, tuple[int, ...]] = {}
         self.calls: Sequence[EnvCall] = ()
         """Every call made on the envs so far. A slot catches up at its next reset."""
         self.applied = np.zeros(size, np.int64)
@@ -60,6 +61,10 @@ class OrdinaryEngine(Engine):
             self.catch_up(slot, len(self.calls))
         self._seeders[slot].seed(seed)
 
+    def keep(self, infos: Sequence[Any]) -> dict[str, Array]:
+        """A column for each kept key of these infos."""
+        return keep_infos(infos, self.info_keys, self._info_shapes)
+
     def take_failures(self) -> int:
         return sum(env.take_failures() for env in self.envs) if self._hosted else 0
 
@@ -78,7 +83,7 @@ class OrdinaryEngine(Engine):
                 raise self.locate(error, slot) from error.__cause__
             self.observations.write(observations, row, observation)
             infos.append(info)
-        return observations, keep_infos(infos, self.info_keys)
+        return observations, self.keep(infos)
 
     def _step(self, slots: Array, actions: Tree) -> Outcome:
         observations, write = self.observations.zeros(len(slots)), self.observations.write
@@ -100,7 +105,7 @@ class OrdinaryEngine(Engine):
         _, rewards, terminated, truncated, infos = zip(*results, strict=True)
         return Outcome(
             observations,
-            keep_infos(infos, self.info_keys),
+            self.keep(infos),
             np.array(rewards, np.float64),
             np.array(terminated, bool),
             np.array(truncated, bool),
@@ -139,12 +144,6 @@ def unpack_step(result: Any) -> tuple[Any, float, bool, bool, Any]:
     if not isinstance(info, dict):
         raise Misfit(f"info is {info!r:.60}, not a dict")
     return observation, reward, terminated, truncated, info
-
-
-def as_flag(value: Any, name: str) -> bool:
-    if np.size(value) != 1 or np.asarray(value).item() not in (0, 1):
-        raise Misfit(f"{name} is {value!r:.60}, not True or False")
-    return bool(value)
 
 
 def _old_step(count: int) -> Misfit:

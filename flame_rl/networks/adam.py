@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flame_rl.errors import ContractError
+
 _BETAS = (0.9, 0.999)
 
 
@@ -21,6 +23,8 @@ class FlatAdam:
         self, parameters: Iterable[Tensor], max_norm: float = 0.0, eps: float = 1e-8
     ) -> None:
         self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
+        if not self.parameters:
+            raise ContractError("The network has no parameter that requires a gradient.")
         self._max_norm, self._eps = max_norm, eps
         self._flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
         parts = self._flat.split([p.numel() for p in self.parameters])

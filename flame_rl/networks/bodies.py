@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from flame_rl.envs.spaces import Space, as_tree, channels_first, is_image, unbounded
 from flame_rl.envs.trees import Array, Tree, leaves, tree_map
-from flame_rl.errors import ContractError
+from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
 
 _ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
@@ -92,6 +92,11 @@ def build_body(network: Network, space: Space, gain: float) -> nn.Module:
         return MLP([space.shape[0], *network.hidden, network.outputs], network.activation, gain)
     if network.builder is None:
         return CNN(space, network, gain)
+    if isinstance(network.builder, nn.Module):
+        raise InputError(
+            f"network is an instance of {type(network.builder).__name__}. Give a class or function "
+            "of (observation_space, output_space), which builds the actor's and the critic's."
+        )
     body = network.builder(space, unbounded(network.outputs))
     _check_contract(body, space, network.outputs)
     return body  # type: ignore[no-any-return]
@@ -122,8 +127,12 @@ def _check_contract(body: Any, space: Space, outputs: int) -> None:
             lambda leaf: np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype),
             as_tree(space),
         )
-        with torch.no_grad():
-            given = body.eval()(to_tensors(example))
+        try:
+            with torch.no_grad():
+                given = body.eval()(to_tensors(example))
+        except Exception as error:
+            error.add_note(f"The network was given a batch of 2 from {space}.")
+            raise
         body.train()
         if isinstance(given, Tensor) and given.shape == (2, outputs):
             return

@@ -28,6 +28,13 @@ def breach(seed: int, step: int, problem: str) -> ContractError:
     )
 
 
+def lost_ending(seed: int, step: int) -> ContractError:
+    return ContractError(
+        f"The env terminated at step {step} of the episode with seed {seed}, but collect_episode "
+        f"recorded no ending, so the learner would expect more rewards to follow. {_PLAIN_LOOP}"
+    )
+
+
 def as_episode(returned: Any, seed: int) -> Episode:
     if not isinstance(returned, Episode):
         raise ContractError(

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.connectors.steps import Copies, Source
 from flame_rl.envs import trees
 from flame_rl.envs.boundary import Boundary, Misfit, check_finite
 from flame_rl.envs.trees import Array, Tree
@@ -19,7 +20,7 @@ class Decider:
     def __init__(self, blueprint: Blueprint) -> None:
         self.preprocessor = blueprint.preprocessor()
         self._layout = ActionLayout(blueprint.action_space)
-        self._no_action = Boundary(blueprint.action_space, "action").zeros(1)
+        self._actions = Boundary(blueprint.action_space, "action")
         network = blueprint.network
         self._head = HEADS[network.head]
         self._weights: Weights = {}
@@ -37,25 +38,27 @@ class Decider:
             self._body.load(under(weights, "actor.body."))
 
     def history(self, rows: int) -> History:
-        return History(rows, self.preprocessor.lookback, self._no_action)
+        return History(rows, self.preprocessor.lookback, self._actions.zeros(1))
 
     def act(self, history: History, observations: Tree, infos: dict[str, Array], rng: Rng) -> Table:
         """One step for each row, less its rewards. Raises Misfit for a row that cannot act."""
         history.now = {"observations": observations, "infos": infos}
+        source: Source = Copies(history) if self.preprocessor.has_own else history
         if self._body:
-            outputs = self._body(self.preprocessor.inputs(history))
+            outputs = self._body(self.preprocessor.inputs(source))
             _check(outputs, "the network's output")
         else:
             outputs = np.zeros((len(history.elapsed), 0), np.float32)
-        masks = self.preprocessor.masks(history)
+        masks = self.preprocessor.masks(source)
         samples, log_probs = self._head(self._layout, self._weights, outputs, masks, rng)
-        actions = self._layout.decode(samples)
-        for connector in self.preprocessor.pipelines.policy_to_env:
-            actions = connector(actions)
+        actions = self.preprocessor.actions(self._layout.decode(samples))
         for path, leaf in trees.named_leaves(actions, "action"):
             _check(leaf, path)
+        actions = self._layout.cast(actions)
+        if self.preprocessor.has_own:
+            self._actions.check(actions)
         extras = {"sample": samples, "log_prob": log_probs}
-        step = {**history.now, "actions": self._layout.cast(actions), "extras": extras}
+        step = {**history.now, "actions": actions, "extras": extras}
         history.push(step)
         return step
 

@@ -7,7 +7,7 @@ import greenlet
 import numpy as np
 
 from flame_rl.envs import trees
-from flame_rl.envs.boundary import Misfit, keep_infos
+from flame_rl.envs.boundary import Misfit
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.trees import Array, Tree
 from flame_rl.episodes.episode import Episode
@@ -88,7 +88,7 @@ class Loops:
 
     def _infos(self, calls: list[_Call], infos: list[Any]) -> dict[str, Array]:
         try:
-            return keep_infos(infos, self._engine.info_keys)
+            return self._engine.keep(infos)
         except Misfit as misfit:
             call = calls[misfit.row]
             self._engine.seeds[call.slot] = call.seed  # Its slot may have gone on to another.
@@ -165,6 +165,9 @@ class Loops:
         )
         batch = self._recorder.finish()
         alignment.complete(batch, episodes, engine.observations, engine.name)
+        for call in calls:
+            if call.env._last[2] and not call.episode.done:
+                raise alignment.lost_ending(call.seed, call.env._steps)
         if failed.any():
             batch = batch.without_last_step(failed)
         return Result(batch, None, batch.steps, batch.returns(), batch.lengths, failed)

@@ -68,12 +68,11 @@ class Policy:
         try:
             self._observations.write(observations, 0, observation)
             self._observations.check(observations)
-            infos = keep_infos(
-                [info], self._decider.preprocessor.info_keys + self._blueprint.info_keys
-            )
+            needed = self._decider.preprocessor.info_keys
+            infos = keep_infos([info], needed + self._blueprint.info_keys, {})
             self._history.reward(np.array([as_reward(reward)]))
-            if info is None and (keys := self._decider.preprocessor.info_keys):
-                raise Misfit(f"it needs info[{keys[0]!r}]. Call policy.act(obs, info=info)")
+            if info is None and needed:
+                raise Misfit(f"it needs info[{needed[0]!r}]. Call policy.act(obs, info=info)")
             rng = None if deterministic else self._rng
             step = self._decider.act(self._history, observations, infos, rng)
         except Misfit as misfit:

@@ -130,6 +130,41 @@ def test_a_connector_reads_kept_infos():
     np.testing.assert_allclose(seen.log_probs, seen.log_probs_again, atol=1e-5)
 
 
+def test_connectors_that_work_in_place_spoil_neither_observations_nor_samples():
+    class Shift(ObservationConnector):
+        def __call__(self, steps):
+            observations = steps.observations()
+            observations += 100
+            return observations
+
+    class Double(ActionConnector):
+        def __call__(self, actions):
+            actions *= 2
+            return actions
+
+    def env():
+        return Noise(action_space=spaces.Box(-1, 1, (2,)))
+
+    _, [seen] = record(env, connectors=[Shift(), Double()], normalize_observations=False)
+    assert max(abs(episode.observations).max() for episode in seen.episodes) <= 5
+    assert (seen.inputs - 100).abs().max() <= 5
+    np.testing.assert_allclose(seen.log_probs, seen.log_probs_again, atol=1e-5)
+
+
+class UpdatesAsItActs(BelowPeak):
+    def __call__(self, steps):
+        self.state["peak"] += 1
+        return steps.observations()
+
+
+class Acts(ActionConnector):
+    def __init__(self, change):
+        self.change = change
+
+    def __call__(self, actions):
+        return self.change(actions)
+
+
 class ReadsTooFar(ObservationConnector):
     def __call__(self, steps):
         return steps.observations(back=1)
@@ -165,6 +200,10 @@ class SpoilsRewards(LearnerConnector):
         ([KeepsText()], InputError, "cannot be saved"),
         ([ReadsTooFar()], ContractError, "lookback = 0 read 1 step"),
         ([Widens()], ContractError, r"Widens\(\) gave .*shape \(2,\), but its space has \(1,\)"),
+        ([UpdatesAsItActs()], ContractError, r"changed state\['peak'\] in __call__"),
+        ([Acts(list)], ContractError, "gave <class 'list'> for actions of shape"),
+        ([Acts(np.atleast_2d)], ContractError, r"gave \(1, 1\) for actions of shape \(1,\)"),
+        ([Version(5)], ContractError, r"step 1 .* action is 5, outside 0 to 1"),
         ([SpoilsRewards()], ContractError, r"SpoilsRewards\(\) made a reward NaN"),
     ],
 )

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import flame_rl
@@ -29,6 +30,7 @@ FAULTS = {
     "reward is infinite": replacing(1, np.float32("-inf")),
     "reward is None": replacing(1, None),
     r"reward is \[1, 2\]": replacing(1, [1, 2]),
+    r"reward is \(1, \[2\]\)": replacing(1, (1, [2])),
     "terminated is None": replacing(2, None),
     "truncated is {}": replacing(3, {}),
     "info is None": replacing(4, None),
@@ -147,3 +149,19 @@ def test_a_nan_leaves_the_weights_and_the_normalizer_untouched(field):
     assert kept.connectors.env_to_policy[0].state["count"] == 4
     played = [flame_rl.collect(Counter, policy, 1, workers=0)[0] for policy in (clean, kept)]
     assert played[0].get_extras("log_prob").tolist() == played[1].get_extras("log_prob").tolist()
+
+
+@either_collector
+def test_rewards_and_flags_may_be_tensors(loop):
+    def in_torch():
+        return Faulty(lambda o, r, *rest: (o, *map(torch.tensor, (r, *rest[:2])), {}), length=7)
+
+    [episode] = flame_rl.collect(in_torch, episodes=1, collect=loop, workers=0)
+    assert (episode.rewards[-1], episode.terminated, episode.truncated) == (7, True, False)
+
+
+@either_collector
+def test_a_kept_info_that_changes_shape_is_named_with_its_step(loop):
+    how = {"episodes": 1, "info_keys": ["t"], "collect": loop, "workers": 0}
+    with pytest.raises(ContractError, match=r"step 7 .*\['t'\] has shape \(2,\), but it had \(\)"):
+        flame_rl.collect(lambda: Faulty(replacing(4, {"t": [1, 2]})), **how)

@@ -80,6 +80,9 @@ def test_an_own_network_gets_observations_shaped_like_its_space():
     [
         (lambda seen, out: nn.Linear(1, 7), ContractError, r"Expected \(2, 2\), but .*\(2, 7\)"),
         (lambda seen, out: None, ContractError, "must return an nn.Module"),
+        (nn.Linear(1, 2), InputError, "an instance of Linear. Give a class or function"),
+        (lambda seen, out: nn.Linear(7, 2), RuntimeError, r"batch of 2 from Box.*\(1,\)"),
+        (lambda seen, out: nn.AdaptiveAvgPool1d(out.shape[0]), ContractError, "no parameter"),
         (lambda seen: nn.Linear(1, 2), InputError, r"\(observation_space, output_space\)"),
     ],
 )

@@ -169,3 +169,17 @@ def test_when_one_call_fails_the_others_are_unwound(tmp_path):
     with pytest.raises(TaskError):
         record(Counter, collect=loop, envs=5)
     assert (len(list(tmp_path.glob("*.open"))), len(list(tmp_path.glob("*.closed")))) == (0, 5)
+
+
+def test_a_loop_that_drops_the_envs_termination_is_refused():
+    def loop(env, policy, seed):
+        obs, terminated = env.reset(seed=seed)[0], False
+        episode = flame_rl.Episode(obs)
+        while not terminated:
+            action = policy.act(obs)
+            obs, reward, terminated, _, _ = env.step(action)
+            episode.add(action, obs, reward)
+        return episode
+
+    with pytest.raises(ContractError, match=r"terminated at step 3 .* recorded no ending"):
+        flame_rl.collect(Counter, collect=loop, workers=0)

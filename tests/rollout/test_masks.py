@@ -73,3 +73,16 @@ def test_a_loop_may_supply_the_mask_once_the_connector_is_there():
     _, [seen] = record(Counter, collect=loop, connectors=[ActionMask("info")])
     assert seen.samples.unique().tolist() == [1]
     assert seen.log_probs_again.abs().max() == 0
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [([0, -np.inf, 0], "holds -inf"), ([0, 1, 2], "holds 2"), ([1, 1], "has 2 values")],
+)
+def test_a_mask_of_logits_or_indices_or_of_the_wrong_size_is_refused(mask, message):
+    class Mistaken(Noise):
+        def info(self):
+            return {"action_mask": mask}
+
+    with pytest.raises(ContractError, match=f"In Mistaken, at step 1 .*{message}"):
+        flame_rl.collect(Mistaken, workers=0)
