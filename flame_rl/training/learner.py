@@ -1,5 +1,6 @@
 """An algorithm at work: its updates, and all of its state as plain data."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -142,7 +143,7 @@ class Learner:
 
     def _load(self, present: Any, saved: Any) -> Any:
         """The saved value, put into the present one wherever others may refer to that."""
-        if hasattr(present, "load_state_dict"):
+        if _has_state(present):
             present.load_state_dict(self._load(None, saved))
             return present
         if isinstance(present, np.random.Generator):
@@ -160,15 +161,25 @@ class Learner:
             return torch.tensor(saved[1], device=self._task.device)
         if isinstance(saved, dict):
             parts = present if isinstance(present, dict) else {}
-            return {key: self._load(parts.get(key), value) for key, value in saved.items()}
+            loaded = copy.copy(parts)  # A defaultdict or a Counter stays one.
+            loaded.clear()
+            for key, value in saved.items():
+                loaded[key] = self._load(parts.get(key), value)
+            return loaded
         if isinstance(saved, list | tuple):
             items = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
             return type(saved)(self._load(items.get(i), value) for i, value in enumerate(saved))
         return saved
 
 
+def _has_state(value: Any) -> bool:
+    """A class such as nn.Tanh has the methods too, but nothing to save."""
+    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_methods and not isinstance(value, type)
+
+
 def _save(value: Any) -> Any:
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if _has_state(value):
         return _save(value.state_dict())
     if isinstance(value, torch.Tensor):
         return _TENSOR, value.detach().cpu().numpy().copy()

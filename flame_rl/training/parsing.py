@@ -12,6 +12,7 @@ import sys
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
+from types import NoneType, UnionType
 from typing import Any, Literal
 
 from flame_rl.algorithms.settings import Settings
@@ -60,6 +61,11 @@ def parse(
     name: str, value: Any, kind: Any, low: float | None = None, high: float | None = None
 ) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (UnionType, typing.Union) and len(arguments) == 2 and NoneType in arguments:
+        if value is None or (isinstance(value, str) and value.strip() in ("None", "null")):
+            return None
+        (other,) = set(arguments) - {NoneType}
+        return parse(name, value, other, low, high)
     if kind in (int, float):
         span = -math.inf if low is None else low, math.inf if high is None else high
         return _number(name, value, kind, *span)

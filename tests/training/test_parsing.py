@@ -20,6 +20,7 @@ class Settings(flame_rl.Settings):
     floor: float = setting(-1.0, "", -5, 0)
     count: int = 1
     limit: float | None = None
+    tag: str | None = None
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,8 @@ class Settings(flame_rl.Settings):
         *(("env_kwargs", t, {"a": True}) for t in ('{"a": true}', "{'a': True}", "{a = true}")),
         ("limit", "None", None),
         ("limit", "2.5", 2.5),
+        ("limit", "2k", 2000.0),
+        ("tag", "12", "12"),
     ],
 )
 def test_a_value_is_read_as_its_settings_type(name, given, expected):
