@@ -35,9 +35,7 @@ def evaluate(
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
     policy = flame_rl.load_policy(run, checkpoint, allow_imports=allow_imports)
-    settings: dict[str, Any] = {}
-    if env is None:
-        env, settings = _env_of(run, allow_imports)
+    env, settings = _env_of(run.expanduser(), env, allow_imports)
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
     )
@@ -62,18 +60,23 @@ def evaluate(
         )
 
 
-def _env_of(run: Path, allow_imports: bool) -> tuple[str, dict[str, Any]]:
+def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:
     """The env that a run is evaluated on, and the settings that say how it is run."""
+    from flame_rl.storage.files import CONFIG
     from flame_rl.training.folder import read_config
     from flame_rl.training.plan import is_unrecorded
     from flame_rl.training.playing import ENV_SETTINGS
 
+    if given and not (run / CONFIG).exists():
+        return given, {}
     if run.is_file():
         raise InputError("A policy file does not name its env. Give one with --env.")
-    config = read_config(run.expanduser())
+    config = read_config(run)
     settings = {key: value for key, value in config["settings"].items() if key in ENV_SETTINGS}
-    if "eval_env" in config:
+    if given or "eval_env" in config:
         settings.pop("env_kwargs", None)
+    if given:
+        return given, settings
     env = config.get("eval_env", config["env"])
     if is_unrecorded([env, settings.get("env_kwargs")]):
         raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")

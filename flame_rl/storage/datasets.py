@@ -12,27 +12,25 @@ from flame_rl.episodes.batch import Batch
 from flame_rl.episodes.episode import Episode
 from flame_rl.errors import InputError
 from flame_rl.storage import tensors
-from flame_rl.storage.files import lock_folder
-
-_SHARDS = "episodes-*.safetensors"
+from flame_rl.storage.files import SHARDS, holding
 
 
-def shards(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_SHARDS))
+def _shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob(SHARDS))
 
 
 def write_episodes(folder: Path, batches: Iterable[Batch]) -> None:
-    with lock_folder(folder):
-        if shards(folder):
+    with holding(folder):
+        if _shards(folder):
             raise InputError(f"{folder} already holds episodes. Choose another folder.")
         for number, batch in enumerate(batches):
-            path = folder / _SHARDS.replace("*", f"{number:08d}")
+            path = folder / SHARDS.replace("*", f"{number:08d}")
             tensors.write(path, batch.to_data(), summary={"episodes": len(batch)})
 
 
 def load_episodes(folder: str | os.PathLike[str]) -> Sequence[Episode]:
     """The episodes that `collect(out=folder)` has written so far. One shard is held at a time."""
-    if not (found := shards(Path(folder).expanduser())):
+    if not (found := _shards(Path(folder).expanduser().absolute())):
         raise InputError(f"{folder} holds no episodes. Name a folder that collect(out=...) wrote.")
     return _Dataset(found)
 

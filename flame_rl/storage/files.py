@@ -1,8 +1,10 @@
 """Writes files so that a crash or a full disk leaves the old version whole, and locks folders."""
 
+import contextlib
 import fcntl
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +13,7 @@ from flame_runner.errors import FlameError, FlameErrorCode
 
 MARKER = ".flame"
 """The lock, and what keeps a folder out of the code that is sent to executors."""
+CONFIG, SHARDS = "config.toml", "episodes-*.safetensors"
 
 _locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -43,8 +46,23 @@ def cannot_write(path: Path, error: OSError) -> FlameError:
     )
 
 
-def lock_folder(folder: Path) -> IO[bytes]:
-    """Makes the folder if need be. The kernel frees the lock when its holder closes it or dies."""
+@contextlib.contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Makes and locks a folder. Undoes both if in the end it holds no run and no episodes."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    with _lock(folder):
+        try:
+            yield
+        finally:
+            if not any(any(folder.glob(pattern)) for pattern in (CONFIG, SHARDS)):
+                (folder / MARKER).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    for path in made:
+                        path.rmdir()
+
+
+def _lock(folder: Path) -> IO[bytes]:
+    """The kernel frees the lock when its holder closes it or dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / MARKER).open("ab", buffering=0)

@@ -17,11 +17,11 @@ from typing import IO, Any
 import tomli_w
 
 from flame_rl.errors import InputError
-from flame_rl.storage import checkpoints, datasets, tensors
-from flame_rl.storage.files import MARKER, cannot_write, lock_folder, write_atomically
+from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage.files import CONFIG, cannot_write, holding, write_atomically
 from flame_runner import __version__
 
-CONFIG, METRICS = "config.toml", "metrics.jsonl"
+METRICS = "metrics.jsonl"
 _OURS = (CONFIG, METRICS, checkpoints.POLICY, checkpoints.FOLDER)
 _LIBRARIES = ("numpy", "torch", "gymnasium", "mujoco")
 
@@ -33,8 +33,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._made = [folder for folder in (path, *path.parents) if not folder.exists()]
-        self._lock = lock_folder(path)
+        self._lock = contextlib.ExitStack()
+        self._lock.enter_context(holding(path))
         self._metrics: IO[bytes] | None = None
 
     @classmethod
@@ -107,11 +107,6 @@ class RunFolder:
     def close(self) -> None:
         if self._metrics:
             self._metrics.close()
-        if not (self.path / CONFIG).exists() and not datasets.shards(self.path):
-            (self.path / MARKER).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                for folder in self._made:
-                    folder.rmdir()
         self._lock.close()
 
 

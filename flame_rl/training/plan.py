@@ -7,6 +7,7 @@ import inspect
 import os
 import tomllib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -22,11 +23,12 @@ DEFAULT_STEPS = 1_000_000
 LIMITS = ("steps", "iterations", "stop_return")
 CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
 MAY_CHANGE = (
-    *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env", "init"),
+    *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
     *("step_timeout", "env_retries", "recovery_steps"),
 )
 """What may differ when a run is resumed."""
+_NAMELESS = {"<lambda>", "<partial>"}
 
 
 @dataclass
@@ -128,6 +130,8 @@ class Plan:
         stored = {name: record.get(name) for name in ARGUMENTS} | record["settings"]
         if self.steps or self.iterations:
             stored |= {"steps": None, "iterations": None}
+        if self.eval_env and not stored["eval_env"] and not stored.get("eval_every"):
+            stored.pop("eval_every", None)  # Or the new eval_env would never be used.
         changes = [
             f"{name} was {stored.get(name)!r} and is now {value!r}"
             for name, value in (ours | ours.pop("settings")).items()
@@ -193,6 +197,23 @@ def is_unrecorded(value: Any) -> bool:
 
 
 def _differs(name: str, stored: Any, given: Any) -> bool:
+    if isinstance(stored, str) and isinstance(given, str):
+        if name == "init":
+            return Path(stored).expanduser().resolve() != Path(given).expanduser().resolve()
+        if name in CODE and name != "connectors":
+            return not _may_be_same_code(stored, given)
     if stored is not None and (is_unrecorded(stored) or (name in CODE and is_unrecorded(given))):
         return False
     return bool(stored != given)
+
+
+def _may_be_same_code(*paths: str) -> bool:
+    """Code may move between a script and a module, and an id may gain its module. Names stay."""
+    if _NAMELESS.intersection(paths):
+        return True
+    if all(":" in path for path in paths):
+        return len(set(paths)) == 1
+    names = {path.strip("<>").rpartition(":")[2] for path in paths}
+    if not all(map(import_paths.is_importable, paths)):
+        names = {name.rpartition(".")[2] for name in names}
+    return len(names) == 1

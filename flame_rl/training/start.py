@@ -19,6 +19,7 @@ from flame_rl.rollout.blueprint import NetworkBuilder
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.orders import Probe
 from flame_rl.storage import checkpoints, policies
+from flame_rl.storage.files import CONFIG
 from flame_rl.training import folder as folders
 from flame_rl.training.collection import Collection, Placement
 from flame_rl.training.folder import RunFolder
@@ -124,7 +125,7 @@ def _start(
         folder = RunFolder(Path(out).expanduser().absolute())
     with unwinding_on_sigterm(), contextlib.closing(folder):
         try:
-            going_on = resuming and (folder.path / folders.CONFIG).exists()
+            going_on = resuming and (folder.path / CONFIG).exists()
             return (_go_on if going_on else _begin)(plan, folder, placement, Progress(quiet))
         except KeyboardInterrupt:
             folder.say_stopped()
@@ -163,6 +164,8 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
                 folder.path, network=code.network, connectors=code.connectors
             ),
         )
+    if checkpoint and standing.best and plan.record().get("eval_env") != config.get("eval_env"):
+        standing.best["settled"] = False  # Its score is from another env.
     then = config.get("versions", {})
     if changed := [name for name, now in folders.versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
@@ -221,7 +224,14 @@ def _train(
 def _load_algorithm(algorithm: Any) -> type[algorithms.Algorithm]:
     with Interrupts():  # An interrupt within torch's import can abort the process, or be lost.
         importlib.import_module("torch")
-    return algorithms.find_algorithm(algorithm)
+    kind = algorithms.find_algorithm(algorithm)
+    for field in dataclasses.fields(kind.Settings):
+        if field.name in _KEYWORDS:
+            raise InputError(
+                f"{kind.__name__} has a setting named {field.name}, which is an argument of train. "
+                "Give the setting another name."
+            )
+    return kind
 
 
 def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, Probe]:

@@ -77,3 +77,15 @@ def test_a_dataset_is_never_overwritten():
 def test_a_folder_without_episodes_is_refused():
     with pytest.raises(InputError, match="nowhere holds no episodes"):
         flame_rl.load_episodes("nowhere")
+
+
+def test_a_collection_that_fails_at_once_leaves_no_folder():
+    with pytest.raises(InputError, match="There is no env"):
+        collect("CartPol-v1", out="data/pole")
+    assert not Path("data").exists()
+
+
+def test_a_dataset_is_still_read_after_a_change_of_working_folder(monkeypatch):
+    episodes = collect(Match, episodes=2, out="data")
+    monkeypatch.chdir("data")
+    assert episodes[1].done

@@ -50,6 +50,13 @@ def test_a_fine_tuned_run_resumes_without_its_source(source):
     assert outcome("run") == outcome("alone")
 
 
+def test_a_requeued_run_keeps_to_the_source_that_it_started_from(source):
+    train(init=source, iterations=1)
+    with pytest.raises(InputError, match=r"init was .* and is now 'other'"):
+        train(init="other", resume=True)
+    assert len(train(init=f"{source}/", iterations=2, resume=True).metrics) == 2
+
+
 def three_actions():
     env = Match()
     env.action_space = gymnasium.spaces.Discrete(3)

@@ -1,6 +1,7 @@
 """What a user's own algorithm gets from the trainer, and is held to."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -23,9 +24,11 @@ class Scheduled:
         self.epsilon, self.memory, self.total = 1.0, {"rewards": []}, np.zeros(2)
         self.temperature = torch.ones((), requires_grad=True)
         self.trained = [*self.actor.parameters(), self.temperature]
+        self.visits, self.activation = collections.defaultdict(int), torch.nn.Tanh
 
     def update(self, experience, progress):
         self.epsilon *= 0.5
+        self.visits[self.epsilon] += 1
         self.memory["rewards"].append(experience.episodes[0].rewards.sum())
         self.total += self.rng.random(2) + np.random.rand() + torch.rand(()).item()
         log_probs, _ = self.actor(experience.inputs, experience.samples)
@@ -77,3 +80,13 @@ def test_weights_that_an_update_made_nan_are_never_stored():
         train(Diverging, checkpoint_every=1)
     assert checkpoints()[-1] == 2
     assert flame_rl.load_policy("run").act([1, 0, 0]) in (0, 1)
+
+
+def test_a_setting_named_as_an_argument_of_train_is_refused():
+    class Clashing(Scheduled):
+        @dataclasses.dataclass(frozen=True, kw_only=True)
+        class Settings(flame_rl.Settings):
+            steps: int = 5
+
+    with pytest.raises(InputError, match="setting named steps, which is an argument of train"):
+        train(Clashing)

@@ -215,3 +215,37 @@ def test_episodes_longer_than_recovery_steps_start_afresh(limit, starts, caplog)
     resume(callbacks=[lambda run, metrics, episodes: seen.append(episodes[0].observations[0, 1])])
     assert seen[0] == starts
     assert ("could not be rebuilt" in caplog.text) == (not starts)
+
+
+def test_code_in_a_script_is_known_by_its_name(expected):
+    def easy():
+        return Match()
+
+    def hard():
+        return Match()
+
+    interrupt(2, easy)
+    for other in (hard, "CartPole-v1"):
+        with pytest.raises(InputError, match="env was '<easy>' and is now"):
+            resume(env=other, callbacks=[])
+    resume(env=easy, callbacks=[])
+    assert outcome("run") == expected
+
+
+def test_an_id_may_gain_the_module_that_registers_it():
+    train("CartPole-v1", iterations=1)
+    assert len(resume(env="gymnasium:CartPole-v1", iterations=2).metrics) == 2
+
+
+def test_an_eval_env_given_on_a_resume_is_used():
+    train(iterations=9)
+    assert "eval_return_mean" in resume(eval_env=Match, iterations=10).metrics[-1]
+
+
+def test_a_new_eval_env_chooses_the_best_policy_afresh():
+    def harsh():
+        return gymnasium.wrappers.TransformReward(Match(), lambda reward: reward - 100)
+
+    train(eval_every=1, eval_episodes=1, iterations=1)
+    resume(eval_env=harsh, iterations=2)
+    assert tensors("run", "checkpoints/best.safetensors") == tensors("run")
