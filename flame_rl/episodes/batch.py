@@ -52,7 +52,8 @@ class Batch(Sequence[Episode]):
     def returns(self) -> Array:
         """The sum of each piece's own rewards."""
         pieces = np.repeat(np.arange(len(self)), self.lengths)
-        return np.bincount(pieces, self.table["rewards"][self.step_rows], len(self))
+        sums = np.bincount(pieces, self.table["rewards"][self.step_rows], len(self))
+        return sums.astype(np.float64, copy=False)  # With no steps at all, they are integers.
 
     def select(self, pieces: Array) -> "Batch":
         sizes = (self.lookbacks + self.lengths + 1)[pieces]

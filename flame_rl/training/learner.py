@@ -14,7 +14,8 @@ from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.returns import ReturnScale
 from flame_rl.algorithms.settings import Settings
 from flame_rl.algorithms.task import Task
-from flame_rl.envs import spaces
+from flame_rl.connectors.base import LearnerConnector
+from flame_rl.envs import spaces, trees
 from flame_rl.episodes.batch import Batch
 from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.decider import under
@@ -45,9 +46,7 @@ class Learner:
         with isolated(derive(self._seed, Purpose.LEARNING, iteration), self._threads):
             rewritten = batch.copy() if task._for_actor.pipelines.learner else batch
             for connector in task._for_actor.pipelines.learner:
-                connector(rewritten)
-                if not np.isfinite(rewritten.table["rewards"]).all():
-                    raise ContractError(f"{connector!r} made a reward NaN or infinite. Mend it.")
+                _rewrite(connector, rewritten)
             metrics = self._algorithm.update(Experience(rewritten, task), progress)
             task._observe(batch)  # Only now: the update had to see what the policy saw.
         weights = task._weights()
@@ -176,6 +175,18 @@ def _has_state(value: Any) -> bool:
     """A class such as nn.Tanh has the methods too, but nothing to save."""
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, type)
+
+
+def _rewrite(connector: LearnerConnector, batch: Batch) -> None:
+    call: Any = connector
+    if (returned := call(batch)) is not None and returned is not batch:
+        raise ContractError(
+            f"{connector!r} returned {returned!r:.60}, which would be ignored. Change the episodes "
+            "in place, through their set_* calls, and return nothing."
+        )
+    for name, column in (("a reward", "rewards"), ("an observation", "observations")):
+        if not all(np.isfinite(leaf).all() for leaf in trees.leaves(batch.table[column])):
+            raise ContractError(f"{connector!r} made {name} NaN or infinite. Mend it.")
 
 
 def _save(value: Any) -> Any:

@@ -19,6 +19,18 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_runner.errors import suggest
 
+_OTHER_LIBRARIES = {
+    "batch_size": "minibatch",
+    "clip_range": "clip",
+    "ent_coef": "entropy",
+    "gae_lambda": "lam",
+    "learning_rate": "lr",
+    "n_steps": "horizon",
+    "net_arch": "hidden",
+    "total_timesteps": "steps",
+    "vf_coef": "value_weight",
+}
+"""Names that people bring with them, where the nearest of ours by spelling is the wrong one."""
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
@@ -45,7 +57,9 @@ def parse_settings(
     parsed = {}
     for name, value in given.items():
         if name not in known:
-            raise InputError(f"There is no setting {name!r}. {suggest(name, [*known, *others])}")
+            names = [*known, *others]
+            meant = _OTHER_LIBRARIES[name] if _OTHER_LIBRARIES.get(name) in names else name
+            raise InputError(f"There is no setting {name!r}. {suggest(meant, names)}")
         details = details_of(kind, name)
         parsed[name] = parse(name, value, types[name], details.get("low"), details.get("high"))
     return parsed

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
@@ -184,3 +185,15 @@ def test_a_failure_that_is_retried_is_shown_once_and_then_counted(caplog, capsys
     train(Mistyped, **ONE, horizon=4, iterations=1, env_retries=1, quiet=False)
     assert caplog.text.count("KeyError: 'a typo'") == 1
     assert "env failures 2" in capsys.readouterr().out
+
+
+def test_a_group_whose_every_step_fails_goes_on_to_its_retry_limit():
+    class Broken(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(gymnasium.make("CartPole-v1"))
+
+        def step(self, action):
+            raise OSError("no licence")
+
+    with pytest.raises(ContractError, match=r"(?s)no licence.*env_retries is 12"):
+        flame_rl.train("ppo", Broken, horizon=2, iterations=9, env_retries=12, workers=0, **ONE)

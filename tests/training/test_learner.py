@@ -90,3 +90,21 @@ def test_a_setting_named_as_an_argument_of_train_is_refused():
 
     with pytest.raises(InputError, match="setting named steps, which is an argument of train"):
         train(Clashing)
+
+
+class Filter(flame_rl.connectors.LearnerConnector):
+    def __call__(self, episodes):
+        return episodes[:1]
+
+
+class Spoil(flame_rl.connectors.LearnerConnector):
+    def __call__(self, episodes):
+        episodes[0].set_observations(np.full(4, np.nan), 0)
+
+
+@pytest.mark.parametrize(
+    ("connector", "words"), [(Filter(), "would be ignored"), (Spoil(), "an observation NaN")]
+)
+def test_a_learner_connectors_mistake_is_laid_at_its_door(connector, words):
+    with pytest.raises(ContractError, match=words):
+        flame_rl.train("ppo", "CartPole-v1", iterations=1, workers=0, connectors=[connector])

@@ -98,3 +98,8 @@ def test_a_file_gives_settings_at_its_top_or_in_a_table_and_flags_win(encoding):
 def test_a_file_that_cannot_be_used_says_why(content, message):
     with pytest.raises(InputError, match=message):
         merge(content)
+
+
+def test_a_name_from_another_library_is_translated():
+    with pytest.raises(InputError, match="Did you mean 'horizon'"):
+        flame_rl.train("ppo", "CartPole-v1", n_steps=128, workers=0)
