@@ -9,6 +9,7 @@ Delete benchmarks/results/speed to measure again. Run it with nothing else runni
 import argparse
 import os
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from contestants.protocol import CORES
@@ -16,7 +17,7 @@ from heats import Contestant, heat, spread
 from records import kept, table
 
 SECONDS, ROUNDS, SEEDS = 3, 3, (0, 1, 2)
-PATIENCE = 6
+PATIENCE = 5.5
 """A peer that has not reached a return in this many times our median time is stopped."""
 
 OURS = Contestant("flame-rl", "ours")
@@ -24,9 +25,10 @@ NAIVE = Contestant("the naive way", "naive")
 BARE = Contestant("bare mj_step loop", "bare")
 ENVPOOL = Contestant("EnvPool", "with_envpool", [{"batches": 1}, {"batches": 2}])
 SB3 = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}, {"processes": True}])
-RLLIB = Contestant("RLlib", "with_rllib", [{"vectorize": "sync"}])
-RLLIB_ARRAYS = Contestant(
-    "RLlib", "with_rllib", [{"vectorize": "sync"}, {"vectorize": "vector_entry_point"}]
+SB3_RACER = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}])
+RLLIB = Contestant("RLlib", "with_rllib")
+RLLIB_CHEAP_ENVS = Contestant(
+    "RLlib", "with_rllib", [{}, {"runners": 0}, {"vectorize": "vector_entry_point"}]
 )
 ORDINARY = [{"engine": "gymnasium"}]
 WITHOUT_ENGINE = [
@@ -39,7 +41,7 @@ ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
 HEATS = {
     "Own loop, CartPole": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 400}),
     "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 32, [OURS, NAIVE], {"episodes": 32}),
-    "Collection, CartPole": ("collection", "CartPole-v1", 256, [OURS, RLLIB_ARRAYS]),
+    "Collection, CartPole": ("collection", "CartPole-v1", 256, [OURS, RLLIB_CHEAP_ENVS]),
     "Collection, HalfCheetah": (
         *("collection", "HalfCheetah-v5", 64),
         [OURS, BARE, ENVPOOL, SB3, RLLIB, ONE_EXECUTOR, ON_RAY],
@@ -75,9 +77,7 @@ def rates(name, function, env, envs, contestants, more=None):
 
 def memory(name):
     arguments = {"env": "HalfCheetah-v5", "envs": 64}
-    ours, theirs = heat(
-        name, "memory", arguments, [OURS, Contestant("RLlib", "with_rllib")], 1
-    ).values()
+    ours, theirs = heat(name, "memory", arguments, [OURS, RLLIB], 1).values()
     yield Row(f"{name} (MB)", "RLlib", f"{ours[0]:.0f}", f"{theirs[0]:.0f}", theirs[0] / ours[0])
 
 
@@ -89,20 +89,32 @@ def long_run(name):
 
 
 def race(name, env):
-    def times(contestant, label, limit, **variant):
-        def run(seed):
-            arguments = {"env": env, "target": RACES[env], "seed": seed, "limit": limit} | variant
-            return kept(
-                "speed", f"{name} {label} {seed}", lambda: contestant.run("time_to", arguments)
-            )
+    """SB3's time is its steps over its best pace, so that its long runs can go two at a time."""
 
-        runs = [run(seed) for seed in SEEDS]
+    def run(contestant, function, label, seed, **more):
+        arguments = {"env": env, "target": RACES[env], "seed": seed} | more
+        return kept("speed", f"{name} {label} {seed}", lambda: contestant.run(function, arguments))
+
+    def summary(runs):
         shown = ", ".join(f"{'' if r['reached'] else 'over '}{r['seconds']:.0f}" for r in runs)
         return sorted(runs, key=lambda r: (not r["reached"], r["seconds"]))[len(runs) // 2], shown
 
-    ours, our_seeds = times(OURS, "ours", None)
-    for label, zoo in (("SB3, Zoo settings", True), ("SB3, default settings", False)):
-        theirs, seeds = times(SB3, label, PATIENCE * ours["seconds"], zoo=zoo)
+    ours, our_seeds = summary([run(OURS, "time_to", "ours", seed) for seed in SEEDS])
+    settings = {"SB3, Zoo settings": True, "SB3, default settings": False}
+    paces = {}
+    for label, zoo in settings.items():
+        arguments = {"env": env, "seconds": SECONDS, "zoo": zoo}
+        paces[label] = max(heat(f"{name} {label}", "pace", arguments, [SB3_RACER], 1)["SB3"])
+
+    def their_run(label, seed):
+        limit = min(PATIENCE * ours["seconds"] * paces[label], 10**6)
+        result = run(SB3_RACER, "steps_to", label, seed, limit=limit, zoo=settings[label])
+        return result | {"seconds": result["steps"] / paces[label]}
+
+    with ThreadPoolExecutor(CORES) as pool:
+        futures = {label: [pool.submit(their_run, label, s) for s in SEEDS] for label in settings}
+    for label, runs in futures.items():
+        theirs, seeds = summary([future.result() for future in runs])
         ratio = theirs["seconds"] / ours["seconds"] if ours["reached"] else 0
         yield Row(f"{name} (s, by seed)", label, our_seeds, seeds, ratio, not theirs["reached"])
 
@@ -110,7 +122,7 @@ def race(name, env):
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.against.startswith(("SB3", "RLlib", "EnvPool", "the naive"))]
+    rows = [row for row in rows if row.against.startswith(("SB3", "RLlib", "EnvPool"))]
     figure = Figure(figsize=(8, 0.27 * len(rows) + 0.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="times better than the peer")
     labels = [f"{row.work.partition(' (')[0]}: {row.against}" for row in rows]

@@ -79,13 +79,17 @@ def ppo(env, seconds):
     return timed("ppo", env, seconds, envs=16, horizon=128, epochs=10, minibatch=64)
 
 
-def time_to(env, target, seed, limit):
-    """Wall seconds, start-up included, until the last 20 episodes or more average `target`."""
-    start = psutil.Process().create_time()
-    metrics = train("ppo", env, lambda *_: None, steps=10**6, seed=seed, stop_return=target)
-    last = metrics[-1]
-    reached = last["return_mean"] >= target
-    return {"seconds": time.time() - start, "steps": last["env_steps"], "reached": reached}
+def time_to(env, target, seed):
+    """Wall seconds, start-up included, until the last 20 episodes average `target`."""
+    with tempfile.TemporaryDirectory() as out:
+        run = flame_rl.train("ppo", env, seed=seed, stop_return=target, out=out, quiet=True)
+    seconds, last = time.time() - psutil.Process().create_time(), run.metrics[-1]
+    return {
+        "seconds": seconds,
+        "steps": last["env_steps"],
+        "reached": last["return_mean"] >= target,
+        "fresh": flame_rl.evaluate(run.policy, env, 100, seed).mean,
+    }
 
 
 def sleeping(workers, step_seconds, seconds, **settings):

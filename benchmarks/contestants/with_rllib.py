@@ -11,6 +11,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 def env_runners(env, envs, runners, vectorize):
     ray.init(address="auto", log_to_driver=False)
     config = PPOConfig().environment(env).training(train_batch_size_per_learner=envs * HORIZON)
+    config.fault_tolerance(restart_failed_env_runners=False)
     config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], free_log_std=True))
     config.env_runners(
         num_env_runners=runners,
@@ -24,6 +25,7 @@ def env_runners(env, envs, runners, vectorize):
 def sample(group):
     local = not group.num_remote_workers()
     batches = group.foreach_env_runner(lambda runner: runner.sample(), local_env_runner=local)
+    assert batches, "every env runner failed"
     return sum(len(episode) for episodes in batches for episode in episodes)
 
 

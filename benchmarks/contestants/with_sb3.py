@@ -1,9 +1,6 @@
 """Stable-Baselines3."""
 
-import time
-
 import numpy as np
-import psutil
 import torch
 from protocol import HORIZON, rate, serve
 from stable_baselines3 import PPO
@@ -40,12 +37,12 @@ def collection(env, envs, seconds, processes=False, threads=1):
 def ppo(env, seconds, processes=False, threads=1):
     envs = make(env, 16, processes, threads)
     model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=10, batch_size=64, device="cpu")
-    return rate(lambda: model.learn(2048, reset_num_timesteps=False) and 2048, seconds)
+    return rate(lambda: learn(model, 2048), seconds)
 
 
-def time_to(env, target, seed, limit, zoo, threads=1):
-    """As ours, but stopped after `limit` seconds. The Zoo normalizes under default settings too."""
-    start, settings = psutil.Process().create_time(), {"gamma": 0.99}
+def racer(env, seed, zoo, threads=1):
+    """The Zoo normalizes under the default settings too, and they learn faster for it."""
+    settings = {"gamma": 0.99}
     if zoo:
         settings = dict(zip([*ZOO_NAMES.split(), "vf_coef"], ZOO[env], strict=True), n_steps=512)
         settings["policy_kwargs"] = {
@@ -55,14 +52,27 @@ def time_to(env, target, seed, limit, zoo, threads=1):
             "net_arch": [256, 256],
         }
     envs = VecNormalize(make(env, 1, False, threads, seed), gamma=settings["gamma"])
-    model = PPO("MlpPolicy", envs, seed=seed, stats_window_size=20, device="cpu", **settings)
-    best = -np.inf
-    while best < target and model.num_timesteps < 10**6 and time.time() - start < limit:
-        model.learn(model.n_steps, reset_num_timesteps=False)
+    return PPO("MlpPolicy", envs, seed=seed, stats_window_size=20, device="cpu", **settings)
+
+
+def pace(env, seconds, zoo, threads=1):
+    model = racer(env, 0, zoo, threads)
+    return rate(lambda: learn(model, model.n_steps), seconds)
+
+
+def steps_to(env, target, seed, limit, zoo):
+    """Steps until the last 20 episodes average `target`. Load does not change them."""
+    model, best = racer(env, seed, zoo), -np.inf
+    while best < target and model.num_timesteps < limit:
+        learn(model, model.n_steps)
         if len(model.ep_info_buffer) == 20:
             best = max(best, float(np.mean([episode["r"] for episode in model.ep_info_buffer])))
-    seconds, steps = time.time() - start, model.num_timesteps
-    return {"seconds": seconds, "steps": steps, "reached": best >= target, "best": best}
+    return {"steps": model.num_timesteps, "reached": best >= target, "best": best}
+
+
+def learn(model, steps):
+    model.learn(steps, reset_num_timesteps=False)
+    return steps
 
 
 if __name__ == "__main__":
