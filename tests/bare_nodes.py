@@ -1,5 +1,6 @@
 """A Python that has only Ray, and a folder of wheels, both made from what is installed here."""
 
+import ensurepip
 import os
 import shutil
 import sysconfig
@@ -30,8 +31,13 @@ def closure(*lines):
 
 
 def python_with_only_ray(folder):
-    venv.create(folder, with_pip=True, symlinks=True)
+    # Unpacking pip's wheel takes seconds less than installing it.
+    bundle = sysconfig.get_config_var("WHEEL_PKG_DIR") or Path(ensurepip.__path__[0], "_bundled")
+    pip = next(Path(bundle).glob("pip-*.whl"), None)
+    venv.create(folder, with_pip=not pip, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    if pip:
+        shutil.unpack_archive(pip, packages, "zip")
     for distribution in closure("ray"):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             source = distribution.locate_file(top)

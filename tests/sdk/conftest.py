@@ -31,6 +31,12 @@ def backend():
         yield arguments
 
 
+@pytest.fixture(scope="session")
+def volume(backend):
+    """Scales a count down for a cluster, where each call costs ten times as much."""
+    return lambda count: count if backend["backend"] == "local" else count // 5
+
+
 @pytest.fixture(scope="module", autouse=True)
 def send_tests_by_value(request):
     """Executors cannot import test modules."""

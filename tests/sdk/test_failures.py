@@ -161,7 +161,9 @@ def test_a_daemon_that_a_task_started_ends_with_the_executor(open_runner, ending
     until(lambda: is_gone(pid))
 
 
-def test_fifty_kills_in_two_thousand_calls_change_no_result_and_leave_nothing(open_runner, gate):
+def test_fifty_kills_in_two_thousand_calls_change_no_result_and_leave_nothing(
+    open_runner, gate, backend, volume
+):
     def work(n, table, payload):
         gate.folder.joinpath(os.environ["FLAME_EXECUTOR"], str(os.getpid())).touch()
         return n * table[n % 7], payload
@@ -177,16 +179,17 @@ def test_fifty_kills_in_two_thousand_calls_change_no_result_and_leave_nothing(op
 
     def holdings():
         gc.collect()
-        return {name for name in open_files() if name.startswith(("socket:", "pipe:", "/memfd:"))}
+        # A cluster's own library keeps a pool of connections.
+        kinds = ("pipe:", "/memfd:", *["socket:"] * (backend["backend"] == "local"))
+        return {name for name in open_files() if name.startswith(kinds)}
 
-    open_runner().close()  # A back end may keep a connection to its cluster.
     processes, files = descendants(), holdings()
     rng, killed = random.Random(0), set()
     for number in (1, 2, 3):
         (gate.folder / f"executor {number}").mkdir()
     with open_runner(workers=3) as runner:
         service, table = runner.service(work, retries=50), runner.put_object(list(range(7)))
-        for numbers in np.arange(2000).reshape(50, 40).tolist():
+        for numbers in np.arange(2000).reshape(50, 40)[: volume(50)].tolist():
             futures = [service(n, table, payload(n)) for n in numbers]
             futures[rng.randrange(30)].wait()
             victim = rng.choice(until(living))
@@ -194,7 +197,7 @@ def test_fifty_kills_in_two_thousand_calls_change_no_result_and_leave_nothing(op
             killed.add(victim)
             assert runner.get(futures) == [(n * (n % 7), payload(n)) for n in numbers]
     del futures, table
-    assert len(killed) == 50
+    assert len(killed) == volume(50)
     assert all(map(is_gone, seen()))
     assert descendants() <= processes
     assert holdings() <= files

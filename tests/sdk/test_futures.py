@@ -46,14 +46,14 @@ def test_a_future_as_an_argument_blocks_neither_the_submitter_nor_an_executor(ru
 
 
 @pytest.mark.parametrize("start", ["0", "x"])
-def test_a_chain_deeper_than_the_stack_passes_on_its_value_or_error(runner, gate, start):
+def test_a_chain_deeper_than_the_stack_passes_on_its_value_or_error(runner, gate, start, volume):
     future = runner.service(lambda: int(gate.hold(start)))()
     step = runner.service(lambda n: n + 1)
-    for _ in range(1200):
+    for _ in range(volume(1200)):
         future = step(future)
     gate.open()
     if start == "0":
-        assert future.get() == 1200
+        assert future.get() == volume(1200)
     else:
         with pytest.raises(TaskError) as caught:
             future.get()

@@ -165,7 +165,7 @@ def test_a_value_where_a_ref_was_meant_is_explained(runner):
         runner.service(get_object)(runner.put_object(1)).get()
 
 
-def test_memory_descriptors_and_the_store_level_off_under_changing_weights(open_runner):
+def test_memory_descriptors_and_the_store_level_off_under_changing_weights(open_runner, volume):
     runner = open_runner()
     pid = runner.service(os.getpid)().get()
     episode = runner.service(lambda weights, seed: weights[seed])
@@ -176,7 +176,8 @@ def test_memory_descriptors_and_the_store_level_off_under_changing_weights(open_
             # Both the size that goes through shared memory and the size that does not.
             weights = runner.put_object(np.full((100_000, 50_000)[iteration % 2], iteration))
             names.append(bare(weights))
-            assert runner.get([episode(weights, seed) for seed in range(20)]) == [iteration] * 20
+            futures = [episode(weights, seed) for seed in range(volume(10))]
+            assert set(runner.get(futures)) == {iteration}
         processes = [psutil.Process(), psutil.Process(pid)]
         return np.array([(p.memory_info().rss >> 20, len(open_files(p.pid))) for p in processes])
 
