@@ -227,8 +227,7 @@ class Dispatcher:
                 )
             )
         seat.ready, seat.ready_since, seat.failed_starts = not seat.stopping, time.monotonic(), 0
-        if seat.pool.may_have_gaps and sum(other.ready for other in seat.pool.seats) == 1:
-            seat.pool.reroute(seat.pool.queue)
+        seat.pool.welcome()
         self._feed(seat)
 
     def _on_exit(self, seat: Seat, how: str, output: str) -> None:

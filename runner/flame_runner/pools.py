@@ -98,6 +98,19 @@ class Pool:
         for call in [queue.popleft() for _ in range(len(queue))]:
             self.queue_for(call).append(call)
 
+    def welcome(self) -> None:
+        """Gives an executor that has just become ready its share of the calls with affinity."""
+        if self.may_have_gaps and sum(seat.ready for seat in self.seats) == 1:
+            self.reroute(self.queue)
+        elif self._elastic:
+            self.reroute(max((seat.queue for seat in self.seats), key=len))
+
+    def demand(self) -> int:
+        """How many executors it has use for. Calls that share an affinity key can use only one."""
+        busy = sum(1 for seat in self.seats if seat.call or seat.queue)
+        movable = sum(min(len(seat.queue), seat.keys - 1) for seat in self.seats if seat.keys)
+        return max(self.kept_warm, busy + movable + len(self.queue))
+
     def take(self, seat: Seat) -> Call | None:
         """The next call for a seat. One that still waits for an input holds up those behind it."""
         for queue in (seat.queue, self.queue):

@@ -64,12 +64,10 @@ class Staff:
 
     def fill(self, pool: Pool) -> None:
         """Starts the executors that a pool lacks, as far as resources allow."""
-        if pool.failure:
-            return
-        busy = sum(1 for seat in pool.seats if seat.call)
-        wanted = max(pool.kept_warm, busy + len(pool.queue))
         vacant = [seat for seat in pool.seats if not seat.link]
-        for seat in vacant[: max(0, wanted - len(pool.seats) + len(vacant))]:
+        if pool.failure or not vacant:
+            return
+        for seat in vacant[: max(0, pool.demand() - len(pool.seats) + len(vacant))]:
             try:
                 seat.link = self._backend.start(seat.name, pool.needs, self._events(seat))
             except SetupError as error:
@@ -112,18 +110,21 @@ class Staff:
 
     def _make_room(self, pool: Pool) -> None:
         """Retires executors of other pools that hold what this one is waiting for."""
-        if not pool.owner and not pool.queue:
-            return
-        # On a cluster that has lost its nodes, what is lacking now may come back.
-        hopeless = not pool.owner and not _placed(pool) and self._backend.has_node_for(pool.needs)
-        if hopeless and (error := self._shortage(pool.queue[0].service, 1)):
-            while pool.queue:
-                pool.queue.popleft().finish(error)
-            return
+        if not pool.owner:
+            if not pool.queue:
+                return
+            if error := self._shortage(pool.queue[0].service, _placed(pool) + 1):
+                # On a cluster that has lost its nodes, what is lacking now may come back.
+                if not _placed(pool) and self._backend.has_node_for(pool.needs):
+                    while pool.queue:
+                        pool.queue.popleft().finish(error)
+                return  # Retiring others would not be enough.
         for other in self._rivals(pool):
             other.kept_warm = 0
             for seat in other.seats:
-                if seat.ready and not seat.call and not seat.queue and not other.queue:
+                # One in the cluster's queue goes too, or it would take the room that is made.
+                idle = seat.ready or (seat.link and seat.link.is_waiting and not seat.stopping)
+                if idle and not seat.call and not seat.queue and not other.queue:
                     seat.stop(at_once=False)
 
     def _watch_waiting(self, pool: Pool) -> None:
@@ -155,8 +156,8 @@ def is_gone(pool: Pool) -> bool:
     return bool(pool.failure) and not any(seat.link for seat in pool.seats)
 
 
-def _placed(pool: Pool) -> bool:
-    return any(seat.link and not seat.link.is_waiting for seat in pool.seats)
+def _placed(pool: Pool) -> int:
+    return sum(1 for seat in pool.seats if seat.link and not seat.link.is_waiting)
 
 
 def _wait_seconds() -> float:

@@ -47,19 +47,29 @@ print("all free")
 
 def test_a_program_keeps_its_own_connection_and_gets_its_cpus_back(start):
     program = """
+from flame_runner.backends.ray import backend
+backend._PLACING_SECONDS = 999  # Room that we hold ourselves is made without that wait.
 ray.init("auto")
 with Runner(backend="ray") as runner:
     print(runner.workers, runner.service(abs)(-1).get())
     # These need a CPU that the shared executors hold, or none at all.
     print(runner.service(abs, resreq="cpu=2")(-2).get(), runner.service([3]).pop().get())
-    print(runner.service(abs)(-4).get())
+    try:
+        runner.service(abs, resreq="cpu=0.00001")(0).get()
+    except SetupError as error:
+        print(str(error).partition(" {")[0])
+    # The shared executors come back, even for calls that have an affinity.
+    pid = runner.service(lambda: time.sleep(0.05) or os.getpid())
+    print(type(pid().get()))
+    while len(set(runner.get([runner.submit(pid, affinity=key) for key in "ab"]))) < 2:
+        pass
 try:
     Runner(backend="ray", address="127.0.0.1:1")
 except SetupError as error:
     print(error)
 """
     output = start(program + FREE_CPUS).communicate()[0]
-    assert "2 1\n2 3\n4\nThis program is connected to" in output
+    assert "2 1\n2 3\nRay cannot reserve\n<class 'int'>\nThis program is connected to" in output
     assert output.endswith("all free\n")
 
 
@@ -92,6 +102,16 @@ with Runner(backend="ray", workers=1) as runner:
 print(ray.is_initialized())
 """
     assert start(program).communicate()[0].endswith("Close the Runner first.\nFalse\n")
+
+
+def test_a_fault_in_a_link_ends_its_calls_and_lets_the_runner_close(start):
+    program = """
+from flame_runner.backends.ray.link import Berth
+Berth.call = lambda *_: 1 / 0
+with Runner(backend="ray", workers=1) as runner:
+    runner.service(abs)(1).get()
+"""
+    assert "failed with ZeroDivisionError" in start(program).communicate()[0]
 
 
 def test_a_killed_driver_frees_its_cpus_and_even_a_daemon(start, tmp_path):

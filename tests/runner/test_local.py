@@ -46,6 +46,15 @@ def test_there_is_an_executor_for_each_usable_core():
         assert runner.workers == usable_cores()
 
 
+def test_an_idle_executor_is_not_retired_for_a_service_that_lacks_something_else():
+    with Runner(workers=2, resources={"licence": 1, "cpu": 8}) as runner:
+        pid = runner.service(os.getpid, resreq="cpu=1")
+        before = pid().get()
+        licensed = runner.service(abs, resreq="cpu=1,licence=1")
+        assert runner.get([licensed(-1), licensed(-2)]) == [1, 2]
+        assert pid().get() == before
+
+
 def test_an_executor_is_fresh_light_and_opens_no_port(runner):
     pid, modules = runner.service(lambda: (os.getpid(), set(sys.modules)))().get()
     assert not modules & {"pytest", "numpy", "torch", "asyncio"}

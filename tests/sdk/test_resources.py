@@ -10,10 +10,14 @@ def devices(gate):
     return gate.hold(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
-@pytest.mark.parametrize(("share", "distinct"), [(1, ["0", "1"]), (0.5, ["0"])])
-def test_a_gpu_share_sets_the_visible_devices(equipped_runner, gate, share, distinct):
+@pytest.mark.parametrize(
+    ("share", "keys", "distinct"), [(1, [None, None], ["0", "1"]), (0.5, ["a", "b"], ["0"])]
+)
+def test_calls_spread_over_gpu_shares_and_see_their_devices(
+    equipped_runner, gate, share, keys, distinct
+):
     service = equipped_runner.service(devices, resreq=ResourceRequirement(gpu=share))
-    futures = [service(gate), service(gate)]
+    futures = [equipped_runner.submit(service, [gate], affinity=key) for key in keys]
     until(lambda: len(gate.arrivals()) == 2)
     gate.open()
     assert sorted(set(equipped_runner.get(futures))) == distinct

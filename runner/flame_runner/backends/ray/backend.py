@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from typing import Any
 
 import ray
@@ -12,12 +13,15 @@ from flame_runner.backends import Events, executor_variables
 from flame_runner.backends.ray import connection
 from flame_runner.backends.ray.actor import actor_class
 from flame_runner.backends.ray.link import Berth, RayLink
+from flame_runner.errors import SetupError
 from flame_runner.provision import cargo
 from flame_runner.provision.job import Job
 from flame_runner.resources import Amounts
 
 _RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
 _POLL_SECONDS = 1.0
+_PLACING_SECONDS = 2.0
+"""How long an actor may go unplaced before other jobs are taken to hold its room."""
 _LEAVING_SECONDS = 5.0
 
 log = logging.getLogger("flame")
@@ -40,7 +44,8 @@ class RayBackend:
         self._links: list[RayLink] = []
         self._spare: list[Berth] = []
         self._leaving: dict[Any, Berth] = {}
-        self._closed = threading.Event()
+        self._closed = False
+        self._wake = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="flame-ray-nodes", daemon=True)
         self._watcher.start()
 
@@ -60,10 +65,11 @@ class RayBackend:
     def start(self, name: str, needs: Amounts, events: Events) -> RayLink:
         """Where there is no room, the actor waits in Ray's queue, which an autoscaler sees."""
         connection.require()
+        self._links = [link for link in self._links if link.is_live]
         if berth := next((berth for berth in self._spare if berth.needs == needs), None):
             self._spare.remove(berth)
         else:
-            berth = Berth(actor_class().options(**_options(needs)).remote(), dict(needs))
+            berth = self._new_berth(needs)
 
         def on_end(berth: Berth, is_sound: bool) -> None:
             if is_sound:  # A replacement, if one is wanted, is started before the loop turns.
@@ -73,25 +79,37 @@ class RayBackend:
                 berth.kill()
 
         link = RayLink(name, berth, self._cargo, executor_variables(name, needs), events, on_end)
-        self._links = [*(other for other in self._links if other.is_live), link]
+        self._links.append(link)
         return link
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
+        self._wake.set()
         try:
             self._dismiss_spares()
+            self._watcher.join(_LEAVING_SECONDS)
             self._collect_leavers(_LEAVING_SECONDS)
-            for berth in self._leaving.values():
+            for berth in list(self._leaving.values()):
                 berth.kill()
         finally:
             self._leaving.clear()
-            self._watcher.join(_LEAVING_SECONDS)
             connection.detach()
+
+    def _new_berth(self, needs: Amounts) -> Berth:
+        try:
+            actor = actor_class().options(**_options(needs)).remote()
+        except ValueError as error:
+            raise SetupError(f"Ray cannot reserve {dict(needs)}: {error}") from None
+        held = [needs, *(link.berth.needs for link in self._links if not link.is_waiting)]
+        fits = all(sum(h.get(k, 0) for h in held) <= self.capacity(k) + 1e-9 for k in needs)
+        return Berth(actor, dict(needs), time.monotonic() + (_PLACING_SECONDS if fits else 0))
 
     def _dismiss_spares(self) -> None:
         while self._spare and ray.is_initialized():
             berth = self._spare.pop()
-            self._leaving[berth.call("ask", "leave")] = berth
+            farewell = berth.call("ask", "leave")
+            self._leaving[farewell] = berth
+            farewell.future().add_done_callback(lambda _: self._wake.set())  # Its room is wanted.
 
     def _collect_leavers(self, seconds: float) -> None:
         if (farewells := list(self._leaving)) and ray.is_initialized():
@@ -105,12 +123,14 @@ class RayBackend:
     def _watch(self) -> None:
         """In a thread of its own, since asking Ray blocks."""
         most = self.capacity("cpu")
-        while not self._closed.wait(_POLL_SECONDS) and ray.is_initialized():
+        while not self._closed and ray.is_initialized():
             with contextlib.suppress(RayError, OSError):
                 self._nodes = _live_nodes()
                 self._collect_leavers(0)
             if (total := self.capacity("cpu")) > most:
                 self._workers, most = self._workers + int(total - most), total
+            self._wake.wait(_POLL_SECONDS)
+            self._wake.clear()
         for link in self._links:
             link.abandon()
 

@@ -23,7 +23,6 @@ from flame_runner.keeper import GRACE_SECONDS
 
 SHARED_FROM_BYTES = 1 << 13
 """A stored object of this size goes through Ray's object store, and so once to each node."""
-_PLACING_SECONDS = 2.0
 
 _turns = itertools.count()
 log = logging.getLogger("flame")
@@ -35,6 +34,8 @@ class Berth:
 
     actor: Any
     needs: dict[str, float]
+    due: float
+    """The time from which, if it has no node, it counts as waiting for room."""
     node: str = ""
     """Known once Ray has placed it."""
 
@@ -60,7 +61,7 @@ class RayLink:
         on_end: Callable[[Berth, bool], None],
     ) -> None:
         self.berth, self._events, self._on_end = berth, events, on_end
-        self._turn, self._began = next(_turns), time.monotonic()
+        self._turn = next(_turns)
         self._outgoing: list[Any] = []
         self._has_outgoing = asyncio.Event()
         self._started = False
@@ -72,7 +73,7 @@ class RayLink:
 
     @property
     def is_waiting(self) -> bool:
-        return not self.berth.node and time.monotonic() - self._began > _PLACING_SECONDS
+        return not self.berth.node and time.monotonic() >= self.berth.due
 
     @property
     def is_live(self) -> bool:
@@ -151,8 +152,8 @@ class RayLink:
         elif task.cancelled() or isinstance(error, RayError | SetupError):
             how = "was killed or cut off, with its node or its Ray worker"
             self._tail.append(str(error or ""))
-        else:
-            how = task.result()
+        else:  # Even after a fault of ours the exit is told, or the Runner could never close.
+            how = f"failed with {error!r}" if error else task.result()
         self._flush_output()
         self._on_end(self.berth, not task.cancelled() and not error)
         where = f"on {self.berth.node} " if self.berth.node else ""
