@@ -16,7 +16,7 @@ from contestants.protocol import CORES
 from heats import Contestant, heat, spread
 from records import kept, table
 
-SECONDS, ROUNDS, SEEDS = 3, 3, (0, 1, 2)
+SECONDS, ROUNDS, SEEDS = 2, 3, (0, 1, 2)
 PATIENCE = 5.5
 """A peer that has not reached a return in this many times our median time is stopped."""
 
@@ -39,9 +39,10 @@ ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
 
 HEATS = {
-    "Own loop, CartPole": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 400}),
-    "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 32, [OURS, NAIVE], {"episodes": 32}),
-    "Collection, CartPole": ("collection", "CartPole-v1", 256, [OURS, RLLIB_CHEAP_ENVS]),
+    "Own loop, CartPole": ("own_loop", "CartPole-v1", 256, [OURS, NAIVE], {"episodes": 2000}),
+    "Own loop, CartPole, small": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 100}),
+    "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 64, [OURS, NAIVE], {"episodes": 64}),
+    "Collection, CartPole": ("collection", "CartPole-v1", 1024, [OURS, RLLIB_CHEAP_ENVS]),
     "Collection, HalfCheetah": (
         *("collection", "HalfCheetah-v5", 64),
         [OURS, BARE, ENVPOOL, SB3, RLLIB, ONE_EXECUTOR, ON_RAY],

@@ -40,7 +40,9 @@ def own_loop(env, envs, seconds, episodes):
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
 
         def collect():
-            return sum(map(len, pool.map(play, [env] * episodes, [weights] * episodes)))
+            count = min(episodes, 200 if env == "CartPole-v1" else 8)  # More gain nothing.
+            played = pool.map(play, [env] * count, [weights] * count, chunksize=1 + count // 40)
+            return sum(map(len, played))
 
         return rate(collect, seconds)
 

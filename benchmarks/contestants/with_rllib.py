@@ -12,7 +12,8 @@ def env_runners(env, envs, runners, vectorize):
     ray.init(address="auto", log_to_driver=False)
     config = PPOConfig().environment(env).training(train_batch_size_per_learner=envs * HORIZON)
     config.fault_tolerance(restart_failed_env_runners=False)
-    config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], free_log_std=True))
+    gaussian = env != "CartPole-v1"
+    config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], free_log_std=gaussian))
     config.env_runners(
         num_env_runners=runners,
         num_envs_per_env_runner=envs // max(runners, 1),

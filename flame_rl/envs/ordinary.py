@@ -30,6 +30,8 @@ class OrdinaryEngine(Engine):
         self.calls: Sequence[EnvCall] = ()
         """Every call made on the envs so far. A slot catches up at its next reset."""
         self.applied = np.zeros(size, np.int64)
+        self.handled: set[int] = set()
+        """The slots whose env a user's loop has had in its hands."""
         self._hosted = bool(options.step_timeout or options.env_retries)
         try:
             for slot in range(size):

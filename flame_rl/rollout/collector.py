@@ -14,7 +14,7 @@ import numpy as np
 
 from flame_rl.envs import spaces, trees
 from flame_rl.envs.engine import Engine, EnvOptions
-from flame_rl.envs.engines import open_engine
+from flame_rl.envs.engines import open_engine, open_twin
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.rollout import recovery
@@ -101,7 +101,8 @@ class Collector:
             if order.own_loop:
                 assert self._loop
                 assert isinstance(engine, OrdinaryEngine)
-                result = Loops(self._loop, engine, decider, order, rng).play_episodes()
+                twin = open_twin(self._envs[order.env], engine, len(order.episodes), options)
+                result = Loops(self._loop, engine, decider, order, rng, twin).play_episodes()
             elif order.horizon:
                 result = Lockstep(engine, decider, order, rng).play_fragment(cursor)
                 live.position = (

@@ -8,6 +8,7 @@ import numpy as np
 
 from flame_rl.envs import trees
 from flame_rl.envs.boundary import Misfit
+from flame_rl.envs.engine import Engine
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.trees import Array, Tree
 from flame_rl.episodes.episode import Episode
@@ -19,6 +20,7 @@ from flame_rl.rollout.heads import Rng
 from flame_rl.rollout.lockstep import cannot_act
 from flame_rl.rollout.orders import Order, Result
 from flame_rl.rollout.players import LoopEnv, LoopPolicy
+from flame_rl.rollout.shadow import Shadow
 from flame_rl.seeding import EpisodeSeeds
 
 Loop = Callable[[Any, Any, int], Episode]
@@ -27,11 +29,8 @@ Loop = Callable[[Any, Any, int], Episode]
 class _Call:
     """One call of the loop."""
 
-    def __init__(
-        self, loop: Loop, engine: OrdinaryEngine, slot: int, seed: int, piece: int, masked: bool
-    ) -> None:
-        self.slot, self.seed, self.piece = slot, seed, piece
-        self.env = LoopEnv(engine, slot, seed)
+    def __init__(self, loop: Loop, env: LoopEnv, piece: int, masked: bool) -> None:
+        self.env, self.slot, self.seed, self.piece = env, env._slot, env._own_seed, piece
         self.policy = LoopPolicy(self.env, masked)
         self.greenlet = greenlet.greenlet(loop)
         self.episode: Any = None
@@ -43,10 +42,18 @@ class _Call:
 
 class Loops:
     def __init__(
-        self, loop: Loop, engine: OrdinaryEngine, decider: Decider, order: Order, rng: Rng
+        self,
+        loop: Loop,
+        engine: OrdinaryEngine,
+        decider: Decider,
+        order: Order,
+        rng: Rng,
+        twin: Engine | None,
     ) -> None:
         self._loop, self._engine, self._decider, self._rng = loop, engine, decider, rng
         self._seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes)
+        seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes).take(len(order.episodes))
+        self._shadow = twin and Shadow(twin, engine, seeds)
         self._recorder = Recorder()
         self._history = decider.history(order.slots)
         self._masked = "action_mask" in decider.preprocessor.info_keys
@@ -84,7 +91,10 @@ class Loops:
             engine.elapsed[live[misfit.row].slot] = history.elapsed[misfit.row]
             raise cannot_act(engine, live[misfit.row].slot, misfit) from None
         self._recorder.add(self._pieces, step)
-        return engine.actions.split(step["actions"])
+        actions = engine.actions.split(step["actions"])
+        if self._shadow:
+            self._shadow.step([call.env for call in live], self._pieces, step["actions"], actions)
+        return actions
 
     def _infos(self, calls: list[_Call], infos: list[Any]) -> dict[str, Array]:
         try:
@@ -134,8 +144,11 @@ class Loops:
         if not (seeds := self._seeds.take(1)):
             return None
         piece = int(self._recorder.open(seeds)[0])
-        call = _Call(self._loop, self._engine, slot, seeds[0], piece, self._masked)
-        self._live[row] = call
+        if self._shadow:
+            env = self._shadow.env(slot, seeds[0], piece)
+        else:
+            env = LoopEnv(self._engine, slot, seeds[0])
+        call = self._live[row] = _Call(self._loop, env, piece, self._masked)
         self._calls.append(call)
         self._history.elapsed[row] = 0
         value = call.greenlet.switch(call.env, call.policy, call.seed)

@@ -30,22 +30,23 @@ class LoopEnv(gymnasium.Env[Any, Any]):
     set_wrapper_attr = _forwarded("set_wrapper_attr")
 
     def __init__(self, engine: OrdinaryEngine, slot: int, seed: int) -> None:
-        self.env = engine.envs[slot]
         self._engine, self._slot, self._cap = engine, slot, engine.cap
         self._nested = engine.observations.is_nested
         self._seed: int | None = seed
+        self._own_seed = seed
         self._steps = 0
         self._failed = False
         self._last: tuple[Any, ...] = (None, 0.0, False, False, {})
         engine.seeds[slot] = seed
-        engine.prepare(slot, seed)
+        self._take_env()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """The first reset has the episode's seed, even if the loop does not pass it."""
+        env = self.env  # First, since a subclass may have to bring it up to date.
         seed, self._seed, self._steps = self._seed if seed is None else seed, None, 0
         extra = {} if options is None else {"options": options}
         try:
-            observation, info = unpack_reset(self.env.reset(seed=seed, **extra))
+            observation, info = unpack_reset(env.reset(seed=seed, **extra))
         except Exception as error:
             raise self._locate(error) from error.__cause__
         observation = self._engine.observations.with_tuples(observation)
@@ -69,6 +70,10 @@ class LoopEnv(gymnasium.Env[Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
+
+    def _take_env(self) -> None:
+        self._engine.prepare(self._slot, self._own_seed)
+        self.env = self._engine.envs[self._slot]
 
     def _locate(self, error: Exception) -> Exception:
         self._engine.elapsed[self._slot] = self._steps

@@ -16,9 +16,7 @@ from recording import record, train
 from toy_envs import Counter, Faulty, collect_episode
 
 
-@pytest.mark.parametrize(
-    "how", [{"horizon": 6}, {"horizon": 0}, {"collect": collect_episode}], ids=str
-)
+@pytest.mark.parametrize("how", [{"horizon": 6}, {"horizon": 0}, {"collect": collect_episode}])
 def test_two_episodes_of_three_steps_are_six_transitions_and_none_spans_a_reset(how):
     run, [seen] = record(Counter, envs=1, episodes_per_iteration=2, **how)
     assert [e.observations[:, 0].tolist() for e in seen.episodes] == [[0, 1, 2, 3]] * 2

@@ -37,6 +37,16 @@ def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) 
     return MujocoEngine(factory.name, size, template, limit, task)
 
 
+def open_twin(
+    factory: EnvFactory, engine: OrdinaryEngine, size: int, options: EnvOptions
+) -> Engine | None:
+    """A batched engine that gives all that `engine`'s envs would. Only CartPole's info is empty."""
+    fits = factory.spec and factory.spec.entry_point == cartpole.ENTRY_POINT
+    if not fits or engine.calls or not _may_batch(factory, options):
+        return None
+    return cartpole.CartPoleEngine(factory.name, size, engine.envs[0], engine.limit)
+
+
 def _may_batch(factory: EnvFactory, options: EnvOptions) -> bool:
     # These envs give no masks, so none of that key is lost.
     wants_infos = set(options.info_keys) - {"action_mask"}

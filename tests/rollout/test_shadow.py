@@ -1,0 +1,81 @@
+"""Whatever a loop does with CartPole, the batched engine behind it cannot be told from the env."""
+
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import flame_rl
+from flame_rl.errors import ContractError
+
+
+def loop_with(begin=None, before_step=None):
+    def collect_episode(env, policy, seed):
+        obs = begin(env, seed) if begin else env.reset(seed=seed)[0]
+        episode = flame_rl.Episode(obs)
+        while not episode.done:
+            action = policy.act(obs)
+            if before_step:
+                before_step(env, seed, len(episode))
+            obs, reward, terminated, truncated, info = env.step(action)
+            assert info == {}
+            episode.add(action, obs, reward, terminated, truncated)
+        return episode
+
+    return collect_episode
+
+
+def warm_up(env, seed):
+    env.reset(seed=seed)
+    return env.step(env.action_space.sample())[0]
+
+
+def reset_twice(env, seed):
+    env.reset()
+    return env.reset()[0]
+
+
+def nudge(env, seed, step):
+    if step == 3:
+        env.unwrapped.state = env.unwrapped.state + 0.01
+
+
+def change_for_good(env, seed, step):
+    if step == 5 and seed % 3 == 0:
+        env.unwrapped.gravity += 1
+
+
+LOOPS = {
+    "plain": loop_with(),
+    "no seed": loop_with(lambda env, seed: env.reset()[0]),
+    "another seed": loop_with(lambda env, seed: env.reset(seed=seed + 1)[0]),
+    "options": loop_with(lambda env, seed: env.reset(options={"low": 0.1, "high": 0.1})[0]),
+    "warm-up": loop_with(warm_up),
+    "two resets": loop_with(reset_twice),
+    "nudge": loop_with(before_step=nudge),
+    "lasting change": loop_with(before_step=change_for_good),
+}
+
+
+@pytest.mark.parametrize("cap", [0, 12])
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_episodes_are_those_of_the_real_env(name, cap):
+    how = {"collect": LOOPS[name], "max_episode_steps": cap, "workers": 0}
+    shadowed, real = (
+        flame_rl.collect("CartPole-v1", episodes=40, engine=engine, **how)
+        for engine in ("auto", "gymnasium")
+    )
+    np.testing.assert_equal(shadowed.to_data(), real.to_data())
+
+
+def test_a_plain_loop_never_steps_the_real_env(monkeypatch):
+    monkeypatch.delattr(CartPoleEnv, "step")
+    assert len(flame_rl.collect("CartPole-v1", collect=LOOPS["plain"], workers=0)) == 10
+
+
+def test_a_loop_that_acts_twice_for_one_step_is_still_refused():
+    def collect_episode(env, policy, seed):
+        twice = type("Twice", (), {"act": lambda _, obs: [policy.act(obs), policy.act(obs)][1]})
+        return LOOPS["plain"](env, twice(), seed)
+
+    with pytest.raises(ContractError, match="broke its contract"):
+        flame_rl.collect("CartPole-v1", collect=collect_episode, workers=0)
