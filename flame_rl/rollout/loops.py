@@ -91,10 +91,9 @@ class Loops:
             engine.elapsed[live[misfit.row].slot] = history.elapsed[misfit.row]
             raise cannot_act(engine, live[misfit.row].slot, misfit) from None
         self._recorder.add(self._pieces, step)
-        actions = engine.actions.split(step["actions"])
         if self._shadow:
-            self._shadow.step([call.env for call in live], self._pieces, step["actions"], actions)
-        return actions
+            self._shadow.step([call.env for call in live], step["actions"])
+        return engine.actions.split(step["actions"])
 
     def _infos(self, calls: list[_Call], infos: list[Any]) -> dict[str, Array]:
         try:

@@ -15,31 +15,38 @@ from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.trees import Array
 from flame_rl.rollout.players import LoopEnv
 
+_Start = tuple[Array, dict[str, Any]]
+
 
 class ShadowedEnv(LoopEnv):
-    def __init__(self, engine: OrdinaryEngine, slot: int, seed: int, first: Array) -> None:
-        self._first = first
-        self._taken: list[int] | None = None
-        """The actions since a reset that the engine answered."""
+    def __init__(
+        self, engine: OrdinaryEngine, slot: int, seed: int, start: _Start, twin: int
+    ) -> None:
+        self._start, self._twin_slot = start, twin
+        self._taken: list[Any] = []
+        """The actions that the engine has answered."""
         self._ahead: tuple[Any, ...] | None = None
-        self._is_real = False
+        self._was_reset = self._is_real = False
+        self._awaits_action = False
+        """Whether the engine's slot is where this env is, in an episode that has not terminated."""
         super().__init__(engine, slot, seed)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         usual = options is None and seed in (None, self._own_seed)
-        if self._is_real or self._taken is not None or not usual:
+        if self._is_real or self._was_reset or not usual:
             return super().reset(seed=seed, options=options)
-        self._taken, self._seed = [], None
-        self._last = self._first, 0.0, False, False, {}
-        return self._first, self._last[4]
+        self._was_reset, self._awaits_action, self._seed = True, True, None
+        self._last = self._start[0], 0.0, False, False, self._start[1]
+        return self._start
 
     def step(self, action: Any) -> Any:
         ahead, self._ahead = self._ahead, None
-        if not ahead or action is not ahead[0]:
+        if not ahead or not (action is ahead[0] or _is_same_array(action, ahead[0])):
             return super().step(action)
-        self._taken.append(action)  # type: ignore[union-attr]
+        self._taken.append(ahead[0])
         self._steps += 1
-        last = self._last = (*ahead[1:], {})
+        last = self._last = ahead[1:]
+        self._awaits_action = not last[2]
         return last
 
     def _take_env(self) -> None:
@@ -49,9 +56,9 @@ class ShadowedEnv(LoopEnv):
     def env(self) -> Any:
         super()._take_env()
         env = self._engine.envs[self._slot]
-        self._is_real, self._ahead = True, None
+        self._is_real, self._awaits_action, self._ahead = True, False, None
         self._engine.handled.add(self._slot)
-        if self._taken is not None:
+        if self._was_reset:
             env.reset(seed=self._own_seed)
             for action in self._taken:
                 env.step(action)
@@ -59,25 +66,56 @@ class ShadowedEnv(LoopEnv):
 
 
 class Shadow:
-    """`twin` has a slot for each of the episodes with these seeds."""
+    """Given a slot of `twin` for each of the episodes' seeds, it resets them all at once."""
 
     def __init__(self, twin: Engine, engine: OrdinaryEngine, seeds: list[int]) -> None:
         self._twin, self._engine, twin.cap = twin, engine, engine.cap
-        self._firsts = twin.reset(np.arange(len(seeds)), seeds)[0]
+        roomy = len(twin.seeds) >= len(seeds)
+        self._starts = self._reset(np.arange(len(seeds)), seeds) if roomy else []
 
     def env(self, slot: int, seed: int, piece: int) -> LoopEnv:
         if slot in self._engine.handled:  # An earlier loop may have changed it for good.
             return LoopEnv(self._engine, slot, seed)
-        return ShadowedEnv(self._engine, slot, seed, self._firsts[piece])
+        if self._starts:
+            return ShadowedEnv(self._engine, slot, seed, self._starts[piece], piece)
+        return ShadowedEnv(self._engine, slot, seed, self._reset(np.array([slot]), [seed])[0], slot)
 
-    def step(self, envs: list[Any], pieces: Array, batch: Array, actions: list[Any]) -> None:
-        """`batch` and `actions` are the same: as an array, and as the loops will get them."""
-        outcome = self._twin.step(pieces, batch)
-        columns = (x.tolist() for x in (outcome.rewards, outcome.terminated, outcome.truncated))
-        counts = self._twin.elapsed[pieces].tolist()
-        aheads = zip(actions, outcome.observations, *columns, strict=True)
-        for env, count, ahead in zip(envs, counts, aheads, strict=True):
-            if type(env) is ShadowedEnv and not env._is_real:
-                # Only for one that has been reset, has kept in step and has not ended.
-                in_step = env._taken is not None and env._steps + 1 == count and not env._last[2]
-                env._ahead = ahead if in_step else None
+    def step(self, envs: list[Any], actions: Array) -> None:
+        rows = [
+            row for row, env in enumerate(envs) if type(env) is ShadowedEnv and env._awaits_action
+        ]
+        if not rows:
+            return
+        actions = actions[rows]
+        outcome = self._twin.step(np.array([envs[row]._twin_slot for row in rows]), actions)
+        # Gymnasium's CartPole deals in Python's numbers, and its MuJoCo tasks in NumPy's.
+        plain = actions.ndim == 1
+        aheads = zip(
+            actions.tolist() if plain else actions,
+            outcome.observations,
+            outcome.rewards.tolist() if plain else outcome.rewards,
+            outcome.terminated.tolist(),
+            outcome.truncated.tolist(),
+            _by_row(outcome.infos, len(rows)),
+            strict=True,
+        )
+        for row, ahead in zip(rows, aheads, strict=True):
+            env = envs[row]
+            env._ahead, env._awaits_action = ahead, False
+
+    def _reset(self, slots: Array, seeds: list[int]) -> list[_Start]:
+        observations, infos = self._twin.reset(slots, seeds)
+        return list(zip(observations, _by_row(infos, len(seeds)), strict=True))
+
+
+def _by_row(columns: dict[str, Array], count: int) -> list[dict[str, Any]]:
+    if not columns:
+        return [{} for _ in range(count)]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_same_array(given: Any, expected: Any) -> bool:
+    if not (type(given) is type(expected) is np.ndarray):
+        return False
+    alike = (given.shape, given.dtype) == (expected.shape, expected.dtype)
+    return alike and given.tobytes() == expected.tobytes()

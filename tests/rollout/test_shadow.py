@@ -1,8 +1,8 @@
-"""Whatever a loop does with CartPole, the batched engine behind it cannot be told from the env."""
+"""Whatever a loop does with its env, the batched engine behind it cannot be told from it."""
 
+import gymnasium
 import numpy as np
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv
 
 import flame_rl
 from flame_rl.errors import ContractError
@@ -17,8 +17,8 @@ def loop_with(begin=None, before_step=None):
             if before_step:
                 before_step(env, seed, len(episode))
             obs, reward, terminated, truncated, info = env.step(action)
-            assert info == {}
-            episode.add(action, obs, reward, terminated, truncated)
+            extras = info | {"reward is NumPy's": isinstance(reward, np.generic)}
+            episode.add(action, obs, reward, terminated, truncated, extras=extras)
         return episode
 
     return collect_episode
@@ -67,9 +67,48 @@ def test_the_episodes_are_those_of_the_real_env(name, cap):
     np.testing.assert_equal(shadowed.to_data(), real.to_data())
 
 
-def test_a_plain_loop_never_steps_the_real_env(monkeypatch):
-    monkeypatch.delattr(CartPoleEnv, "step")
-    assert len(flame_rl.collect("CartPole-v1", collect=LOOPS["plain"], workers=0)) == 10
+def kick(env, seed, step):
+    if step == 4 and seed % 3 == 0:
+        env.unwrapped.data.qvel[0] += 1
+        env.unwrapped.model.opt.gravity[2] -= 1
+
+
+def start_with_info(env, seed):
+    obs, info = env.reset(seed=seed)
+    return obs + sum(len(key) * value for key, value in sorted(info.items()))
+
+
+def halve_in_secret(env, policy, seed):
+    episode = flame_rl.Episode(obs := env.reset(seed=seed)[0])
+    while not episode.done:
+        recorded = (action := policy.act(obs)).copy()
+        action /= 2
+        obs, *outcome = env.step(action)
+        episode.add(recorded, obs, *outcome)
+    return episode
+
+
+@pytest.mark.parametrize(
+    "loop", [loop_with(start_with_info), loop_with(before_step=kick), halve_in_secret]
+)
+@pytest.mark.parametrize("env", ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"])
+def test_mujoco_gives_a_loop_the_same_bits_and_infos(env, loop):
+    seen = []
+    how = {"envs": 3, "groups": 1, "episodes_per_iteration": 7, "max_episode_steps": 30}
+    how |= {
+        "iterations": 2,
+        "workers": 0,
+        "callbacks": [lambda *args: seen.append(args[2].to_data())],
+    }
+    for engine in ("auto", "gymnasium"):
+        flame_rl.train("reinforce", env, collect=loop, engine=engine, baseline=False, **how)
+    np.testing.assert_equal(seen[:2], seen[2:])
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5"])
+def test_a_plain_loop_never_steps_the_real_env(monkeypatch, env):
+    monkeypatch.delattr(type(gymnasium.make(env).unwrapped), "step")
+    assert len(flame_rl.collect(env, collect=LOOPS["plain"], workers=0)) == 10
 
 
 def test_a_loop_that_acts_twice_for_one_step_is_still_refused():

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterator
 
 import gymnasium
+import numpy as np
 
 from flame_rl.envs.engine import Engine, EnvOptions
 from flame_rl.envs.engines import cartpole
-from flame_rl.envs.engines.locomotion import TASKS
+from flame_rl.envs.engines.locomotion import TASKS, Locomotion
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.errors import InputError
@@ -21,8 +22,7 @@ _MUJOCO = "gymnasium.envs.mujoco."
 def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) -> Engine:
     if options.engine not in ("auto", "gymnasium"):
         raise InputError(f'engine must be "auto" or "gymnasium", not {options.engine!r}.')
-    entry = str(factory.spec.entry_point) if factory.spec else ""
-    task = TASKS.get(entry.removeprefix(_MUJOCO)) if entry.startswith(_MUJOCO) else None
+    entry, task = _identify(factory)
     with _without_deprecations() if task else contextlib.nullcontext():
         if not (task or entry == cartpole.ENTRY_POINT) or not _may_batch(factory, options):
             return OrdinaryEngine(factory, size, options, seed)
@@ -38,13 +38,27 @@ def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) 
 
 
 def open_twin(
-    factory: EnvFactory, engine: OrdinaryEngine, size: int, options: EnvOptions
+    factory: EnvFactory, engine: OrdinaryEngine, episodes: int, options: EnvOptions
 ) -> Engine | None:
-    """A batched engine that gives all that `engine`'s envs would. Only CartPole's info is empty."""
-    fits = factory.spec and factory.spec.entry_point == cartpole.ENTRY_POINT
-    if not fits or engine.calls or not _may_batch(factory, options):
+    """A batched engine that gives, bit for bit, all that `engine`'s envs would, `info` included."""
+    untouched = [env for slot, env in enumerate(engine.envs) if slot not in engine.handled]
+    if engine.calls or not untouched or not _may_batch(factory, options):
         return None
-    return cartpole.CartPoleEngine(factory.name, size, engine.envs[0], engine.limit)
+    entry, task = _identify(factory)
+    template = untouched[0].unwrapped
+    if entry == cartpole.ENTRY_POINT:  # A slot costs nothing, so each episode gets one.
+        return cartpole.CartPoleEngine(factory.name, episodes, template, engine.limit)
+    # NumPy 1 promotes scalars and arrays differently, which would change the rewards' last bits.
+    if not (task and task.is_planar) or np.__version__.startswith("1."):
+        return None
+    from flame_rl.envs.engines.physics import MujocoEngine
+
+    return MujocoEngine(factory.name, len(engine.envs), template, engine.limit, task).as_twin()
+
+
+def _identify(factory: EnvFactory) -> tuple[str, Locomotion | None]:
+    entry = str(factory.spec.entry_point) if factory.spec else ""
+    return entry, TASKS.get(entry.removeprefix(_MUJOCO)) if entry.startswith(_MUJOCO) else None
 
 
 def _may_batch(factory: EnvFactory, options: EnvOptions) -> bool:

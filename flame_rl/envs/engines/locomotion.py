@@ -32,6 +32,10 @@ class Locomotion:
     contact_force_limit: float = math.inf
     contact_cost_limit: float = math.inf
 
+    @property
+    def is_planar(self) -> bool:
+        return self.hidden_positions == 1
+
 
 def _between(low: float, values: Array, high: float) -> Array:
     return (low < values) & (values < high)

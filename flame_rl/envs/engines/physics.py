@@ -1,8 +1,9 @@
 """Steps MuJoCo directly, and works out a whole group's observations and rewards at once."""
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import mujoco
 import numpy as np
@@ -30,6 +31,12 @@ class MujocoEngine(Engine):
         self._tracked = self._views[0][-1].size
         self._force_size = 6 * (model.nbody - 1)
         self._progress = np.zeros(size)
+        self._gives_infos = False
+
+    def as_twin(self) -> Self:
+        """Takes a model of its own, and gives the whole `info` of a task that moves in a plane."""
+        self._model, self._gives_infos = copy.copy(self._model), True
+        return self
 
     def _views_of(self, data: Any) -> list[Array]:
         """The state, the rest of the observation, and last the x positions that show progress."""
@@ -54,7 +61,7 @@ class MujocoEngine(Engine):
                 data.qvel[:] = rng.uniform(-noise, noise, model.nv)
             mujoco.mj_forward(model, data)
         readings, self._progress[slots] = self._read(slots.tolist())
-        return self._observe(readings), {}
+        return self._observe(readings), self._infos(readings)
 
     def _step(self, slots: Array, actions: Array) -> Outcome:
         task, model, substeps, chosen = self._task, self._model, self._substeps, slots.tolist()
@@ -64,19 +71,30 @@ class MujocoEngine(Engine):
             if task.contact_cost:
                 mujoco.mj_rnePostConstraint(model, self._data[slot])
         readings, progress = self._read(chosen)
-        rewards = task.speed_reward * ((progress - self._progress[slots]) / self._seconds)
+        speeds = (progress - self._progress[slots]) / self._seconds
+        rewards = task.speed_reward * speeds
+        parts = {"x_velocity": speeds, "reward_forward": rewards}
         self._progress[slots] = progress
         fallen = np.zeros(len(slots), bool)
         if task.is_upright:
             upright = task.is_upright(readings[:, : self._state_size])
-            rewards += task.upright_reward * upright
+            parts["reward_survive"] = task.upright_reward * upright
+            rewards = rewards + parts["reward_survive"]
             fallen = ~upright
         observations = self._observe(readings)
         costs = task.control_cost * np.square(actions).sum(axis=1)
         if task.contact_cost:
             forces = np.square(observations[:, -self._force_size :]).sum(axis=1)
             costs = costs + np.minimum(task.contact_cost * forces, task.contact_cost_limit)
-        return Outcome(observations, {}, rewards - costs, fallen, self.out_of_time(slots))
+        infos = self._infos(readings, reward_ctrl=-costs, **parts)
+        return Outcome(observations, infos, rewards - costs, fallen, self.out_of_time(slots))
+
+    def _infos(self, readings: Array, **more: Array) -> dict[str, Array]:
+        if not self._gives_infos:
+            return {}
+        if self._task.is_upright:
+            more["z_distance_from_origin"] = readings[:, 1] - self._rest[1]
+        return {"x_position": readings[:, 0], **more}
 
     def _read(self, slots: list[int]) -> tuple[Array, Array]:
         """A copy of each slot's state and observed fields, and how far along x it has come."""

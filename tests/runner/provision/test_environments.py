@@ -67,10 +67,11 @@ def test_pips_index_is_used_unless_pip_is_told_to_use_none(monkeypatch, tmp_path
     write_files("index/indexed", {"index.html": f'<a href="{wheel.name}">{wheel.name}</a>'})
     monkeypatch.setenv("UV_CONFIG_FILE", str(write_files(".", {"none.toml": ""}) / "none.toml"))
     monkeypatch.setenv("PIP_INDEX_URL", (tmp_path / "index").as_uri())
-    assert versions("indexed", dependencies=["indexed"]) == ["6"]
     monkeypatch.setenv("PIP_NO_INDEX", "true")
     with pytest.raises(SetupError, match="No solution found"):
         Runner(workers=1, dependencies=["indexed"])
+    monkeypatch.delenv("PIP_NO_INDEX")
+    assert versions("indexed", dependencies=["indexed"]) == ["6"]
 
 
 def test_a_failed_resolution_is_in_uvs_words():
