@@ -1,8 +1,5 @@
 """The errors of training and collection. Each is a FlameError, whose message stands alone."""
 
-import importlib
-from types import ModuleType
-
 from flame_runner.errors import FlameError, FlameErrorCode
 
 
@@ -18,14 +15,3 @@ class ContractError(FlameError):
 
     def __init__(self, message: str) -> None:
         super().__init__(FlameErrorCode.INVALID_STATE, message)
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports a module that one of this project's extras brings, or says how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"This needs {module.partition('.')[0]} ({error}). In a checkout of flame-rl, run: "
-            f'pip install ".[{extra}]"'
-        ) from None

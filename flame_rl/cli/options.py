@@ -6,11 +6,6 @@ import typer
 
 from flame_rl.errors import InputError
 
-_NOT_SETTINGS = (
-    *("workers", "backend", "address", "out", "resume"),
-    *("runner", "quiet", "folder", "policy"),
-)
-
 Workers = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Executors; 0 runs in one process. Default: the cores."),
@@ -31,13 +26,14 @@ Assignments = Annotated[
 def keywords(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The flags that were given and the `--set` pairs, each at most once."""
     from flame_rl.training.parsing import by_name
+    from flame_rl.training.plan import FLAGS_ONLY
 
     pairs = [(name, value) for name, value in flags.items() if value is not None]
     for assignment in assignments or ():
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as lr=3e-4, not {assignment!r}.")
-        if key.strip() in _NOT_SETTINGS:
+        if key.strip() in (*FLAGS_ONLY, "folder", "policy"):
             raise InputError(f"{key.strip()} is not a setting. See the flags in --help.")
         pairs.append((key, value.strip()))
     return by_name(pairs)

@@ -52,8 +52,7 @@ class Loops:
     ) -> None:
         self._loop, self._engine, self._decider, self._rng = loop, engine, decider, rng
         self._seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes)
-        seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes).take(len(order.episodes))
-        self._shadow = twin and Shadow(twin, engine, seeds)
+        self._shadow = twin and Shadow(twin, engine, order)
         self._recorder = Recorder()
         self._history = decider.history(order.slots)
         self._masked = "action_mask" in decider.preprocessor.info_keys

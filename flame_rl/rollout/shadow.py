@@ -13,7 +13,9 @@ import numpy as np
 from flame_rl.envs.engine import Engine
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.trees import Array
+from flame_rl.rollout.orders import Order
 from flame_rl.rollout.players import LoopEnv
+from flame_rl.seeding import EpisodeSeeds
 
 _Start = tuple[Array, dict[str, Any]]
 
@@ -66,12 +68,14 @@ class ShadowedEnv(LoopEnv):
 
 
 class Shadow:
-    """Given a slot of `twin` for each of the episodes' seeds, it resets them all at once."""
+    """Given a slot of `twin` for each of the order's episodes, it resets them all at once."""
 
-    def __init__(self, twin: Engine, engine: OrdinaryEngine, seeds: list[int]) -> None:
+    def __init__(self, twin: Engine, engine: OrdinaryEngine, order: Order) -> None:
         self._twin, self._engine, twin.cap = twin, engine, engine.cap
-        roomy = len(twin.seeds) >= len(seeds)
-        self._starts = self._reset(np.arange(len(seeds)), seeds) if roomy else []
+        self._starts: list[_Start] = []
+        if (count := len(order.episodes)) <= len(twin.seeds):
+            seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes).take(count)
+            self._starts = self._reset(np.arange(count), seeds)
 
     def env(self, slot: int, seed: int, piece: int) -> LoopEnv:
         if slot in self._engine.handled:  # An earlier loop may have changed it for good.

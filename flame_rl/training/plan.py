@@ -22,6 +22,8 @@ from flame_rl.training.run import Standing
 DEFAULT_STEPS = 1_000_000
 LIMITS = ("steps", "iterations", "stop_return")
 CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
+FLAGS_ONLY = ("out", "resume", "runner", "workers", "backend", "address", "quiet")
+"""The arguments of `train` that say where and how it runs, and are no part of its plan."""
 MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),

@@ -8,9 +8,7 @@ from flame_rl import algorithms
 from flame_rl.errors import InputError
 from flame_rl.storage.tensors import check_format
 from flame_rl.training.parsing import by_name
-from flame_rl.training.plan import is_unrecorded
-
-_FLAGS_ONLY = ("out", "resume", "workers", "backend", "address", "runner", "quiet")
+from flame_rl.training.plan import FLAGS_ONLY, is_unrecorded
 
 
 def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -29,7 +27,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     if given.keys() & {"steps", "iterations"}:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():
-        if key in _FLAGS_ONLY:
+        if key in FLAGS_ONLY:
             raise InputError(f"In {path}, {key} is not a setting. Give it as a flag.")
         if key not in given and is_unrecorded(value):
             raise InputError(

@@ -25,13 +25,13 @@ from flame_rl.training.collection import Collection, Placement
 from flame_rl.training.folder import RunFolder
 from flame_rl.training.interrupts import Interrupts, unwinding_on_sigterm
 from flame_rl.training.parsing import parse_settings
-from flame_rl.training.plan import ARGUMENTS, Plan
+from flame_rl.training.plan import ARGUMENTS, FLAGS_ONLY, Plan
 from flame_rl.training.progress import Progress, clock
 from flame_rl.training.run import Run, Standing
 from flame_sdk import Runner
 
 PathLike = str | os.PathLike[str]
-_KEYWORDS = (*ARGUMENTS, "out", "resume", "runner", "workers", "backend", "address", "quiet")
+_KEYWORDS = (*ARGUMENTS, *FLAGS_ONLY)
 _USEFUL_WORKERS = 8
 
 log = logging.getLogger("flame")
