@@ -19,6 +19,7 @@ from flame_runner.provision.indexes import index_variables
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
+TURN_SECONDS = 1
 
 
 @dataclass
@@ -27,51 +28,81 @@ class Contestant:
     script: str
     variants: list[dict] = field(default_factory=lambda: [{}])
     """Ways to set it up. Each gets a short trial, and the fastest is the one that is measured."""
+    copies: int = 1
+    """How many of it run side by side. Their rates are summed."""
 
     def run(self, function, arguments):
-        is_peer = self.script.startswith("with_")
-        python = peers_python() if is_peer else sys.executable
-        command = [
-            python,
-            HERE / "contestants" / f"{self.script}.py",
-            function,
-            json.dumps(arguments),
-        ]
+        """The result of a function that takes no turns."""
+        with Entry(self, function, arguments) as entry:
+            return entry.results()[0]
+
+    def fastest(self, function, arguments, stack):
+        """Its best variant, warmed up and waiting for a turn."""
+        entries = [stack.enter_context(Entry(self, function, arguments | v)) for v in self.variants]
+        for entry in entries:
+            entry.results()
+        if len(entries) > 1:
+            trials = zip(*([entry.turn() for entry in entries] for _ in range(2)), strict=True)
+            speeds = dict(zip(entries, map(max, trials), strict=True))
+            entries.sort(key=speeds.get, reverse=True)
+        for entry in entries[1:]:
+            entry.close()
+        return entries[0]
+
+
+class Entry(contextlib.ExitStack):
+    """A contestant's running processes."""
+
+    def __init__(self, contestant, function, arguments):
+        super().__init__()
+        self.arguments, self._label = arguments, f"{contestant.name} {function} {arguments}"
+        python = peers_python() if contestant.script.startswith("with_") else sys.executable
+        script = HERE / "contestants" / f"{contestant.script}.py"
+        command = [python, script, function, json.dumps(arguments)]
         threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            if self.script == "with_rllib" or arguments.get("backend") == "ray":
-                from ray_clusters import Cluster
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        options |= {"text": True, "cwd": self.enter_context(tempfile.TemporaryDirectory())}
+        if contestant.script == "with_rllib" or arguments.get("backend") == "ray":
+            from ray_clusters import Cluster
 
-                cluster = stack.enter_context(Cluster(arguments.get("workers", CORES), python))
-                process = cluster.popen(*command, cwd=folder, variables=threads, **pipes)
-            else:
-                process = subprocess.Popen(command, cwd=folder, env=os.environ | threads, **pipes)
-            output = process.communicate()[0]
-        if MARK not in output:
-            sys.exit(f"{self.name} failed at {function} with {arguments}:\n{output[-3000:]}")
-        result = json.loads(output.rpartition(MARK)[2].partition("\n")[0])
-        print(f"{self.name} {function} {arguments}: {result}", file=sys.stderr, flush=True)
-        return result
+            cluster = self.enter_context(Cluster(arguments.get("workers", CORES), python))
+            start = functools.partial(cluster.popen, *command, variables=threads)
+        else:
+            start = functools.partial(subprocess.Popen, command, env=os.environ | threads)
+        self._processes = [start(**options) for _ in range(contestant.copies)]
+        for process in self._processes:
+            self.callback(process.communicate)  # The end of its input ends its turns.
 
-    def fastest(self, function, arguments):
-        if len(self.variants) == 1:
-            return self.variants[0]
-        trial = arguments | {"seconds": 1}
-        return max(self.variants, key=lambda variant: self.run(function, trial | variant))
+    def turn(self, seconds=TURN_SECONDS):
+        for process in self._processes:
+            print(seconds, file=process.stdin, flush=True)
+        speed = sum(self.results())
+        print(f"{self._label}: {speed:,.0f}", file=sys.stderr, flush=True)
+        return speed
+
+    def results(self):
+        return [self._result(process) for process in self._processes]
+
+    def _result(self, process):
+        output = ""
+        for line in process.stdout:
+            if MARK in line:
+                return json.loads(line.rpartition(MARK)[2])
+            output += line
+        sys.exit(f"{self._label} failed:\n{output[-3000:]}")
 
 
-def heat(name, function, arguments, contestants, rounds):
-    """Each contestant's figures by its name, from rounds in which they take turns."""
+def heat(name, function, arguments, contestants, rounds, seconds=TURN_SECONDS):
+    """Each contestant's rates by its name. All start first, so that a round's turns lie close."""
 
     def measure():
-        chosen = {c.name: c.fastest(function, arguments) for c in contestants}
-        figures = {c.name: [] for c in contestants}
-        for _ in range(rounds):
-            for c in contestants:
-                figures[c.name].append(c.run(function, arguments | chosen[c.name]))
-        return {"figures": figures, "variants": chosen}
+        with contextlib.ExitStack() as stack:
+            entries = {c.name: c.fastest(function, arguments, stack) for c in contestants}
+            figures = {who: [] for who in entries}
+            for _ in range(rounds):
+                for who, entry in entries.items():
+                    figures[who].append(entry.turn(seconds))
+        return {"figures": figures, "variants": {k: e.arguments for k, e in entries.items()}}
 
     return kept("speed", name, measure)["figures"]
 

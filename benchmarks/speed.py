@@ -16,13 +16,13 @@ from contestants.protocol import CORES
 from heats import Contestant, heat, spread
 from records import kept, table
 
-SECONDS, ROUNDS, SEEDS = 2, 3, (0, 1, 2)
-PATIENCE = 5.5
+ROUNDS, SEEDS = 7, (0, 1, 2)
+PATIENCE = 5.2
 """A peer that has not reached a return in this many times our median time is stopped."""
 
 OURS = Contestant("flame-rl", "ours")
 NAIVE = Contestant("the naive way", "naive")
-BARE = Contestant("bare mj_step loop", "bare")
+BARE = Contestant("bare mj_step loop", "bare", copies=CORES)
 ENVPOOL = Contestant("EnvPool", "with_envpool", [{"batches": 1}, {"batches": 2}])
 SB3 = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}, {"processes": True}])
 SB3_RACER = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}])
@@ -33,24 +33,25 @@ RLLIB_CHEAP_ENVS = Contestant(
 ORDINARY = [{"engine": "gymnasium"}]
 WITHOUT_ENGINE = [
     Contestant("flame-rl", "ours", ORDINARY),
-    Contestant("bare step loop", "bare", ORDINARY),
+    Contestant("bare step loop", "bare", ORDINARY, CORES),
 ]
 ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
 
+CHEETAHS = "collection", "HalfCheetah-v5", 64
+# An idle Ray cluster takes some of the cores, so its contestants have heats of their own.
 HEATS = {
     "Own loop, CartPole": ("own_loop", "CartPole-v1", 256, [OURS, NAIVE], {"episodes": 2000}),
     "Own loop, CartPole, small": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 100}),
     "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 64, [OURS, NAIVE], {"episodes": 64}),
     "Collection, CartPole": ("collection", "CartPole-v1", 1024, [OURS, RLLIB_CHEAP_ENVS]),
-    "Collection, HalfCheetah": (
-        *("collection", "HalfCheetah-v5", 64),
-        [OURS, BARE, ENVPOOL, SB3, RLLIB, ONE_EXECUTOR, ON_RAY],
-    ),
+    "Collection, HalfCheetah": (*CHEETAHS, [OURS, BARE, ENVPOOL, SB3, ONE_EXECUTOR]),
+    "Collection, HalfCheetah, beside Ray": (*CHEETAHS, [OURS, RLLIB, ON_RAY]),
     "Collection, Hopper": ("collection", "Hopper-v5", 64, [OURS, BARE, ENVPOOL]),
     "Collection, Walker2d": ("collection", "Walker2d-v5", 64, [OURS, BARE, ENVPOOL]),
-    "Collection, Ant": ("collection", "Ant-v5", 64, [OURS, BARE, ENVPOOL, SB3, RLLIB]),
-    "No engine, HalfCheetah": ("collection", "HalfCheetah-v5", 64, WITHOUT_ENGINE),
+    "Collection, Ant": ("collection", "Ant-v5", 64, [OURS, BARE, ENVPOOL, SB3]),
+    "Collection, Ant, beside Ray": ("collection", "Ant-v5", 64, [OURS, RLLIB]),
+    "No engine, HalfCheetah": (*CHEETAHS, WITHOUT_ENGINE),
     "No engine, Acrobot": ("collection", "Acrobot-v1", 64, WITHOUT_ENGINE),
     "PPO training, HalfCheetah": ("ppo", "HalfCheetah-v5", None, [OURS, SB3]),
 }
@@ -68,18 +69,18 @@ class Row(NamedTuple):
 
 
 def rates(name, function, env, envs, contestants, more=None):
-    arguments = {"env": env, "seconds": SECONDS} | ({"envs": envs} if envs else {}) | (more or {})
+    arguments = {"env": env} | ({"envs": envs} if envs else {}) | (more or {})
     figures = heat(name, function, arguments, contestants, ROUNDS)
     ours = figures.pop("flame-rl")
     for peer, theirs in figures.items():
-        ratio = statistics.median(ours) / statistics.median(theirs)
+        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
         yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio)
 
 
 def memory(name):
     arguments = {"env": "HalfCheetah-v5", "envs": 64}
-    ours, theirs = heat(name, "memory", arguments, [OURS, RLLIB], 1).values()
-    yield Row(f"{name} (MB)", "RLlib", f"{ours[0]:.0f}", f"{theirs[0]:.0f}", theirs[0] / ours[0])
+    ours, theirs = kept("speed", name, lambda: [c.run("memory", arguments) for c in (OURS, RLLIB)])
+    yield Row(f"{name} (MB)", "RLlib", f"{ours:.0f}", f"{theirs:.0f}", theirs / ours)
 
 
 def long_run(name):
@@ -104,8 +105,8 @@ def race(name, env):
     settings = {"SB3, Zoo settings": True, "SB3, default settings": False}
     paces = {}
     for label, zoo in settings.items():
-        arguments = {"env": env, "seconds": SECONDS, "zoo": zoo}
-        paces[label] = max(heat(f"{name} {label}", "pace", arguments, [SB3_RACER], 1)["SB3"])
+        arguments = {"env": env, "zoo": zoo}
+        paces[label] = max(heat(f"{name} {label}", "pace", arguments, [SB3_RACER], 3)["SB3"])
 
     def their_run(label, seed):
         limit = min(PATIENCE * ours["seconds"] * paces[label], 10**6)

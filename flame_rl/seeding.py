@@ -50,8 +50,12 @@ class EpisodeSeeds:
 
     def take(self, count: int) -> list[int]:
         """The next `count`, or as many as are left."""
+        seeds = self.peek(count)
+        self.taken += len(seeds)
+        return seeds
+
+    def peek(self, count: int) -> list[int]:
         indices = self._indices[self.taken : self.taken + count]
-        self.taken += len(indices)
         return [(self._offset + self._stride * i) % 2**30 * 2 + self._parity for i in indices]
 
 

@@ -3,14 +3,14 @@
 import gymnasium
 import mujoco
 import numpy as np
-from protocol import CORES, numpy_policy, on_each_core, rate, serve
+from protocol import CORES, numpy_policy, rate, serve
 
 HEIGHTS = {"Hopper-v5": (1, 0.7, 9, 0.2), "Walker2d-v5": (1, 0.8, 2, 1), "Ant-v5": (2, 0.2, 1, 9)}
 """Which position is the height, its range, and the largest tilt. Fallen bodies are slower to
 simulate, so a fair limit has to end episodes where the task does."""
 
 
-def physics_rate(name, size, seconds):
+def physics_rate(name, size):
     env = gymnasium.make(name).unwrapped
     model, substeps, rng = env.model, env.frame_skip, np.random.default_rng(0)
     bodies = [mujoco.MjData(model) for _ in range(size)]
@@ -31,10 +31,10 @@ def physics_rate(name, size, seconds):
             mujoco.mj_step(model, body, substeps)
         return size
 
-    return rate(step, seconds)
+    rate(step)
 
 
-def gymnasium_rate(name, size, seconds):
+def gymnasium_rate(name, size):
     envs = [gymnasium.make(name, disable_env_checker=True) for _ in range(size)]
     observations = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
     act = numpy_policy(envs[0].observation_space, envs[0].action_space)
@@ -46,12 +46,13 @@ def gymnasium_rate(name, size, seconds):
                 observations[row] = envs[row].reset()[0]
         return size
 
-    return rate(step, seconds)
+    rate(step)
 
 
-def collection(env, envs, seconds, engine="auto"):
+def collection(env, envs, engine="auto"):
+    """One core's share."""
     loop = physics_rate if engine == "auto" else gymnasium_rate
-    return sum(on_each_core(loop, env, envs // CORES, seconds))
+    loop(env, envs // CORES)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def play(name, weights):
     return steps
 
 
-def own_loop(env, envs, seconds, episodes):
+def own_loop(env, envs, episodes):
     weights = {key: x.numpy() for key, x in build(gymnasium.make(env)).state_dict().items()}
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
 
@@ -44,7 +44,7 @@ def own_loop(env, envs, seconds, episodes):
             played = pool.map(play, [env] * count, [weights] * count, chunksize=1 + count // 40)
             return sum(map(len, played))
 
-        return rate(collect, seconds)
+        rate(collect)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gymnasium
 import psutil
-from protocol import CORES, HORIZON, serve
+from protocol import CORES, HORIZON, Turns, serve
 
 import flame_rl
 from flame_sdk import Runner
@@ -44,15 +44,15 @@ def train(algorithm, env, watch, workers=CORES, backend="local", **settings):
         return flame_rl.train(algorithm, env, out=out, quiet=True, **arguments).metrics
 
 
-def timed(algorithm, env, seconds, **settings):
-    """Steps a second, after the first iteration."""
+def timed(algorithm, env, **settings):
+    turns = Turns()
 
-    def stop_in_time(run, metrics, episodes):
-        if run.metrics and metrics["seconds"] - run.metrics[0]["seconds"] > seconds:
+    def take_turns(run, metrics, episodes):
+        earlier = run.metrics[-1]["env_steps"] if run.metrics else 0
+        if not turns(metrics["env_steps"] - earlier):
             run.stop()
 
-    first, *_, last = train(algorithm, env, stop_in_time, **settings)
-    return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+    train(algorithm, env, take_turns, **settings)
 
 
 def started(workers, backend):
@@ -64,19 +64,19 @@ def started(workers, backend):
     return runner
 
 
-def collection(env, envs, seconds, **settings):
+def collection(env, envs, **settings):
     work = {"groups": CORES, "horizon": HORIZON, "normalize_observations": False} | settings
-    return timed(Untrained, env, seconds, envs=envs, **work)
+    timed(Untrained, env, envs=envs, **work)
 
 
-def own_loop(env, envs, seconds, episodes):
+def own_loop(env, envs, episodes):
     from model import collect_episode
 
-    return collection(env, envs, seconds, collect=collect_episode, episodes_per_iteration=episodes)
+    collection(env, envs, collect=collect_episode, episodes_per_iteration=episodes)
 
 
-def ppo(env, seconds):
-    return timed("ppo", env, seconds, envs=16, horizon=128, epochs=10, minibatch=64)
+def ppo(env):
+    timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64)
 
 
 def time_to(env, target, seed):
@@ -92,10 +92,10 @@ def time_to(env, target, seed):
     }
 
 
-def sleeping(workers, step_seconds, seconds, **settings):
+def sleeping(workers, step_seconds, **settings):
     """One env in each group, and one group for each executor."""
     work = {"groups": workers, "workers": workers, "env_kwargs": {"seconds": step_seconds}}
-    return collection(Sleeping, workers, seconds, **work, **settings)
+    collection(Sleeping, workers, **work, **settings)
 
 
 def driver_cost(seconds, **where):

@@ -2,10 +2,8 @@
 
 import itertools
 import json
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -16,21 +14,39 @@ MARK = "result: "
 
 
 def serve(functions):
-    print(MARK + json.dumps(functions[sys.argv[1]](**json.loads(sys.argv[2]))), flush=True)
+    """Runs the named function. One that takes turns reports as it goes, and returns nothing."""
+    if (result := functions[sys.argv[1]](**json.loads(sys.argv[2]))) is not None:
+        report(result)
 
 
-def rate(collect, seconds):
-    """Steps a second, from a function that collects some and says how many, after a warm-up."""
-    collect()
-    start, steps = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds:
-        steps += collect()
-    return steps / (time.perf_counter() - start)
+def report(result):
+    print(MARK + json.dumps(result), flush=True)
 
 
-def on_each_core(function, *args):
-    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-        return [future.result() for future in [pool.submit(function, *args) for _ in range(CORES)]]
+class Turns:
+    """Times the work between calls, and after each turn waits on stdin for the next one's length.
+
+    The first call ends the warm-up. A call gives False when there are no more turns.
+    """
+
+    def __init__(self):
+        self._steps = self._seconds = self._start = 0
+
+    def __call__(self, steps):
+        self._steps += steps
+        if (elapsed := time.perf_counter() - self._start) < self._seconds:
+            return True
+        report(self._steps / elapsed)
+        line = sys.stdin.readline()
+        self._steps, self._seconds, self._start = 0, float(line or 0), time.perf_counter()
+        return bool(line)
+
+
+def rate(collect):
+    """Reports steps a second for each turn, from a function that takes some and says how many."""
+    turns = Turns()
+    while turns(collect()):
+        pass
 
 
 def numpy_policy(observation_space, action_space):

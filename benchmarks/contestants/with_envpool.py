@@ -4,7 +4,7 @@ import envpool
 from protocol import CORES, HORIZON, numpy_policy, rate, serve
 
 
-def collection(env, envs, seconds, batches=1):
+def collection(env, envs, batches=1):
     """With two batches it is asynchronous: one is stepped while the policy acts on the other."""
     size = envs // batches
     pool = envpool.make_gymnasium(env, num_envs=envs, batch_size=size, num_threads=CORES, seed=0)
@@ -17,7 +17,7 @@ def collection(env, envs, seconds, batches=1):
             pool.send(act(observations).astype(pool.action_space.dtype), info["env_id"])
         return HORIZON * size
 
-    return rate(collect, seconds)
+    rate(collect)
 
 
 if __name__ == "__main__":

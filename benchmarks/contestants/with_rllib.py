@@ -30,9 +30,9 @@ def sample(group):
     return sum(len(episode) for episodes in batches for episode in episodes)
 
 
-def collection(env, envs, seconds, runners=CORES, vectorize="sync"):
+def collection(env, envs, runners=CORES, vectorize="sync"):
     group = env_runners(env, envs, runners, vectorize)
-    return rate(lambda: sample(group), seconds)
+    rate(lambda: sample(group))
 
 
 def memory(env, envs, iterations=5):

@@ -23,7 +23,7 @@ def make(env, envs, processes, threads, seed=0):
     return make_vec_env(env, envs, seed, vec_env_cls=DummyVecEnv)
 
 
-def collection(env, envs, seconds, processes=False, threads=1):
+def collection(env, envs, processes=False, threads=1):
     model = PPO("MlpPolicy", make(env, envs, processes, threads), n_steps=HORIZON, device="cpu")
     _, callback = model._setup_learn(10**9)
 
@@ -31,13 +31,13 @@ def collection(env, envs, seconds, processes=False, threads=1):
         model.collect_rollouts(model.env, callback, model.rollout_buffer, HORIZON)
         return HORIZON * envs
 
-    return rate(collect, seconds)
+    rate(collect)
 
 
-def ppo(env, seconds, processes=False, threads=1):
+def ppo(env, processes=False, threads=1):
     envs = make(env, 16, processes, threads)
     model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=10, batch_size=64, device="cpu")
-    return rate(lambda: learn(model, 2048), seconds)
+    rate(lambda: learn(model, 2048))
 
 
 def racer(env, seed, zoo, threads=1):
@@ -55,9 +55,9 @@ def racer(env, seed, zoo, threads=1):
     return PPO("MlpPolicy", envs, seed=seed, stats_window_size=20, device="cpu", **settings)
 
 
-def pace(env, seconds, zoo, threads=1):
+def pace(env, zoo, threads=1):
     model = racer(env, 0, zoo, threads)
-    return rate(lambda: learn(model, model.n_steps), seconds)
+    rate(lambda: learn(model, model.n_steps))
 
 
 def steps_to(env, target, seed, limit, zoo):

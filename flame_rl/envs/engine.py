@@ -1,7 +1,7 @@
 """An engine steps a group of envs together. This is what all engines share."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Engine(abc.ABC):
         """The env's own time limit, or 0 if none is known."""
         self.cap = 0
         """The step at which any episode is truncated, or 0."""
+        self.upcoming: Callable[[int], list[int]] = lambda count: []
+        """Gives the seeds that later resets will have, for an engine that can work ahead."""
         self.seeds = np.zeros(size, np.int64)
         self.elapsed = np.zeros(size, np.int64)
 

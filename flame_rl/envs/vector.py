@@ -82,6 +82,7 @@ class VectorEnv:
         if self._closed:
             raise InputError("This VectorEnv is closed. Make a new one.")
         self._seeds = EpisodeSeeds(check_seed(seed), Purpose.TRAINING, range(2**62))
+        self._engine.upcoming = self._seeds.peek
         self._left[:] = self._budget
         slots = np.arange(self.size)
         self._observations, self._infos = self._engine.reset(slots, self._seeds.take(self.size))

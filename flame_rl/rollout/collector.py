@@ -17,6 +17,7 @@ from flame_rl.envs.engine import Engine, EnvOptions
 from flame_rl.envs.engines import open_engine, open_twin
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.ordinary import OrdinaryEngine
+from flame_rl.envs.stopwatch import mujoco_untimed
 from flame_rl.rollout import recovery
 from flame_rl.rollout.decider import Decider
 from flame_rl.rollout.layout import ActionLayout
@@ -97,7 +98,7 @@ class Collector:
             with isolated(derive(*key, 1)):
                 restarted = recovery.replay(engine, cursor, order.replay_limit)
         rng = None if order.deterministic else np.random.default_rng([*key, 1])
-        with isolated(derive(*key)):
+        with isolated(derive(*key)), mujoco_untimed():
             if order.own_loop:
                 assert self._loop
                 assert isinstance(engine, OrdinaryEngine)

@@ -21,6 +21,7 @@ class Lockstep:
     def __init__(self, engine: Engine, decider: Decider, order: Order, rng: Rng) -> None:
         self._engine, self._decider, self._order, self._rng = engine, decider, order, rng
         self._seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes)
+        engine.upcoming = self._seeds.peek
         self._recorder = Recorder()
         self._slots = np.arange(order.slots)
         self._pieces = np.zeros(order.slots, np.int64)

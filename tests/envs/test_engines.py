@@ -3,11 +3,15 @@
 import gymnasium
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import flame_rl
 from flame_rl.envs import engines
 from flame_rl.envs.engine import EnvOptions
+from flame_rl.envs.engines.first_draws import first_draws
 from flame_rl.envs.factory import EnvFactory
+from flame_rl.envs.stopwatch import mujoco_untimed
 
 BATCHED = [
     "CartPole-v1",
@@ -115,3 +119,22 @@ def test_loading_a_model_prints_nothing_and_writes_no_log(engine, tmp_path, capf
     open_engine("HalfCheetah-v5", 2, engine=engine)
     assert capfd.readouterr() == ("", "")
     assert not list(tmp_path.iterdir())
+
+
+@given(st.lists(st.integers(0, 2**32 - 1), min_size=30, max_size=50), st.sampled_from([0, 2**32]))
+def test_many_seeds_at_once_draw_what_numpy_draws(seeds, beyond):
+    seeds[0] += beyond
+    expected = [np.random.default_rng(seed).random(4) for seed in seeds]
+    np.testing.assert_array_equal(first_draws(seeds, 4), expected, strict=True)
+
+
+def test_mujocos_profiler_is_off_only_while_collecting():
+    def seconds_profiled(env):
+        env.reset(seed=0)
+        env.step(env.action_space.sample())
+        return env.unwrapped.data.timer[0].duration
+
+    with gymnasium.make("Hopper-v5") as env:
+        with mujoco_untimed():
+            assert seconds_profiled(env) == 0
+        assert seconds_profiled(env) > 0

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flame_rl.envs.engine import Engine, Outcome
+from flame_rl.envs.engines.first_draws import first_draws
 from flame_rl.envs.factory import Env
 from flame_rl.envs.trees import Array
 
@@ -19,6 +20,7 @@ _POLE_MASS, _HALF_LENGTH = 0.1, 0.5
 _MASS, _MOMENT = _POLE_MASS + 1.0, _POLE_MASS * _HALF_LENGTH
 _FORCES = np.array([-10.0, 10.0])
 _FARTHEST, _STEEPEST = 2.4, 12 * 2 * math.pi / 360
+_FORESIGHT = 1024
 
 
 class CartPoleEngine(Engine):
@@ -27,10 +29,15 @@ class CartPoleEngine(Engine):
     def __init__(self, name: str, size: int, template: Env, limit: int) -> None:
         super().__init__(name, size, template.observation_space, template.action_space, limit)
         self._states = np.zeros((4, size))
+        self._rows: dict[int, int] = {}
+        """For each seed that has been drawn from, its row of `_starts`."""
 
     def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Array, dict[str, Array]]:
-        draws = np.array([np.random.default_rng(seed).random(4) for seed in seeds])
-        states = -0.05 + 0.1 * draws
+        if not all(map(self._rows.__contains__, seeds)):
+            known = [*seeds, *self.upcoming(_FORESIGHT)]
+            self._rows = {seed: row for row, seed in enumerate(known)}
+            self._starts = -0.05 + 0.1 * first_draws(known, 4)
+        states = self._starts.take([self._rows[seed] for seed in seeds], axis=0)
         self._states[:, slots] = states.T
         return states.astype(np.float32), {}
 

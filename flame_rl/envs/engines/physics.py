@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, Self
 
 import mujoco
@@ -66,10 +67,13 @@ class MujocoEngine(Engine):
     def _step(self, slots: Array, actions: Array) -> Outcome:
         task, model, substeps, chosen = self._task, self._model, self._substeps, slots.tolist()
         for slot, control in zip(chosen, actions.astype(np.float64), strict=True):
-            self._controls[slot][:] = control
-            mujoco.mj_step(model, self._data[slot], substeps)
-            if task.contact_cost:
-                mujoco.mj_rnePostConstraint(model, self._data[slot])
+            self._controls[slot][...] = control
+        # In a loop of their own, since Python's code and MuJoCo's push each other out of the cache.
+        bodies = [self._data[slot] for slot in chosen]
+        for _ in map(mujoco.mj_step, repeat(model), bodies, repeat(substeps)):
+            pass
+        for body in bodies if task.contact_cost else ():
+            mujoco.mj_rnePostConstraint(model, body)
         readings, progress = self._read(chosen)
         speeds = (progress - self._progress[slots]) / self._seconds
         rewards = task.speed_reward * speeds
