@@ -13,6 +13,9 @@ from flame_rl.envs.engine import Engine, Outcome
 from flame_rl.envs.engines.locomotion import Locomotion
 from flame_rl.envs.trees import Array
 
+_SAME_WITHOUT_ISLANDS = ("4.2.",)
+"""Versions in which one body's steps have the same bits without the search for separate ones."""
+
 
 class MujocoEngine(Engine):
     """One model, and an MjData for each slot, since the solver's warm start is state."""
@@ -22,7 +25,9 @@ class MujocoEngine(Engine):
     def __init__(self, name: str, size: int, template: Any, limit: int, task: Locomotion) -> None:
         super().__init__(name, size, template.observation_space, template.action_space, limit)
         self._task = task
-        self._model = model = template.model
+        self._model = model = copy.copy(template.model)
+        if mujoco.__version__.startswith(_SAME_WITHOUT_ISLANDS):
+            model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
         self._substeps, self._seconds = template.frame_skip, template.dt
         self._rest = template.init_qpos
         self._data = [mujoco.MjData(model) for _ in range(size)]
@@ -35,8 +40,8 @@ class MujocoEngine(Engine):
         self._gives_infos = False
 
     def as_twin(self) -> Self:
-        """Takes a model of its own, and gives the whole `info` of a task that moves in a plane."""
-        self._model, self._gives_infos = copy.copy(self._model), True
+        """Makes it give the whole `info` of a task that moves in a plane."""
+        self._gives_infos = True
         return self
 
     def _views_of(self, data: Any) -> list[Array]:
