@@ -8,35 +8,63 @@ Words choose rows, as in `ppo Hopper`. Delete benchmarks/results/learning to mea
 import argparse
 import functools
 import statistics
+import sys
 import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from records import kept, table
 
 import flame_rl
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "memory"))
 SEEDS = (0, 1, 2)
+BLIND = "blind_pole:BlindPole"
+
+
+class Run(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    target: int | str
+    settings: dict | None = None
+    seeds: tuple[int, ...] = SEEDS
+
+    def __str__(self):
+        changes = "".join(f" {key}={value}" for key, value in (self.settings or {}).items())
+        return f"{self.algorithm} {self.env} {self.steps}{changes}"
+
+
 RUNS = [
-    ("reinforce", "HalfCheetah-v5", 1_000_000, 800),
-    ("reinforce", "Hopper-v5", 500_000, 400),
-    ("ppo", "CartPole-v1", 100_000, 475),
-    ("ppo", "Acrobot-v1", 100_000, -100),
-    ("ppo", "Pendulum-v1", 200_000, -200),
-    ("ppo", "HalfCheetah-v5", 1_000_000, 4000),
-    ("ppo", "Hopper-v5", 1_000_000, 2400),
-    ("ppo", "Walker2d-v5", 1_000_000, 3000),
-    ("ppo", "Ant-v5", 1_000_000, 2000),
+    Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
+    Run("reinforce", "Hopper-v5", 500_000, 400),
+    Run("ppo", "CartPole-v1", 100_000, 475),
+    Run("ppo", "Acrobot-v1", 100_000, -100),
+    Run("ppo", "Pendulum-v1", 200_000, -200),
+    Run("ppo", "HalfCheetah-v5", 1_000_000, 4000),
+    Run("ppo", "Hopper-v5", 1_000_000, 2400),
+    Run("ppo", "Walker2d-v5", 1_000_000, 3000),
+    Run("ppo", "Ant-v5", 1_000_000, 2000),
+    Run("dqn", "CartPole-v1", 50_000, 475),
+    Run("sac", "Pendulum-v1", 10_000, -200),
+    Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
+    Run("ppo", BLIND, 150_000, 475, {"memory": "lstm"}),
+    Run("ppo", BLIND, 150_000, "under 100"),
+    Run("r2d2", BLIND, 30_000, 150),
+    Run("r2d2", BLIND, 30_000, "under 100", {"memory": "none"}),
+    Run("rnnsac", BLIND, 30_000, 150),
+    Run("rnnsac", BLIND, 30_000, "under 100", {"memory": "none"}),
 ]
 
 
-def measure(algorithm, env, steps, seed, workers):
+def measure(run, seed, workers):
     with tempfile.TemporaryDirectory() as out:
-        run = flame_rl.train(
-            algorithm, env, steps=steps, seed=seed, out=out, workers=workers, quiet=True
-        )
-        score = flame_rl.evaluate(run.policy, env, 100, seed, workers=workers).mean
-    rows = [row for row in run.metrics if row["return_mean"] is not None]
-    print(f"{algorithm} on {env}, seed {seed}: {score:,.1f}", flush=True)
+        how = {"steps": run.steps, "seed": seed, "out": out, "workers": workers, "quiet": True}
+        trained = flame_rl.train(run.algorithm, run.env, **how, **run.settings or {})
+        score = flame_rl.evaluate(trained.policy, run.env, 100, seed, workers=workers).mean
+    rows = [row for row in trained.metrics if row["return_mean"] is not None]
+    print(f"{run}, seed {seed}: {score:,.1f} after {rows[-1]['env_steps']:,} steps", flush=True)
     return {"score": score, "curve": [(row["env_steps"], row["return_mean"]) for row in rows]}
 
 
@@ -63,17 +91,15 @@ def main():
     parser.add_argument("--plot", metavar="FILE", help="draw PPO's curves on the MuJoCo tasks")
     args = parser.parse_args()
     rows, results = [], {}
-    for algorithm, env, steps, target in RUNS:
-        name = f"{algorithm} {env} {steps}"
-        if all(word.lower() in name.lower() for word in args.words):
-            train = functools.partial(measure, algorithm, env, steps, workers=args.workers)
-            runs = [kept("learning", f"{name} {s}", functools.partial(train, s)) for s in SEEDS]
-            scores = [run["score"] for run in runs]
-            figures = [*scores, statistics.mean(scores), target]
-            rows.append([algorithm, env, f"{steps:,}", *(f"{x:,.0f}" for x in figures)])
-            results[algorithm, env] = runs
-    seeds = [f"Seed {seed}" for seed in SEEDS]
-    print(table(["Algorithm", "Env", "Steps", *seeds, "Mean", "Target"], rows))
+    for run in RUNS:
+        if all(word.lower() in str(run).lower() for word in args.words):
+            train = functools.partial(measure, run, workers=args.workers)
+            runs = [kept("learning", f"{run} {s}", functools.partial(train, s)) for s in run.seeds]
+            scores = [each["score"] for each in runs]
+            by_seed = ", ".join(f"{score:,.0f}" for score in scores)
+            rows.append([run, by_seed, f"{statistics.mean(scores):,.0f}", run.target])
+            results[run.algorithm, run.env] = runs
+    print(table(["Run", "By seed", "Mean", "Target"], rows))
     if args.plot:
         plot(results, args.plot)
 

@@ -36,6 +36,7 @@ WITHOUT_ENGINE = [
     Contestant("bare step loop", "bare", ORDINARY, CORES),
 ]
 ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
+LEARNERS = [Contestant("flame-rl", "ours", [{}, {"learner_threads": CORES}]), SB3_RACER]
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
 
 CHEETAHS = "collection", "HalfCheetah-v5", 64
@@ -54,6 +55,11 @@ HEATS = {
     "No engine, HalfCheetah": (*CHEETAHS, WITHOUT_ENGINE),
     "No engine, Acrobot": ("collection", "Acrobot-v1", 64, WITHOUT_ENGINE),
     "PPO training, HalfCheetah": ("ppo", "HalfCheetah-v5", None, [OURS, SB3]),
+    "DQN training, CartPole": ("off_policy", "CartPole-v1", None, LEARNERS, {"algorithm": "dqn"}),
+    "SAC training, HalfCheetah": (
+        *("off_policy", "HalfCheetah-v5", None, LEARNERS),
+        {"algorithm": "sac"},
+    ),
 }
 RACES = {"HalfCheetah-v5": 3000, "Hopper-v5": 2000}
 
@@ -73,8 +79,11 @@ def rates(name, function, env, envs, contestants, more=None):
     figures = heat(name, function, arguments, contestants, ROUNDS)
     ours = figures.pop("flame-rl")
     for peer, theirs in figures.items():
-        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-        yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio)
+        yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio(ours, theirs))
+
+
+def ratio(figures, others):
+    return statistics.median(a / b for a, b in zip(figures, others, strict=True))
 
 
 def memory(name):
@@ -88,6 +97,11 @@ def long_run(name):
     first, *_, last = kept("speed", name, lambda: OURS.run("long_run", arguments))
     for process, early, late in zip(("driver", "executor"), first, last, strict=True):
         yield Row(f"{name}, {process} (MB)", "at 100k", f"{late:.0f}", f"{early:.0f}", early / late)
+
+
+def prioritized(name):
+    small, large = kept("speed", name, lambda: OURS.run("prioritized", {"sizes": [10**5, 10**6]}))
+    yield Row(f"{name} (µs)", "from 100k steps", spread(large), spread(small), ratio(small, large))
 
 
 def race(name, env):
@@ -117,8 +131,8 @@ def race(name, env):
         futures = {label: [pool.submit(their_run, label, s) for s in SEEDS] for label in settings}
     for label, runs in futures.items():
         theirs, seeds = summary([future.result() for future in runs])
-        ratio = theirs["seconds"] / ours["seconds"] if ours["reached"] else 0
-        yield Row(f"{name} (s, by seed)", label, our_seeds, seeds, ratio, not theirs["reached"])
+        times = theirs["seconds"] / ours["seconds"] if ours["reached"] else 0
+        yield Row(f"{name} (s, by seed)", label, our_seeds, seeds, times, not theirs["reached"])
 
 
 def plot(rows, path):
@@ -149,6 +163,7 @@ def main():
     works = {name: rates(name, *details) for name, details in HEATS.items()}
     works["Executor memory, HalfCheetah"] = memory("Executor memory, HalfCheetah")
     works["Memory after 1M steps"] = long_run("Memory after 1M steps")
+    works["Prioritized batch from 1M steps"] = prioritized("Prioritized batch from 1M steps")
     for env, target in RACES.items():
         name = f"PPO to {target:,}, {env.partition('-')[0]}"
         works[name] = race(name, env)

@@ -1,16 +1,21 @@
-"""flame-rl, through its public interface."""
+"""flame-rl."""
 
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from timeit import timeit
 
 import gymnasium
+import numpy as np
 import psutil
-from protocol import CORES, HORIZON, Turns, serve
+from protocol import CORES, HORIZON, OFF_POLICY, Turns, serve
 
 import flame_rl
+from flame_rl.envs import trees
+from flame_rl.replay.buffer import Replay
+from flame_rl.replay.ring import RingRows
 from flame_sdk import Runner
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples" / "rl"))
@@ -79,6 +84,15 @@ def ppo(env):
     timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64)
 
 
+def off_policy(env, algorithm, **settings):
+    """The work that with_sb3.off_policy gives its peer."""
+    work = OFF_POLICY[algorithm] | {"envs": 4, "horizon": 16, "warm_up": 0, "n_step": 1}
+    work |= {"hidden": (256, 256), "normalize_observations": False, "capacity": 100_000}
+    if algorithm == "dqn":
+        work |= {"double": False, "dueling": False, "compress_values": False, "target_every": 100}
+    timed(algorithm, env, **work, **settings)
+
+
 def time_to(env, target, seed):
     """Wall seconds, start-up included, until the last 20 episodes average `target`."""
     with tempfile.TemporaryDirectory() as out:
@@ -111,6 +125,24 @@ def driver_cost(seconds, **where):
     groups = 8 * (len(rows) - 1)
     collecting = sum(row["collect_seconds"] for row in rows[1:]) * where["workers"]
     return (marks[-1] - marks[0]) / groups, collecting / groups
+
+
+def prioritized(sizes):
+    """Microseconds to draw 256 HalfCheetah steps, read them and reprioritize, for each size."""
+    rng, batch = np.random.default_rng(0), flame_rl.collect("HalfCheetah-v5", episodes=4, workers=0)
+    row = trees.take({name: batch.table[name] for name in ("observations", "rewards")}, slice(1))
+    replays = [Replay(size, row, exponent=0.6) for size in sizes]
+    for replay, size in zip(replays, sizes, strict=True):
+        while len(replay.ring) < size:
+            replay.add(batch)
+
+    def draw(replay):
+        sample = replay.sample(256, 1, 0.99, 0.4, rng)
+        RingRows(replay.ring, sample.window.ravel(), 0).read("observations", 0)
+        replay.reprioritize(sample, rng.exponential(size=256))
+
+    rounds = [[timeit(lambda r=r: draw(r), number=500) / 500e-6 for r in replays] for _ in range(7)]
+    return np.transpose(rounds).tolist()
 
 
 def megabytes():

@@ -10,6 +10,11 @@ import numpy as np
 CORES = 2
 HORIZON = 128
 """Steps of each env between two deliveries to the driver."""
+OFF_POLICY = {
+    "dqn": {"minibatch": 64, "intensity": 32},
+    "sac": {"minibatch": 256, "intensity": 256},
+}
+"""The minibatch and the replay ratio of the RL Zoo's settings for CartPole and HalfCheetah."""
 MARK = "result: "
 
 

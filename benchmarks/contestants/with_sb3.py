@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-from protocol import HORIZON, rate, serve
-from stable_baselines3 import PPO
+from protocol import HORIZON, OFF_POLICY, rate, serve
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
@@ -38,6 +38,26 @@ def ppo(env, processes=False, threads=1):
     envs = make(env, 16, processes, threads)
     model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=10, batch_size=64, device="cpu")
     rate(lambda: learn(model, 2048))
+
+
+def off_policy(env, algorithm, threads=1):
+    """4 envs take 16 steps each, and then a 256x256 network learns. Its DQN is the plain one."""
+    minibatch, intensity = OFF_POLICY[algorithm].values()
+    work = {
+        "batch_size": minibatch,
+        "train_freq": 16,
+        "gradient_steps": 64 * intensity // minibatch,
+    }
+    work |= {
+        "learning_starts": 0,
+        "buffer_size": 100_000,
+        "policy_kwargs": {"net_arch": [256, 256]},
+    }
+    if algorithm == "dqn":
+        work["target_update_interval"] = 200
+    kind = {"dqn": DQN, "sac": SAC}[algorithm]
+    model = kind("MlpPolicy", make(env, 4, False, threads), device="cpu", **work)
+    rate(lambda: learn(model, 64))
 
 
 def racer(env, seed, zoo, threads=1):

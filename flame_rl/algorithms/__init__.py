@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 ALGORITHMS = {
     "reinforce": "flame_rl.algorithms.reinforce:Reinforce",
     "ppo": "flame_rl.algorithms.ppo:PPO",
+    "dqn": "flame_rl.algorithms.dqn:DQN",
+    "sac": "flame_rl.algorithms.sac:SAC",
+    "r2d2": "flame_rl.algorithms.dqn:R2D2",
+    "rnnsac": "flame_rl.algorithms.sac:RNNSAC",
 }
 
 

@@ -1,22 +1,25 @@
 """Proximal policy optimization (Schulman et al., 2017), with the clipped objective.
 
-Advantages are estimated again before each pass, as Andrychowicz et al. (2021) advise.
+Advantages are estimated again before each pass, as Andrychowicz et al. (2021) advise. With a
+memory, minibatches are made of sequences, and the critic reads the actor's memory.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flame_rl.algorithms import settings as common
 from flame_rl.algorithms import values
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.returns import ReturnScale, standardize
-from flame_rl.algorithms.settings import setting
+from flame_rl.algorithms.sequences import Sequences
+from flame_rl.algorithms.settings import MemorySettings, setting
 from flame_rl.algorithms.task import Task
 from flame_rl.envs import trees
-from flame_rl.envs.spaces import Space, as_tree, is_image
+from flame_rl.envs.spaces import Space, has_image
+from flame_rl.envs.trees import Tree
 from flame_rl.networks.adam import FlatAdam
 from flame_rl.rollout.layout import ActionLayout
 
@@ -31,7 +34,7 @@ def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 class PPO:
     @dataclass(frozen=True, kw_only=True)
-    class Settings(common.Settings):
+    class Settings(MemorySettings):
         horizon: int = 64
         lr: float = setting(1e-3, "Adam's learning rate.")
         critic_lr_factor: float = setting(1.0, "The critic's rate, as a multiple of lr.", 1e-6)
@@ -48,7 +51,7 @@ class PPO:
 
         @classmethod
         def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
-            if any(map(is_image, trees.leaves(as_tree(observation_space)))):
+            if has_image(observation_space):
                 return {"lr": 3e-4, "epochs": 4, "entropy": 0.01, "activation": "relu"}
             if ActionLayout(action_space).continuous:
                 return {
@@ -73,12 +76,13 @@ class PPO:
         settings = self.settings
         rate = settings.lr * (1 - progress if settings.decay_lr else 1)
         count = max(1, round(len(experience) / settings.minibatch))
+        memory = self.actor.memory
+        sequences = Sequences(experience, memory, settings.sequence) if memory else None
         for epoch in range(settings.epochs):
-            advantages, targets = self._estimate(experience, first=epoch == 0)
-            order = torch.randperm(len(experience)).to(targets.device)
+            advantages, targets = self._estimate(experience, sequences, first=epoch == 0)
             reports = [
-                self._descend(experience, rows, advantages[rows], targets[rows], rate)
-                for rows in order.tensor_split(count)
+                self._descend(experience, rows, seen, advantages[rows], targets[rows], rate)
+                for rows, *seen in _minibatches(experience, sequences, count)
             ]
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
         moved = torch.cat(log_ratios).clamp(max=_LARGEST_LOG_RATIO)
@@ -90,9 +94,11 @@ class PPO:
             "clip_fraction": (moved.expm1().abs() > settings.clip).float().mean().item(),
         }
 
-    def _estimate(self, experience: Experience, first: bool) -> tuple[Tensor, Tensor]:
+    def _estimate(
+        self, experience: Experience, sequences: Sequences | None, first: bool
+    ) -> tuple[Tensor, Tensor]:
         """Standardized advantages, and the critic's targets in its own units."""
-        now, finals = values.estimate(self.critic, experience, self.scale.value)
+        now, finals = values.estimate(self.critic, experience, self.scale.value, sequences)
         advantages = experience._advantages(now, finals, self.settings.gamma, self.settings.lam)
         if first:
             self.scale.update(advantages + now)
@@ -100,19 +106,37 @@ class PPO:
         return experience._tensor(standardize(advantages)), experience._tensor(targets)
 
     def _descend(
-        self, experience: Experience, rows: Tensor, advantages: Tensor, targets: Tensor, rate: float
+        self,
+        experience: Experience,
+        rows: Tensor,
+        seen: list[Tree],
+        advantages: Tensor,
+        targets: Tensor,
+        rate: float,
     ) -> tuple[Tensor, ...]:
-        settings = self.settings
-        inputs = trees.take(experience.inputs, rows)
-        shared = experience.critic_inputs is experience.inputs
+        settings, (inputs, critic_inputs) = self.settings, seen
         masks = None if experience.masks is None else experience.masks[rows]
         log_probs, entropies = self.actor(inputs, experience.samples[rows], masks)
         log_ratios = log_probs - experience.log_probs[rows]
         policy_loss = clipped_loss(log_ratios, advantages, settings.clip)
-        predicted = self.critic(inputs if shared else trees.take(experience.critic_inputs, rows))
-        value_loss = torch.nn.functional.mse_loss(predicted, targets)
+        value_loss = torch.nn.functional.mse_loss(self.critic(critic_inputs), targets)
         loss = policy_loss.add(value_loss, alpha=settings.value_weight)
         if settings.entropy:
             loss = loss.add(entropies.mean(), alpha=-settings.entropy)
         self.optimizer.minimize(loss, rate)
         return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
+
+
+def _minibatches(
+    experience: Experience, sequences: Sequences | None, count: int
+) -> Iterator[tuple[Tensor, Tree, Tree]]:
+    """For each: its steps, and what the actor and the critic see of them."""
+    order = torch.randperm(len(sequences or experience)).to(experience.samples.device)
+    for chosen in order.tensor_split(min(count, len(order))):
+        if sequences:
+            rows, features = sequences.features(chosen)
+            yield rows, features, features
+        else:
+            inputs = trees.take(experience.inputs, chosen)
+            shared = experience.critic_inputs is experience.inputs
+            yield chosen, inputs, inputs if shared else trees.take(experience.critic_inputs, chosen)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from flame_rl.envs.engine import EnvOptions
 from flame_rl.envs.spaces import Space
+from flame_rl.errors import InputError
 
 
 def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf) -> Any:
@@ -47,6 +48,37 @@ class Settings:
     def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
         """Defaults that depend on the env. It may raise to refuse one."""
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(Settings):
+    """For the algorithms that can train a recurrent policy."""
+
+    memory: Literal["none", "gru", "lstm"] = setting("none", "gru or lstm makes it recurrent.")
+    memory_size: int = setting(None, "With memory, 64: its width.", 0, 4096)
+    sequence: int = setting(None, "With memory, 16: steps that gradients flow back through.")
+
+    def __post_init__(self) -> None:
+        recurrent = self.memory != "none"
+        only_with(self, recurrent, 'memory="lstm" or "gru"', memory_size=64, sequence=16)
+        if recurrent and not (self.memory_size and self.sequence):
+            raise InputError("With a memory, memory_size and sequence must be 1 or more.")
+        if recurrent and self.critic_keys:
+            raise InputError(
+                "A recurrent policy shares its memory with its critic, so critic_keys does not "
+                "apply. Leave one of them out, or use FrameStack in place of memory."
+            )
+
+
+def only_with(settings: Settings, applies: bool, condition: str, **defaults: float) -> None:
+    """Fills in settings that default to None: with these values if they apply, and else with 0."""
+    for name, default in defaults.items():
+        if (given := getattr(settings, name)) is None:
+            object.__setattr__(settings, name, default * applies)
+        elif given and not applies:
+            raise InputError(
+                f"{name} applies only with {condition}. Set that, or leave {name} out."
+            )
 
 
 def env_options(settings: Settings) -> EnvOptions:

@@ -1,24 +1,29 @@
 """What an algorithm is told of the env, and how it gets networks that fit it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from gymnasium import spaces
 from torch import nn
 
-from flame_rl.algorithms.settings import Settings
+from flame_rl.algorithms.settings import MemorySettings, Settings
 from flame_rl.connectors.pipelines import Choice, Preprocessor, customize
 from flame_rl.connectors.steps import Rows
-from flame_rl.envs.spaces import Space
+from flame_rl.envs.spaces import Space, unbounded
 from flame_rl.episodes.batch import Batch
 from flame_rl.errors import ContractError, InputError
-from flame_rl.networks.actor import Actor, Critic
+from flame_rl.networks.action_values import TwinCritics
+from flame_rl.networks.actor import Acting, Actor, Critic
 from flame_rl.networks.bodies import build_body
+from flame_rl.networks.memory import Memory
 from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder, default_pipelines
 from flame_rl.rollout.heads import Weights
 from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.orders import Probe
+
+AnyActing = TypeVar("AnyActing", bound=Acting)
+_FEATURES = 64
 
 
 class Task:
@@ -57,27 +62,51 @@ class Task:
     def make_actor(self, log_std: float = -0.5) -> Actor:
         """The policy. `actor(inputs, samples, masks)` gives log-probabilities and entropies."""
         outputs = self._layout.continuous + self._layout.choices
-        actor = Actor(self._policy_body("stochastic", outputs, 0.01), self._layout, log_std)
-        self._actor = actor.to(self.device)
-        return actor
+        return self._make_policy(Actor, "stochastic", outputs, 0.01, self._layout, log_std)
 
     def make_critic(self) -> Critic:
         """A value function. `critic(critic_inputs)` gives a value for each row."""
-        space = self._for_critic.input_space
-        return Critic(build_body(self._network(space, 1), space, 1.0)).to(self.device)
+        return Critic(build_body(*self._critic_network(), 1.0)).to(self.device)
 
-    def _policy_body(self, head: str, outputs: int, gain: float) -> nn.Module:
+    def _make_policy(
+        self, kind: type[AnyActing], head: str, outputs: int, gain: float, *arguments: Any
+    ) -> AnyActing:
+        """`kind(body, *arguments)`, whose outputs the head of this name turns into actions."""
         if self._actor is not None:
             raise ContractError("A task has one actor. For a second, use copy.deepcopy(actor).")
         space = self._for_actor.input_space
-        self._blueprint.network = dataclasses.replace(self._network(space, outputs), head=head)
-        return build_body(self._blueprint.network, space, gain)
+        network = self._blueprint.network = self._network(space, head, outputs)
+        actor = kind(build_body(*network.after_memory(space), gain), *arguments)
+        if network.memory_size:
+            actor.memory = Memory(network, space)
+        self._actor = actor.to(self.device)
+        return actor
 
-    def _network(self, space: Space, outputs: int) -> Network:
-        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+    def _make_twin_critics(self) -> TwinCritics:
+        (network, space), encoder = self._critic_network(), None
+        if network.needs_torch:
+            width = max(network.hidden, default=_FEATURES)
+            encoder, space = build_body(network.encoder(width), space, 1.0), unbounded(width)
+        assert space.shape
+        sizes = space.shape[0] + self._layout.continuous, *network.hidden, self._layout.choices or 1
+        return TwinCritics(encoder, sizes, network.activation).to(self.device)
+
+    def _critic_network(self) -> tuple[Network, Space]:
+        space = self._for_critic.input_space
+        return self._network(space, "", 1).after_memory(space)
+
+    def _network(self, space: Space, head: str, outputs: int) -> Network:
+        settings, is_vector = (
+            self._settings,
+            isinstance(space, spaces.Box) and len(space.shape) == 1,
+        )
         kind = "own" if self._builder else "mlp" if is_vector else "cnn"
-        hidden, activation = self._settings.hidden, self._settings.activation
-        return Network(kind, "", outputs, hidden, activation, self._builder)
+        network = Network(kind, head, outputs, settings.hidden, settings.activation, self._builder)
+        if not isinstance(settings, MemorySettings):
+            return network
+        return dataclasses.replace(
+            network, memory=settings.memory, memory_size=settings.memory_size
+        )
 
     def _preprocessors(self) -> dict[str, Preprocessor]:
         shared = self._for_critic is self._for_actor

@@ -5,15 +5,21 @@ import torch
 from torch import nn
 
 from flame_rl.algorithms.experience import Experience
+from flame_rl.algorithms.sequences import Sequences
 from flame_rl.envs import trees
 from flame_rl.envs.trees import Array, Tree
 
 _ROWS_AT_ONCE = 2048
 
 
-def estimate(critic: nn.Module, experience: Experience, scale: float) -> tuple[Array, Array]:
+def estimate(
+    critic: nn.Module, experience: Experience, scale: float, sequences: Sequences | None = None
+) -> tuple[Array, Array]:
     """The values of the steps [steps] and of the final observations [pieces], in reward units."""
-    steps, finals = experience.critic_inputs, experience.final_critic_inputs
+    if sequences:
+        steps, finals = sequences.all_features()
+    else:
+        steps, finals = experience.critic_inputs, experience.final_critic_inputs
     return _values(critic, steps) * scale, _values(critic, finals) * scale
 
 

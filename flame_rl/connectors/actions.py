@@ -6,11 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from flame_rl.connectors.base import ActionConnector
-from flame_rl.envs.spaces import Space, as_tree
+from flame_rl.envs.spaces import Space, as_tree, has_bounds
 from flame_rl.envs.trees import Array, Tree, tree_map
-
-# Gymnasium stores an integer Box's infinite bounds as the limits of its dtype, or 2 within them.
-_AS_GOOD_AS_UNBOUNDED = {"f": 1e30, "i": 2**31 - 3}
 
 
 class RescaleActions(ActionConnector):
@@ -21,8 +18,7 @@ class RescaleActions(ActionConnector):
             if not isinstance(leaf, spaces.Box):
                 return None
             low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
-            limit = _AS_GOOD_AS_UNBOUNDED["f" if leaf.low.dtype.kind == "f" else "i"]
-            bounded = np.maximum(abs(low), abs(high)) < limit
+            bounded = has_bounds(leaf)
             # With one bound or none, the middle is the allowed value nearest to 0.
             nearest = np.clip(0.0, low, high)
             low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)

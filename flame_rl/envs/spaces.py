@@ -10,6 +10,8 @@ from flame_rl.errors import InputError
 
 Space = spaces.Space[Any]
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# Gymnasium stores an integer Box's infinite bounds as the limits of its dtype, or 2 within them.
+_AS_GOOD_AS_UNBOUNDED = {"f": 1e30, "i": 2**31 - 3}
 
 
 def as_tree(space: Space) -> Tree:
@@ -49,6 +51,12 @@ def categories(leaf: Any) -> tuple[Array, Array]:
     return np.ravel(leaf.start).astype(np.int64), counts.astype(np.int64)
 
 
+def has_bounds(box: spaces.Box) -> Array:
+    """Which of its values are bounded on both sides."""
+    farthest = np.maximum(abs(box.low.astype(np.float64)), abs(box.high.astype(np.float64)))
+    return np.asarray(farthest < _AS_GOOD_AS_UNBOUNDED["f" if box.low.dtype.kind == "f" else "i"])
+
+
 def is_image(leaf: Any) -> bool:
     """A Box of 3 or 4 axes, two of them 8 or longer, or of bytes and at least 16 by 16."""
     if not isinstance(leaf, spaces.Box):
@@ -59,6 +67,10 @@ def is_image(leaf: Any) -> bool:
         len(leaf.shape) in (3, 4)
         and min(leaf.shape[-2:] if channels_first(leaf) else leaf.shape[-3:-1]) >= 8
     )
+
+
+def has_image(space: Space) -> bool:
+    return any(map(is_image, leaves(as_tree(space))))
 
 
 def channels_first(image: spaces.Box) -> bool:

@@ -1,24 +1,37 @@
-"""The stochastic policy and the value function, as the learner sees them."""
+"""The stochastic policies and the value function, as the learner sees them."""
+
+import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from flame_rl.envs.trees import Tree
-from flame_rl.rollout.heads import LOG_SQRT_2PI
+from flame_rl.networks.memory import Memory
+from flame_rl.rollout.heads import LOG_SQRT_2PI, LOG_STD_RANGE
 from flame_rl.rollout.layout import ActionLayout
 
 # Finite, so that 0 times it is 0, and no gradient is NaN.
 _RULED_OUT = -1e30
+_NEGLIGIBLE = -100.0
 
 
-class Actor(nn.Module):
+class Acting(nn.Module):
+    """A network that executors act with. If it has a memory, its inputs are that one's features."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.memory: Memory | None = None
+
+
+class Actor(Acting):
     """Gaussians with a learned deviation for continuous values, and categoricals for choices."""
 
     log_std: Tensor
 
     def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float) -> None:
-        super().__init__()
-        self.body = body
+        super().__init__(body)
         self.groups = Groups(layout)
         self._continuous, self._has_choices = layout.continuous, bool(layout.choices)
         if layout.continuous:
@@ -44,6 +57,37 @@ class Actor(nn.Module):
         constant = self.log_std.sum() + self._continuous * LOG_SQRT_2PI
         density = torch.add(-constant, noise.square().sum(dim=1), alpha=-0.5)
         return density, (constant + self._continuous / 2).expand(len(means))
+
+
+class SoftActor(Acting):
+    """Squashed Gaussians whose deviations depend on the input, or one categorical."""
+
+    bounded: Tensor
+
+    def __init__(self, body: nn.Module, layout: ActionLayout) -> None:
+        super().__init__(body)
+        self.register_buffer("bounded", torch.tensor(layout.bounded), persistent=False)
+        self._all_bounded = bool(layout.bounded.all())
+
+    def forward(self, inputs: Tree, masks: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Actions to average over, and their chances and log-probabilities [n, k].
+
+        That is one drawn action [n, values], which gradients pass through, or None for all choices.
+        """
+        outputs = self.body(inputs)
+        if not len(self.bounded):
+            logits = outputs if masks is None else outputs.where(masks, _RULED_OUT)
+            log_probs = logits.log_softmax(dim=1)
+            return None, log_probs.exp(), log_probs.clamp(min=_NEGLIGIBLE)
+        means, log_std = outputs.chunk(2, dim=1)
+        noise, log_std = torch.randn_like(means), log_std.clamp(*LOG_STD_RANGE)
+        values = means.addcmul(noise, log_std.exp())
+        actions = values.tanh()
+        log_slopes = 2 * (math.log(2) + values - functional.softplus(2 * values))
+        if not self._all_bounded:
+            actions, log_slopes = actions.where(self.bounded, values), log_slopes * self.bounded
+        densities = -0.5 * noise.square() - LOG_SQRT_2PI - log_std - log_slopes
+        return actions, outputs.new_ones(1, 1), densities.sum(dim=1, keepdim=True)
 
 
 class Groups(nn.Module):

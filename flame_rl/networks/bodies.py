@@ -16,7 +16,7 @@ from flame_rl.envs.trees import Array, Tree, leaves, tree_map
 from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
 
-_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
 
 class MLP(nn.Module):
@@ -29,7 +29,7 @@ class MLP(nn.Module):
             _initialize(layer, gain if layer is layers[-1] else math.sqrt(2))
         self.layers = nn.ModuleList(layers)
         self._layers = layers  # A plain list is quicker to go through.
-        self._activate = _ACTIVATIONS[activation]
+        self._activate = ACTIVATIONS[activation]
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()

@@ -16,7 +16,7 @@ from flame_rl.connectors import (
     RescaleActions,
 )
 from flame_rl.connectors.pipelines import Preprocessor, customize
-from flame_rl.envs.spaces import Space, as_tree, is_image
+from flame_rl.envs.spaces import Space, as_tree, is_image, unbounded
 from flame_rl.envs.trees import leaves
 
 NetworkBuilder = Callable[[Any, Any], Any]
@@ -33,6 +33,24 @@ class Network:
     hidden: tuple[int, ...] = ()
     activation: str = "tanh"
     builder: NetworkBuilder | None = None
+    memory: str = "none"
+    """With "gru" or "lstm", `kind` is that of an encoder, and an MLP follows the memory."""
+    memory_size: int = 0
+
+    @property
+    def state_size(self) -> int:
+        return self.memory_size * (2 if self.memory == "lstm" else 1)
+
+    def encoder(self, outputs: int) -> "Network":
+        """This kind of network, with no hidden layers of ours, to put in front of others."""
+        return Network(self.kind, "", outputs, (), self.activation, self.builder)
+
+    def after_memory(self, space: Space) -> tuple["Network", Space]:
+        """The part that gives the outputs, and what that part sees."""
+        if not self.memory_size:
+            return self, space
+        rest = Network("mlp", self.head, self.outputs, self.hidden, self.activation)
+        return rest, unbounded(2 * self.memory_size)
 
     @property
     def needs_torch(self) -> bool:

@@ -16,6 +16,12 @@ Head = Callable[[ActionLayout, Weights, Array, Array | None, Rng], tuple[Array, 
 """Takes outputs [n, outputs] and masks [n, choices]. Gives samples and log-probabilities [n]."""
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_STD_RANGE = (-10.0, 2.0)
+"""Of a deviation that a network gives."""
+
+
+def under(weights: Weights, prefix: str) -> Weights:
+    return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
 
 
 def stochastic(
@@ -43,7 +49,34 @@ def uniform(
     return _with_choices(layout, values, log_probs, logits, masks, rng)
 
 
-HEADS: dict[str, Head] = {"stochastic": stochastic, "uniform": uniform}
+def squashed(
+    layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """Gaussians from means and then log deviations, through tanh where a value has both bounds."""
+    means, log_std = outputs[:, : layout.continuous], outputs[:, layout.continuous :]
+    log_std = log_std.clip(*LOG_STD_RANGE)
+    noise = rng.standard_normal(means.shape, np.float32) if rng else np.zeros_like(means)
+    values = means + noise * np.exp(log_std)
+    log_slopes = 2 * (math.log(2) - np.logaddexp(values, -values)) * layout.bounded
+    log_probs = -(0.5 * noise * noise + log_std + LOG_SQRT_2PI + log_slopes).sum(axis=1)
+    return np.where(layout.bounded, np.tanh(values), values), log_probs
+
+
+def greedy(
+    layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """The allowed choice with the highest output, or with chance epsilon any allowed choice."""
+    scores = by_group(layout, outputs[:, : layout.choices], masks)[:, 0]
+    best, allowed = scores.argmax(axis=1), scores > -np.inf
+    chosen, epsilon = best, float(weights["epsilon"]) if rng else 0.0
+    if rng:
+        at_random = np.where(allowed, rng.random(scores.shape), -1).argmax(axis=1)
+        chosen = np.where(rng.random(len(best)) < epsilon, at_random, best)
+    chances = epsilon / allowed.sum(axis=1) + (1 - epsilon) * (chosen == best)
+    return chosen[:, None].astype(np.float32), np.log(chances).astype(np.float32)
+
+
+HEADS: dict[str, Head] = {head.__name__: head for head in (stochastic, uniform, squashed, greedy)}
 
 
 def choose(

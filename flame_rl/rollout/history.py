@@ -10,11 +10,13 @@ from flame_rl.episodes.recorder import Table
 class History:
     """A Source with a row for each live episode. All rows act at every step."""
 
-    def __init__(self, rows: int, depth: int, no_action: Tree) -> None:
+    def __init__(self, rows: int, depth: int, no_action: Tree, state_size: int) -> None:
         self.depth = depth
         self.elapsed = np.zeros(rows, np.int64)
         self.steps: list[Table] = []
         """The last `depth` steps. A row's entries from before its episode began mean nothing."""
+        self.memory = np.zeros((rows, state_size), np.float32)
+        """The recurrent state, which means nothing at an episode's start."""
         self.now: Table = {}
         self._blank = {"actions": no_action, "rewards": np.zeros(1)}
 
@@ -32,7 +34,7 @@ class History:
         self.elapsed[rows] = 0
 
     def keep(self, rows: Array) -> None:
-        self.elapsed = self.elapsed[rows]
+        self.elapsed, self.memory = self.elapsed[rows], self.memory[rows]
         self.steps = [trees.take(step, rows) for step in self.steps]
 
     def read(self, column: str, back: int) -> Tree:

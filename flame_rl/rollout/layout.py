@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from flame_rl.envs.spaces import Space, as_tree, categories
+from flame_rl.envs.spaces import Space, as_tree, categories, has_bounds
 from flame_rl.envs.trees import Array, Tree, leaves, tree_map
 
 
@@ -20,6 +20,8 @@ class ActionLayout:
         self.counts = np.array([n for leaf in others for n in categories(leaf)[1]], np.int64)
         """How many choices each group has."""
         self.choices = int(self.counts.sum())
+        self.bounded = np.concatenate([np.ones(0, bool), *(has_bounds(x).ravel() for x in boxes)])
+        """Which continuous values have both bounds."""
         within = np.arange(self.counts.max(initial=1))
         self.real = within < self.counts[:, None]
         """[groups, widest]: which places hold a choice, when groups are padded to one width."""

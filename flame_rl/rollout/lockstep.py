@@ -57,6 +57,7 @@ class Lockstep:
             "returns": returns[self._pieces],
             "elapsed": self._history.elapsed,
             "history": self._history.steps,
+            "memory": self._history.memory,
             "observations": self._observations,
             "infos": self._infos,
             **recovery.record(self._engine, batch, self._pieces, is_open, cursor, self._order),
@@ -72,6 +73,7 @@ class Lockstep:
         self._seeds.taken = cursor["started"]
         self._observations, self._infos = cursor["observations"], cursor["infos"]
         history.elapsed, history.steps = cursor["elapsed"], cursor["history"]
+        history.memory = cursor.get("memory", history.memory)  # Format 1 has none.
         self._pieces[rows] = self._recorder.open(cursor["seeds"][rows].tolist())
         starts = history.elapsed[rows]
         self._recorder.resume(self._pieces[rows], starts, np.minimum(starts, history.depth))

@@ -1,4 +1,7 @@
-"""The built-in multilayer perceptron, in NumPy."""
+"""The built-in multilayer perceptron, in NumPy.
+
+Weights with one more first axis give each row of the batch a network of its own.
+"""
 
 from collections.abc import Callable
 
@@ -6,27 +9,38 @@ import numpy as np
 
 from flame_rl.envs.trees import Array
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": lambda x: np.tanh(x, out=x),
     "relu": lambda x: np.maximum(x, 0, out=x),
 }
 
 
+class Affine:
+    def __init__(self, weight: Array, bias: Array) -> None:
+        self._weight, self._bias = weight.swapaxes(-1, -2).copy(), bias
+
+    def __call__(self, x: Array) -> Array:
+        y: Array = (
+            x.dot(self._weight) if self._bias.ndim == 1 else (x[:, None] @ self._weight)[:, 0]
+        )
+        y += self._bias
+        return y
+
+
 class NumpyMLP:
     def __init__(self, activation: str) -> None:
-        self._activate = _ACTIVATIONS[activation]
-        self._layers: list[tuple[Array, Array]] = []
+        self._activate = ACTIVATIONS[activation]
+        self._layers: list[Affine] = []
 
     def load(self, weights: dict[str, Array]) -> None:
         """Takes the state dict of the torch module."""
         self._layers = [
-            (weights[f"layers.{i}.weight"].T.copy(), weights[f"layers.{i}.bias"])
+            Affine(weights[f"layers.{i}.weight"], weights[f"layers.{i}.bias"])
             for i in range(len(weights) // 2)
         ]
 
     def __call__(self, x: Array) -> Array:
         x = x.astype(np.float32, copy=False)
-        for index, (weight, bias) in enumerate(self._layers):
-            x = (self._activate(x) if index else x).dot(weight)
-            x += bias
+        for index, layer in enumerate(self._layers):
+            x = layer(self._activate(x) if index else x)
         return x

@@ -44,7 +44,7 @@ class Policy:
         return self._decider.preprocessor.pipelines
 
     def reset(self, seed: int | None = None) -> None:
-        """Starts a new episode: forgets earlier frames. `seed` seeds the sampling of actions."""
+        """Starts a new episode: forgets frames and memory. `seed` seeds the sampling of actions."""
         self._history = self._decider.history(1)
         if seed is not None:
             self._rng = np.random.default_rng(seed)

@@ -18,11 +18,11 @@ CONFIG, SHARDS = "config.toml", "episodes-*.safetensors"
 _locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, *chunks: bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

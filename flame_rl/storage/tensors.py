@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
 from flame_rl.storage.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DamagedError(InputError):
@@ -31,8 +30,7 @@ def write(path: Path, content: dict[str, Any], summary: Any = None) -> None:
         "checksum": _checksum(skeleton, tensors),
         "content": skeleton,
     }
-    # One key, since safetensors writes several in no fixed order.
-    write_atomically(path, safetensors.numpy.save(tensors, {"flame": json.dumps(header)}))
+    write_atomically(path, *_chunks(tensors, {"flame": json.dumps(header)}))
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -69,6 +67,23 @@ def _open(path: Path, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Arr
     return header, tensors
 
 
+def _chunks(tensors: dict[str, Array], metadata: dict[str, str]) -> list[bytes | memoryview]:
+    """A safetensors file, from views. The library would copy a whole replay buffer twice."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # For alignment.
+    index: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        array, start = tensors[name], end
+        end += array.nbytes
+        if array.dtype.kind not in "biuf" or array.itemsize > 8:
+            raise InputError(f"{name} is {array.dtype}, which cannot be stored. Use plain numbers.")
+        kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(tensors[n].reshape(-1).data for n in names)]
+
+
 def _checksum(skeleton: str, tensors: dict[str, Array]) -> int:
     checksum = zlib.crc32(skeleton.encode())
     for name in sorted(tensors):
@@ -84,7 +99,7 @@ def _pack(value: Any, name: str, tensors: dict[str, Array]) -> Any:
         name = name.lstrip(".")
         while name in tensors or name == "__metadata__":
             name += "_"
-        tensors[name] = np.asarray(value, order="C")
+        tensors[name] = np.asarray(value, value.dtype.newbyteorder("<"), order="C")
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}
     if isinstance(value, dict):
         pairs = [

@@ -18,7 +18,8 @@ from flame_rl.connectors.base import LearnerConnector
 from flame_rl.envs import spaces, trees
 from flame_rl.episodes.batch import Batch
 from flame_rl.errors import ContractError, InputError
-from flame_rl.rollout.decider import under
+from flame_rl.rollout.blueprint import Network
+from flame_rl.rollout.heads import under
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.storage import policies
 
@@ -68,7 +69,7 @@ class Learner:
         return metrics or {}
 
     def state(self) -> dict[str, Any]:
-        """A copy of all that the next update depends on, but for `weights`."""
+        """All that the next update depends on, but for `weights`. That update may change it."""
         attributes = {}
         for name, value in vars(self._algorithm).items():
             try:
@@ -117,8 +118,16 @@ class Learner:
                 )
         policies.check_connectors(described, self.blueprint.pipelines, source)
         own = described["network"]["kind"] == "own"
-        for name in ("kind", "head") if own else ("kind", "head", "hidden", "activation"):
-            if (theirs := described["network"][name]) != getattr(self.blueprint.network, name):
+        for name in (
+            "kind",
+            "head",
+            "memory",
+            "memory_size",
+            *("hidden", "activation") * (not own),
+        ):
+            if (theirs := getattr(Network(**described["network"]), name)) != getattr(
+                self.blueprint.network, name
+            ):
                 raise InputError(
                     f"The network of {source} has {name}={theirs!r}, and this run's has "
                     f"{getattr(self.blueprint.network, name)!r}. Use the same network and settings."
@@ -193,9 +202,9 @@ def _save(value: Any) -> Any:
     if _has_state(value):
         return _save(value.state_dict())
     if isinstance(value, torch.Tensor):
-        return _TENSOR, value.detach().cpu().numpy().copy()
+        return _TENSOR, value.detach().cpu().numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return value.copy()
+        return value
     if isinstance(value, np.random.Generator):
         return _save(value.bit_generator.state)
     if isinstance(value, dict):

@@ -21,13 +21,18 @@ from flame_runner.errors import suggest
 
 _OTHER_LIBRARIES = {
     "batch_size": "minibatch",
+    "buffer_size": "capacity",
     "clip_range": "clip",
     "ent_coef": "entropy",
     "gae_lambda": "lam",
     "learning_rate": "lr",
+    "learning_starts": "warm_up",
     "n_steps": "horizon",
     "net_arch": "hidden",
+    "target_update_interval": "target_every",
     "total_timesteps": "steps",
+    "training_intensity": "intensity",
+    "use_lstm": "memory",
     "vf_coef": "value_weight",
 }
 """Names that people bring with them, where the nearest of ours by spelling is the wrong one."""

@@ -148,6 +148,9 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
         asked.going_on_from(config, folder.path)  # Raises, and names what is missing.
     kind = _load_algorithm(asked.algorithm or config["algorithm"])
     asked.settings = parse_settings(kind.Settings, asked.settings, _KEYWORDS)
+    for field in dataclasses.fields(kind.Settings):  # The run may be older than a setting.
+        if field.default is not dataclasses.MISSING and field.default is not None:
+            config["settings"].setdefault(field.name, field.default)
     plan = asked.going_on_from(config, folder.path).with_defaults()
     checkpoint = checkpoints.latest(folder.path, set_aside=True)
     if not checkpoint and folders.read_metrics(folder.path):
@@ -202,6 +205,7 @@ def _train(
         if checkpoint:
             learner.check_fits(checkpoint["blueprint"], folder.path, bounds=True)
             learner.restore(checkpoint)
+            del checkpoint["learner"]  # It may hold a whole replay buffer.
         elif plan.init:
             source = Path(plan.init).expanduser()
             policy = checkpoints.choose(source, None)

@@ -82,7 +82,7 @@ class Trainer:
             results, timings = self._collect()
         evaluating = settings.eval_every and (standing.iteration + 1) % settings.eval_every == 0
         # Evaluation may be long, and so may be interrupted. The state must then be this one.
-        self._fallback = self._snapshot() if evaluating else None
+        self._fallback = copy.deepcopy(self._snapshot()) if evaluating else None
         self._is_whole = False
 
         start = time.perf_counter()

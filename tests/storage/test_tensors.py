@@ -55,7 +55,7 @@ def test_no_changed_or_missing_byte_goes_unnoticed():
         with pytest.raises(tensors.DamagedError):
             tensors.read(path)
         path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
-        with contextlib.suppress(tensors.DamagedError):
+        with contextlib.suppress(ValueError):  # Damaged, or of a newer format.
             assert spelled_out(tensors.read(path)) == spelled_out(content)
 
 

@@ -4,31 +4,33 @@ import functools
 import os
 import signal
 
-import gymnasium
 import pytest
 
 import flame_rl
 import small_runs
 from drivers import drive
 from faulty_envs import Tripwire, notes
-from flame_rl.algorithms import ALGORITHMS, find_algorithm
-from flame_rl.errors import InputError
+from flame_rl.algorithms import ALGORITHMS
+from flame_rl.connectors import FrameStack
 from flame_sdk import Runner
 from small_runs import after, checkpoints, collect_episode, outcome, signal_after, tensors
 
 SHARED = {"envs": 6, "groups": 3, "episodes_per_iteration": 6, "hidden": (8,), "iterations": 5}
-OWN = {"ppo": {"horizon": 8, "epochs": 2, "minibatch": 16}, "reinforce": {"baseline": True}}
+REPLAY = {"horizon": 8, "warm_up": 50, "capacity": 150, "minibatch": 16, "intensity": 2}
+MEMORY = {"memory_size": 6, "sequence": 4}
+OWN = {
+    "ppo": {"horizon": 8, "epochs": 2, "minibatch": 16},
+    "reinforce": {"baseline": True},
+    "dqn": REPLAY | {"prioritized": True, "target_every": 5, "connectors": [FrameStack(2)]},
+    "sac": REPLAY | {"env": "Pendulum-v1"},
+    "r2d2": REPLAY | MEMORY | {"burn_in": 6},
+    "rnnsac": REPLAY | MEMORY | {"memory": "gru"},
+}
 """What an algorithm needs besides, to learn something within five short iterations."""
-
-
-def env_for(algorithm):
-    """CartPole, unless the algorithm refuses its spaces."""
-    env = gymnasium.make("CartPole-v1")
-    try:
-        find_algorithm(algorithm).Settings.defaults(env.observation_space, env.action_space)
-    except InputError:
-        return "Pendulum-v1"
-    return "CartPole-v1"
+CASES = {name: {"algorithm": name} for name in ALGORITHMS} | {
+    "own loop": {"algorithm": "reinforce", "collect": collect_episode},
+    "recurrent ppo": {"algorithm": "ppo", "memory": "lstm", **MEMORY},
+}
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +39,12 @@ def runners():
         yield {1: one, 2: two, 3: three}
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*((name, None) for name in ALGORITHMS), ("reinforce", collect_episode)],
-    ids=[*ALGORITHMS, "own loop"],
-)
+@pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     """The arguments of a run, and the outcome of one that was left alone in this process."""
-    (algorithm, loop), out = request.param, tmp_path_factory.mktemp("alone")
-    arguments = {"algorithm": algorithm, "env": env_for(algorithm), "collect": loop, "seed": 3}
-    arguments |= SHARED | OWN.get(algorithm, {}) | {"max_episode_steps": 30, "quiet": True}
+    own, out = CASES[request.param], tmp_path_factory.mktemp("alone")
+    arguments = {"env": "CartPole-v1", "seed": 3, "max_episode_steps": 30, "quiet": True}
+    arguments |= SHARED | OWN[own["algorithm"]] | own
     flame_rl.train(**arguments, out=out, workers=0)
     return arguments, outcome(out)
 

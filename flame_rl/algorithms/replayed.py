@@ -1,0 +1,187 @@
+"""What off-policy algorithms share: their replay, its settings, and minibatches as tensors."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flame_rl.algorithms.experience import Experience
+from flame_rl.algorithms.settings import MemorySettings, only_with, setting
+from flame_rl.algorithms.task import Task
+from flame_rl.connectors.pipelines import Preprocessor
+from flame_rl.envs import trees
+from flame_rl.envs.boundary import Boundary
+from flame_rl.envs.trees import Array, Tree
+from flame_rl.episodes.recorder import Table
+from flame_rl.errors import InputError
+from flame_rl.networks.bodies import to_tensors
+from flame_rl.networks.memory import Memory
+from flame_rl.replay.buffer import Replay, Sample
+from flame_rl.replay.ring import RingRows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(MemorySettings):
+    activation: Literal["tanh", "relu"] = "relu"
+    capacity: int = setting(100_000, "Steps that replay holds.", 2)
+    warm_up: int = setting(1_000, "Steps collected before learning starts.")
+    intensity: float = setting(32.0, "Steps replayed for each step collected.", 1e-6)
+    minibatch: int = setting(128, "Steps in each gradient step.", 1, 2**20)
+    gamma: float = setting(0.99, "The discount.", 0, 1)
+    n_step: int = setting(1, "Rewards that a return sums before it takes a value.", 1, 1000)
+    prioritized: bool = setting(False, "Replay steps with large errors more often.")
+    priority_exponent: float = setting(None, "With prioritized, 0.6: its strength.", 0, 2)
+    importance: float = setting(None, "With prioritized, 0.4: the first correction.", 0, 1)
+    burn_in: int = setting(None, "With memory, 8: steps that warm it up before a sequence.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        only_with(self, self.prioritized, "prioritized=true", priority_exponent=0.6, importance=0.4)
+        only_with(self, self.memory != "none", 'memory="lstm" or "gru"', burn_in=8)
+        if (reach := self.burn_in + max(self.sequence, 1) + self.n_step) > self.capacity:
+            raise InputError(
+                f"A sequence with its burn-in and n_step spans {reach} steps, but capacity is "
+                f"{self.capacity}. Raise capacity, or shorten those."
+            )
+        if self.sequence > self.minibatch:
+            raise InputError(
+                f"A sequence of {self.sequence} steps does not fit in a minibatch of "
+                f"{self.minibatch} steps. Raise minibatch, or shorten sequence."
+            )
+
+
+class Replayer:
+    """Keeps experience, and gives it out again at the intensity that the settings ask for."""
+
+    def __init__(self, settings: ReplaySettings, task: Task) -> None:
+        self._settings, self._task = settings, task
+        self._length = max(settings.sequence, 1)
+        lookback = max(each.lookback for each in task._preprocessors().values())
+        row = _example_row(task, lookback)
+        exponent = settings.priority_exponent
+        self._replay = Replay(settings.capacity, row, lookback, self._length, exponent)
+        self.collected = self.replayed = 0
+
+    def minibatches(self, experience: Experience, progress: float) -> Iterator["Minibatch"]:
+        settings = self._settings
+        self._replay.add(experience._batch)
+        self.collected += len(experience)
+        rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
+        importance = settings.importance + (1 - settings.importance) * progress
+        count, due = settings.minibatch // self._length, self.collected - settings.warm_up
+        while self.replayed < settings.intensity * due and not self._replay.is_empty:
+            sample = self._replay.sample(count, settings.n_step, settings.gamma, importance, rng)
+            self.replayed += int(sample.real.sum())
+            yield Minibatch(self._replay, sample, settings, self._task)
+
+    def report(self, names: tuple[str, ...], figures: list[tuple[Tensor, ...]]) -> dict[str, float]:
+        """An iteration's metrics, from the figures of each of its gradient steps."""
+        means = [torch.stack(column).mean().item() for column in zip(*figures, strict=True)]
+        return dict(zip(names, means, strict=False)) | {"replayed_steps": self.replayed}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._replay.load_state_dict(state)
+        self.collected, self.replayed = state["collected"], state["replayed"]
+
+
+class Minibatch:
+    """Tensors have a row for each real step, whether steps were drawn singly or in sequences.
+
+    A step's target is `returns + discounts * (the value of its later observation)`.
+    """
+
+    def __init__(
+        self, replay: Replay, sample: Sample, settings: ReplaySettings, task: Task
+    ) -> None:
+        self._replay, self._sample, self._settings, self._task = replay, sample, settings, task
+        self._lookback = max(each.lookback for each in task._preprocessors().values())
+        count, now = sample.real.shape[1], np.flatnonzero(sample.real)
+        self._places = np.concatenate([now, now + count * sample.spans.take(now)])
+        """Where in the window each step is, and then where each one's later observation is."""
+        rows = sample.window.take(self._places)
+        self._both = RingRows(replay.ring, rows, self._lookback)
+        columns = [
+            sample.returns.take(now),
+            sample.discounts.take(now),
+            sample.weights[now % count],
+        ]
+        self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
+        self.samples = self._tensors(replay.ring.table["extras"]["sample"][rows[: len(now)]])
+        self.masks = self.later_masks = None
+        if (masks := task._for_actor.masks(self._both)) is not None:
+            # After an episode's last step, an env need allow nothing.
+            allowed = self._tensors(masks | ~masks.any(axis=1, keepdims=True))
+            self.masks, self.later_masks = allowed.chunk(2)
+
+    def seen_through(self, memory: Memory | None) -> tuple[Tree, Tree]:
+        """What a network takes for the steps, and for their later observations."""
+        if memory is None:
+            return self._inputs
+        features = memory(self._window, self._warm_states(memory))[0]
+        return features.index_select(0, self._tensors(self._places)).chunk(2)  # type: ignore[no-any-return]
+
+    @property
+    def critic_inputs(self) -> tuple[Tree, Tree]:
+        """As `seen_through`, with the keys that only a critic sees."""
+        return self._halves(self._task._for_critic)
+
+    def reprioritize(self, errors: Tensor) -> None:
+        if self._settings.prioritized:
+            self._replay.reprioritize(self._sample, errors.detach().cpu().numpy())
+
+    @functools.cached_property
+    def _inputs(self) -> tuple[Tree, Tree]:
+        return self._halves(self._task._for_actor)
+
+    @functools.cached_property
+    def _window(self) -> Tree:
+        return self._read(self._sample.window)
+
+    @functools.cached_property
+    def _burn_in(self) -> tuple[Tensor, list[tuple[Tree, Tensor]]]:
+        """The stored states, and stretches of steps, each with the sequences that have begun."""
+        steps = self._settings.burn_in
+        rows, lengths = self._replay.burn_in(self._sample, steps)
+        bounds = [*sorted(set(lengths.tolist()) - {0}, reverse=True), 0]
+        stretches = [
+            (self._read(rows[steps - far : steps - near]), self._tensors(lengths[:, None] >= far))
+            for far, near in itertools.pairwise(bounds)
+        ]
+        return self._tensors(self._replay.ring.table["extras"]["memory"][rows[0]]), stretches
+
+    @torch.no_grad()
+    def _warm_states(self, memory: Memory) -> Tensor:
+        states, stretches = self._burn_in
+        for inputs, begun in stretches:
+            states = memory(inputs, states)[1].where(begun, states)
+        return states
+
+    def _halves(self, preprocessor: Preprocessor) -> tuple[Tree, Tree]:
+        inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)
+        return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
+
+    def _read(self, rows: Array) -> Tree:
+        source = RingRows(self._replay.ring, rows.reshape(-1), self._lookback)
+        return self._tensors(self._task._for_actor.inputs(source))
+
+    def _tensors(self, tree: Tree) -> Any:
+        return to_tensors(tree, self._task.device)
+
+
+def _example_row(task: Task, lookback: int) -> Table:
+    layout, network = task._layout, task._blueprint.network
+    extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
+    row = {"observations": Boundary(task.observation_space, "").zeros(1), "rewards": np.zeros(1)}
+    if network.state_size:
+        extras["memory"] = np.zeros((1, network.state_size), np.float32)
+    if lookback:
+        row["actions"], extras["env_reward"] = Boundary(task.action_space, "").zeros(1), np.zeros(1)
+    return row | {"extras": extras}

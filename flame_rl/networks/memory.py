@@ -1,0 +1,40 @@
+"""A recurrent policy's memory, as the learner sees it: over whole sequences at once."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from flame_rl.envs.spaces import Space
+from flame_rl.envs.trees import Tree
+from flame_rl.networks.bodies import ACTIVATIONS, build_body
+from flame_rl.rollout.blueprint import Network
+
+
+class Memory(nn.Module):
+    """An encoder, then a GRU or an LSTM. The rest of the network sees the outputs of both."""
+
+    def __init__(self, network: Network, space: Space) -> None:
+        super().__init__()
+        size = network.memory_size
+        self.encoder = build_body(network.encoder(size), space, math.sqrt(2))
+        self.cell = (nn.LSTM if network.memory == "lstm" else nn.GRU)(size, size)
+        self._activate = ACTIVATIONS[network.activation]
+        for name, parameter in self.cell.named_parameters():
+            for gate in parameter.detach().split(size):
+                (nn.init.orthogonal_ if name.startswith("weight") else nn.init.zeros_)(gate)
+        # The second gate of either cell keeps the state. Opened at first, it carries a cue further.
+        self.cell.get_parameter("bias_hh_l0").detach()[size : 2 * size] = 1.0
+
+    def forward(self, inputs: Tree, states: Tensor) -> tuple[Tensor, Tensor]:
+        """From inputs [steps * n], step after step, and states [n, state size], the features
+        [steps * n, 2 * size] and the states after the last step."""
+        encoded = self._activate(self.encoder(inputs))
+        sequences = encoded.unflatten(0, (-1, len(states)))
+        if isinstance(self.cell, nn.LSTM):
+            halves = tuple(half.contiguous() for half in states[None].chunk(2, dim=2))
+            outputs, both = self.cell(sequences, halves)
+            last = torch.cat(both, dim=2)
+        else:
+            outputs, last = self.cell(sequences, states[None])
+        return torch.cat([encoded, outputs.flatten(0, 1)], dim=1), last[0]
