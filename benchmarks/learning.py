@@ -36,6 +36,12 @@ class Run(NamedTuple):
         return f"{self.algorithm} {self.env} {self.steps}{changes}"
 
 
+def until(score, every):
+    """Stops once an evaluation reaches the score. One group is the quickest on one core."""
+    return {"stop_return": score, "eval_every": every, "eval_episodes": 16, "groups": 1}
+
+
+ZOO_HOPPER = {"population": 16, "lr": 0.01, "sigma": 0.025, "survival_bonus": 1}
 RUNS = [
     Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
     Run("reinforce", "Hopper-v5", 500_000, 400),
@@ -55,6 +61,8 @@ RUNS = [
     Run("r2d2", BLIND, 30_000, "under 100", {"memory": "none"}),
     Run("rnnsac", BLIND, 30_000, 150),
     Run("rnnsac", BLIND, 30_000, "under 100", {"memory": "none"}),
+    Run("ars", "HalfCheetah-v5", 6_000_000, 3400, until(3600, every=5)),
+    Run("ars", "Hopper-v5", 8_000_000, 3000, until(3150, every=20) | ZOO_HOPPER),
 ]
 
 
@@ -62,7 +70,8 @@ def measure(run, seed, workers):
     with tempfile.TemporaryDirectory() as out:
         how = {"steps": run.steps, "seed": seed, "out": out, "workers": workers, "quiet": True}
         trained = flame_rl.train(run.algorithm, run.env, **how, **run.settings or {})
-        score = flame_rl.evaluate(trained.policy, run.env, 100, seed, workers=workers).mean
+        unseen = seed + 100 * bool(trained.settings.eval_every)  # Not those that stopped the run.
+        score = flame_rl.evaluate(trained.policy, run.env, 100, unseen, workers=workers).mean
     rows = [row for row in trained.metrics if row["return_mean"] is not None]
     print(f"{run}, seed {seed}: {score:,.1f} after {rows[-1]['env_steps']:,} steps", flush=True)
     return {"score": score, "curve": [(row["env_steps"], row["return_mean"]) for row in rows]}

@@ -5,7 +5,7 @@ import enum
 import functools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Purpose(enum.IntEnum):
     PROBE = 3
     BUILDING = 4
     LEARNING = 5
+    MUTATION = 6
 
 
 def check_seed(seed: Any) -> int:
@@ -42,7 +43,7 @@ class EpisodeSeeds:
     has any, so an evaluation never meets an episode that was trained on.
     """
 
-    def __init__(self, seed: int, purpose: Purpose, indices: range) -> None:
+    def __init__(self, seed: int, purpose: Purpose, indices: Sequence[int]) -> None:
         self._offset, self._stride = derive(seed, purpose, 0), derive(seed, purpose, 1) | 1
         self._parity = int(purpose != Purpose.TRAINING)
         self._indices = indices

@@ -17,6 +17,9 @@ ALGORITHMS = {
     "sac": "flame_rl.algorithms.sac:SAC",
     "r2d2": "flame_rl.algorithms.dqn:R2D2",
     "rnnsac": "flame_rl.algorithms.sac:RNNSAC",
+    "es": "flame_rl.algorithms.es:ES",
+    "ars": "flame_rl.algorithms.ars:ARS",
+    "pgpe": "flame_rl.algorithms.pgpe:PGPE",
 }
 
 

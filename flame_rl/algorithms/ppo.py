@@ -15,7 +15,7 @@ from flame_rl.algorithms import values
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.returns import ReturnScale, standardize
 from flame_rl.algorithms.sequences import Sequences
-from flame_rl.algorithms.settings import MemorySettings, setting
+from flame_rl.algorithms.settings import SequenceSettings, setting
 from flame_rl.algorithms.task import Task
 from flame_rl.envs import trees
 from flame_rl.envs.spaces import Space, has_image
@@ -34,7 +34,7 @@ def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 class PPO:
     @dataclass(frozen=True, kw_only=True)
-    class Settings(MemorySettings):
+    class Settings(SequenceSettings):
         horizon: int = 64
         lr: float = setting(1e-3, "Adam's learning rate.")
         critic_lr_factor: float = setting(1.0, "The critic's rate, as a multiple of lr.", 1e-6)

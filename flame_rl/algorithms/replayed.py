@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.settings import MemorySettings, only_with, setting
+from flame_rl.algorithms.settings import SequenceSettings, only_with, setting
 from flame_rl.algorithms.task import Task
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.envs import trees
@@ -26,7 +26,7 @@ from flame_rl.replay.ring import RingRows
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplaySettings(MemorySettings):
+class ReplaySettings(SequenceSettings):
     activation: Literal["tanh", "relu"] = "relu"
     capacity: int = setting(100_000, "Steps that replay holds.", 2)
     warm_up: int = setting(1_000, "Steps collected before learning starts.")

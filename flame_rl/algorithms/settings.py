@@ -56,14 +56,25 @@ class MemorySettings(Settings):
 
     memory: Literal["none", "gru", "lstm"] = setting("none", "gru or lstm makes it recurrent.")
     memory_size: int = setting(None, "With memory, 64: its width.", 0, 4096)
+
+    def __post_init__(self) -> None:
+        only_with(self, self.memory != "none", 'memory="lstm" or "gru"', memory_size=64)
+        if self.memory != "none" and not self.memory_size:
+            raise InputError("With a memory, memory_size must be 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings(MemorySettings):
+    """For those that train it by gradients."""
+
     sequence: int = setting(None, "With memory, 16: steps that gradients flow back through.")
 
     def __post_init__(self) -> None:
-        recurrent = self.memory != "none"
-        only_with(self, recurrent, 'memory="lstm" or "gru"', memory_size=64, sequence=16)
-        if recurrent and not (self.memory_size and self.sequence):
-            raise InputError("With a memory, memory_size and sequence must be 1 or more.")
-        if recurrent and self.critic_keys:
+        super().__post_init__()
+        only_with(self, self.memory != "none", 'memory="lstm" or "gru"', sequence=16)
+        if self.memory != "none" and not self.sequence:
+            raise InputError("With a memory, sequence must be 1 or more.")
+        if self.memory != "none" and self.critic_keys:
             raise InputError(
                 "A recurrent policy shares its memory with its critic, so critic_keys does not "
                 "apply. Leave one of them out, or use FrameStack in place of memory."

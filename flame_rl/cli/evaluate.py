@@ -62,6 +62,7 @@ def evaluate(
 
 def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:
     """The env that a run is evaluated on, and the settings that say how it is run."""
+    from flame_rl.envs.factory import brax_task
     from flame_rl.storage.files import CONFIG
     from flame_rl.training.folder import read_config
     from flame_rl.training.plan import is_unrecorded
@@ -80,6 +81,6 @@ def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dic
     env = config.get("eval_env", config["env"])
     if is_unrecorded([env, settings.get("env_kwargs")]):
         raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
-    if ":" in env and not allow_imports:
+    if ":" in env and not (allow_imports or brax_task(env)):
         raise InputError(f"The run names the env {env}. If you trust it, add --allow-imports.")
     return env, settings

@@ -4,10 +4,16 @@ import numpy as np
 
 from flame_rl.envs.trees import Array
 
+Moments = tuple[int, Array, Array]
+"""A count of samples, and their mean and variance."""
 
-def merge(count: float, mean: Array, variance: Array, values: Array) -> tuple[Array, Array]:
-    """The moments of `count` earlier samples [...] together with `values` [n, ...]."""
-    share = len(values) / (count + len(values))
-    gap = values.mean(axis=0, dtype=np.float64) - mean
-    pooled = (1 - share) * variance + share * values.var(axis=0, dtype=np.float64)
-    return np.asarray(mean + share * gap), np.asarray(pooled + share * (1 - share) * gap**2)
+
+def measure(values: Array) -> Moments:
+    return len(values), values.mean(axis=0, dtype=np.float64), values.var(axis=0, dtype=np.float64)
+
+
+def merge(earlier: Moments, later: Moments) -> Moments:
+    (count, mean, variance), (more, new_mean, new_variance) = earlier, later
+    share, gap = more / (count + more), new_mean - mean
+    pooled = (1 - share) * variance + share * new_variance + share * (1 - share) * gap**2
+    return count + more, np.asarray(mean + share * gap), np.asarray(pooled)

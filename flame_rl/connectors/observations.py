@@ -89,8 +89,19 @@ class NormalizeObservations(ObservationConnector):
         return tree_map(self._scale, self._numbers, steps.observations())
 
     def update(self, steps: Steps) -> None:
-        tree_map(self._merge, self._numbers, steps.observations())
-        self.state["count"] = self.state["count"] + len(steps)
+        self._absorb(self._measure(steps))
+
+    def _measure(self, steps: Steps) -> list[moments.Moments]:
+        pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))
+        return [moments.measure(column) for number, column in pairs if number is not None]
+
+    def _absorb(self, measured: list[moments.Moments]) -> None:
+        state, total = self.state, self.state["count"]
+        for number, later in enumerate(measured):
+            mean, variance = f"mean{number}", f"variance{number}"
+            earlier = state["count"], state[mean], state[variance]
+            total, state[mean], state[variance] = moments.merge(earlier, later)
+        state["count"] = total
 
     def _scale(self, number: int | None, column: Array) -> Array:
         if number is None:
@@ -100,13 +111,6 @@ class NormalizeObservations(ObservationConnector):
             self._scales[number] = variance, 1 / np.sqrt(variance + 1e-8)
         scaled = (column - self.state[f"mean{number}"]) * self._scales[number][1]
         return np.minimum(np.maximum(scaled, -self._clip), self._clip).astype(np.float32)  # type: ignore[no-any-return]
-
-    def _merge(self, number: int | None, column: Array) -> None:
-        if number is not None:
-            keys = f"mean{number}", f"variance{number}"
-            mean, variance = (self.state[key] for key in keys)
-            merged = moments.merge(self.state["count"], mean, variance, column)
-            self.state.update(zip(keys, merged, strict=True))
 
 
 class HideKeys(ObservationConnector):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from flame_rl.connectors.base import (
     LearnerConnector,
     ObservationConnector,
 )
+from flame_rl.connectors.moments import Moments
 from flame_rl.connectors.observations import ActionMask, Flatten, HideKeys, NormalizeObservations
 from flame_rl.connectors.steps import Source, Steps
 from flame_rl.envs import trees
@@ -176,6 +177,18 @@ class Preprocessor:
         # The last first, so that each sees what it saw during collection.
         for index, connector in reversed(list(enumerate(self._chain))):
             connector.update(Steps(source, self._chain[:index], connector.lookback))
+
+    def moments(self, source: Source) -> dict[int, list[Moments]]:
+        """What `update` would tell each normalizer, for `absorb` to take in another process."""
+        return {
+            index: connector._measure(Steps(source, self._chain[:index], 0))
+            for index, connector in enumerate(self._chain)
+            if isinstance(connector, NormalizeObservations) and len(source.elapsed)
+        }
+
+    def absorb(self, moments: dict[int, list[Moments]]) -> None:
+        for index, measured in moments.items():
+            cast(NormalizeObservations, self._chain[index])._absorb(measured)
 
     def state_dict(self) -> dict[str, Array]:
         state = {}

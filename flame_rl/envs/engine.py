@@ -43,6 +43,8 @@ class Engine(abc.ABC):
     """Steps only the slots that it is asked to, and checks what crosses the boundary."""
 
     kind: str
+    size_matters = False
+    """Whether a slot's bits may depend on how many slots there are."""
 
     def __init__(
         self, name: str, size: int, observation_space: Space, action_space: Space, limit: int

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from flame_rl import import_paths
+from flame_rl import extras, import_paths
 from flame_rl.envs.spaces import check_supported
 from flame_rl.errors import InputError
 from flame_runner.errors import suggest
@@ -33,6 +33,9 @@ class EnvFactory:
                 "returns it."
             )
         self.name = env if isinstance(env, str) else getattr(env, "__name__", "the env")
+        if brax_task(env):
+            self._build: Callable[..., Any] = _no_single_env
+            return
         found = _find(env) if isinstance(env, str) else env
         if isinstance(found, EnvSpec):
             self.spec = self._portable(found)
@@ -89,6 +92,26 @@ class EnvFactory:
         except InputError:
             close(env)
             raise
+
+
+def brax_task(env: Any) -> str | None:
+    """The name in `brax:name`."""
+    return env.removeprefix("brax:") if isinstance(env, str) and env.startswith("brax:") else None
+
+
+def requirements(env: Any) -> list[str]:
+    """What executors need for an env, beyond what they need for any."""
+    if not brax_task(env):
+        return []
+    extras.require("brax", env, "brax")
+    return ["brax"]
+
+
+def _no_single_env(**_: Any) -> None:
+    raise InputError(
+        "A Brax env steps only as a batch, so it does not go with collect=, call_envs, info_keys, "
+        'step_timeout, env_retries or engine="gymnasium". Leave those out, or use a Gymnasium env.'
+    )
 
 
 def close(env: Any) -> None:

@@ -5,7 +5,7 @@ on its first import.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,16 @@ from torch import Tensor
 from flame_rl.errors import ContractError
 
 _BETAS = (0.9, 0.999)
+
+
+def flatten(parameters: Sequence[Tensor]) -> Tensor:
+    """One new tensor, of which the parameters become views."""
+    flat = torch.cat([p.detach().reshape(-1) for p in parameters])
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.data = part.view_as(parameter)
+    return flat
 
 
 class FlatAdam:
@@ -26,11 +36,8 @@ class FlatAdam:
         if not self.parameters:
             raise ContractError("The network has no parameter that requires a gradient.")
         self._max_norm, self._eps = max_norm, eps
-        self._flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
-        parts = self._flat.split([p.numel() for p in self.parameters])
-        for parameter, part in zip(self.parameters, parts, strict=True):
-            parameter.data = part.view_as(parameter)
-        self._mean, self._square = torch.zeros_like(self._flat), torch.zeros_like(self._flat)
+        self.flat = flatten(self.parameters)
+        self._mean, self._square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self._steps = 0
         self._brakes: Tensor | None = None
 
@@ -58,7 +65,7 @@ class FlatAdam:
         scale = self._square.sqrt().add_(self._eps * second)
         if self._brakes is not None:
             scale.mul_(self._brakes)
-        self._flat.addcdiv_(self._mean, scale, value=-rate * second / first)
+        self.flat.addcdiv_(self._mean, scale, value=-rate * second / first)
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self._mean, "square": self._square, "steps": self._steps}

@@ -20,10 +20,12 @@ from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.stopwatch import mujoco_untimed
 from flame_rl.rollout import recovery
 from flame_rl.rollout.decider import Decider
+from flame_rl.rollout.heads import under
 from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.lockstep import Lockstep
 from flame_rl.rollout.loops import Loop, Loops
 from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result
+from flame_rl.rollout.population import Population
 from flame_rl.seeding import EpisodeSeeds, Purpose, derive, isolated
 
 
@@ -104,6 +106,9 @@ class Collector:
                 assert isinstance(engine, OrdinaryEngine)
                 twin = open_twin(self._envs[order.env], engine, len(order.episodes), options)
                 result = Loops(self._loop, engine, decider, order, rng, twin).play_episodes()
+            elif order.directions:
+                actor = under(parcel.weights, "actor.")
+                result = Population(engine, decider, order, actor).play_episodes()
             elif order.horizon:
                 result = Lockstep(engine, decider, order, rng).play_fragment(cursor)
                 live.position = (
@@ -136,7 +141,10 @@ class Collector:
         name = order.group if own else None
         recipe = order.env, dataclasses.replace(options, engine="")
         if live := self._live.get(name):
-            fits = live.recipe == recipe and len(live.engine.seeds) >= order.slots
+            spare = len(live.engine.seeds) - order.slots
+            fits = live.recipe == recipe and (
+                spare == 0 if live.engine.size_matters else spare >= 0
+            )
             fits &= kind != "gymnasium" or isinstance(live.engine, OrdinaryEngine)
             # A call made on an env cannot be taken back, so replay needs envs without later ones.
             must_replay = order.horizon and live.position != (order.group, order.call)

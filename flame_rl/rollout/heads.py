@@ -76,7 +76,18 @@ def greedy(
     return chosen[:, None].astype(np.float32), np.log(chances).astype(np.float32)
 
 
-HEADS: dict[str, Head] = {head.__name__: head for head in (stochastic, uniform, squashed, greedy)}
+def likeliest(
+    layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None, rng: Rng
+) -> tuple[Array, Array]:
+    """Draws nothing: the first outputs as they are, and the highest of each group of the rest."""
+    values, certain = outputs[:, : layout.continuous], np.zeros(len(outputs), np.float32)
+    logits = outputs[:, layout.continuous :]
+    return _with_choices(layout, values, certain, logits, masks, None)[0], certain
+
+
+HEADS: dict[str, Head] = {
+    head.__name__: head for head in (stochastic, uniform, squashed, greedy, likeliest)
+}
 
 
 def choose(

@@ -35,7 +35,7 @@ class Order:
     group: int
     call: int
     slots: int
-    episodes: range
+    episodes: Sequence[int]
     """The numbers of the episodes that may be started, in order."""
     horizon: int = 0
     """Steps for each slot. With 0, all of `episodes` are played to their ends."""
@@ -44,6 +44,8 @@ class Order:
     deterministic: bool = False
     own_loop: bool = False
     returns_only: bool = False
+    directions: range = range(0)
+    """If any, the episodes are played by the mirrored candidates of these directions."""
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Result:
     failures: int = 0
     seconds: float = 0.0
     executor: str = ""
+    moments: Any = None
+    """From candidates, in place of their steps: what the normalizers need to know of those."""
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,9 @@ class Placement:
 class Collection:
     """Starts executors at once, so that they load their modules while the driver loads torch."""
 
-    def __init__(self, placement: Placement, useful_workers: int) -> None:
-        self._placement, self._useful = placement, useful_workers
-        self._runner = placement.runner or placement.open(useful_workers)
+    def __init__(self, placement: Placement, useful_workers: int, needs: Sequence[str]) -> None:
+        self._placement, self._useful, self._needs = placement, useful_workers, needs
+        self._runner = placement.runner or placement.open(useful_workers, needs)
         self._service: Any = None
         self._pickled: tuple[Blueprint, bytes] | None = None
         self._preload = self._runner.service(_import)
@@ -93,7 +93,7 @@ class Collection:
                 'This network needs torch on executors. Give the Runner dependencies=["torch"].'
             )
         self._runner.close()
-        self._runner = self._placement.open(self._useful, ["torch"])
+        self._runner = self._placement.open(self._useful, [*self._needs, "torch"])
         self._service = self._runner.service(self._collector)
 
     def parcel(

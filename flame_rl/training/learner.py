@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.storage import policies
 
 _TENSOR = "torch.Tensor"
+_NOT_INHERITED = ("connectors.learner.", "actor.spread")
 
 log = logging.getLogger("flame")
 
@@ -44,12 +46,34 @@ class Learner:
 
     def update(self, batch: Batch, iteration: int, progress: float) -> dict[str, Any]:
         task = self._task
-        with isolated(derive(self._seed, Purpose.LEARNING, iteration), self._threads):
+        with self._isolated(iteration):
             rewritten = batch.copy() if task._for_actor.pipelines.learner else batch
             for connector in task._for_actor.pipelines.learner:
                 _rewrite(connector, rewritten)
             metrics = self._algorithm.update(Experience(rewritten, task), progress)
             task._observe(batch)  # Only now: the update had to see what the policy saw.
+        return self._accept(metrics, iteration)
+
+    def evolve(
+        self, generation: Any, moments: list[Any], iteration: int, progress: float
+    ) -> dict[str, Any]:
+        """As `update`, for an evolution strategy. `moments` has those of each group."""
+        with self._isolated(iteration):
+            metrics = self._algorithm.update(generation, progress)
+            for measured in moments:
+                self._task._for_actor.absorb(measured)
+        return self._accept(metrics, iteration)
+
+    @property
+    def actor_size(self) -> int:
+        assert self._task._actor
+        return sum(parameter.numel() for parameter in self._task._actor.parameters())
+
+    def _isolated(self, iteration: int) -> AbstractContextManager[None]:
+        return isolated(derive(self._seed, Purpose.LEARNING, iteration), self._threads)
+
+    def _accept(self, metrics: Any, iteration: int) -> dict[str, Any]:
+        task = self._task
         weights = task._weights()
         modules = [
             value for value in vars(self._algorithm).values() if isinstance(value, nn.Module)
@@ -94,14 +118,13 @@ class Learner:
     def start_from(self, stored: dict[str, Any], source: Path) -> None:
         """Takes another run's networks and normalizer, and leaves optimizers fresh."""
         self.check_fits(stored["blueprint"], source, bounds=False)
-        fresh = {key: x for key, x in self.weights.items() if key.startswith("connectors.learner.")}
-        acting = {
-            k: x for k, x in stored["weights"].items() if not k.startswith("connectors.learner.")
-        }
+        fresh = {key: x for key, x in self.weights.items() if key.startswith(_NOT_INHERITED)}
+        acting = {k: x for k, x in stored["weights"].items() if not k.startswith(_NOT_INHERITED)}
         self._load_policy(stored | {"weights": acting | fresh})
         for name, saved in stored.get("learner", {}).get("attributes", {}).items():
             # A critic's outputs mean nothing without their scale.
-            if isinstance(ours := getattr(self._algorithm, name, None), nn.Module | ReturnScale):
+            ours = getattr(self._algorithm, name, None)
+            if isinstance(ours, nn.Module | ReturnScale) and ours is not self._task._actor:
                 try:
                     self._load(ours, saved)
                 except RuntimeError:

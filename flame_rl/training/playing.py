@@ -12,7 +12,7 @@ import numpy as np
 
 from flame_rl.algorithms.settings import Settings, env_options
 from flame_rl.envs import spaces
-from flame_rl.envs.factory import EnvFactory, EnvLike
+from flame_rl.envs.factory import EnvFactory, EnvLike, requirements
 from flame_rl.envs.trees import Array
 from flame_rl.episodes.batch import Batch
 from flame_rl.episodes.episode import Episode
@@ -147,7 +147,7 @@ def _play(
         values["info_keys"] = (*policy._blueprint.info_keys, *values.get("info_keys", ()))
     settings = Settings(**values)
     factory = EnvFactory(env, settings.env_kwargs)
-    with Collection(placement, count) as collection:
+    with Collection(placement, count, requirements(env)) as collection:
         collection.serve({"env": factory}, loop, env_options(settings), seed)
         probe = collection.probe("env")
         blueprint = random_blueprint(probe.observation_space, probe.action_space, probe.mask)

@@ -13,7 +13,7 @@ from flame_rl import algorithms
 from flame_rl.algorithms.settings import Settings, env_options
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.envs import spaces
-from flame_rl.envs.factory import EnvFactory, EnvLike
+from flame_rl.envs.factory import EnvFactory, EnvLike, requirements
 from flame_rl.errors import InputError
 from flame_rl.rollout.blueprint import NetworkBuilder
 from flame_rl.rollout.loops import Loop
@@ -186,12 +186,20 @@ def _train(
     layout = {k: v for k, v in plan.settings.items() if k in ("groups", "envs", "one_env")}
     early = parse_settings(Settings, layout)
     useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
-    with Collection(placement, useful) as collection:
+    with Collection(placement, useful, requirements(plan.env)) as collection:
         kind = _load_algorithm(plan.algorithm)  # Only now, while the executors start.
+        from flame_rl.algorithms.generation import PopulationSettings
         from flame_rl.algorithms.task import Task
+        from flame_rl.training.courses import Evolution, Solo
         from flame_rl.training.learner import Learner
+        from flame_rl.training.schedule import Schedule
         from flame_rl.training.trainer import Trainer
 
+        if (evolving := issubclass(kind.Settings, PopulationSettings)) and plan.collect:
+            raise InputError(
+                "Evolution strategies run many policies at once, so they take no collect=. Put "
+                "your loop's changes in an env wrapper."
+            )
         given = parse_settings(kind.Settings, plan.settings, _KEYWORDS)
         probes = _probe(plan, kind.Settings(**given), collection)
         probe = probes["train"]
@@ -215,9 +223,11 @@ def _train(
         record = dataclasses.replace(named, settings=resolved).record()
         folder.write_config(record)
         standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
-        trainer = Trainer(plan, settings, folder, collection, probes, learner, standing)
+        schedule = Schedule(settings, seed, probe, bool(plan.collect))
+        course = (Evolution if evolving else Solo)(schedule, collection, learner)
+        trainer = Trainer(plan, settings, folder, collection, probes, course, standing)
         stepper = "your loop" if plan.collect else probe.engine
-        _announce(record, trainer.schedule, stepper, collection.workers, progress)
+        _announce(record, schedule, stepper, collection.workers, progress)
         with progress:
             progress.begin(standing.env_steps, plan.progress(standing))
             trainer.train(progress.report)

@@ -4,25 +4,23 @@ import copy
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flame_rl.algorithms.settings import Settings
-from flame_rl.episodes.batch import Batch
-from flame_rl.rollout.heads import Weights
+from flame_rl.envs.ordinary import OrdinaryEngine
+from flame_rl.episodes.episode import Episode
 from flame_rl.rollout.orders import Probe, Result
-from flame_rl.rollout.policy import Policy
 from flame_rl.seeding import Purpose
-from flame_rl.storage import checkpoints, policies, tensors
+from flame_rl.storage import checkpoints, tensors
 from flame_rl.training.collection import Collection, step_cap
+from flame_rl.training.courses import Course
 from flame_rl.training.folder import RunFolder, as_row
 from flame_rl.training.interrupts import Interrupts
-from flame_rl.training.learner import Learner
 from flame_rl.training.plan import Plan
 from flame_rl.training.run import Run, Standing, as_json
-from flame_rl.training.schedule import Schedule
 from flame_runner.errors import FlameError
 
 RECENT_EPISODES = 20
@@ -39,22 +37,14 @@ class Trainer:
         folder: RunFolder,
         collection: Collection,
         probes: dict[str, Probe],
-        learner: Learner,
+        course: Course,
         standing: Standing,
     ) -> None:
         self._plan, self._settings, self._folder = plan, settings, folder
         self._collection, self._probes = collection, probes
-        self._learner, self._standing = learner, standing
-        self.schedule = Schedule(settings, plan.seed or 0, probes["train"], bool(plan.collect))
-        self._blueprint = policies.describe(learner.blueprint)
+        self._course, self._standing = course, standing
         rows = folder.open_metrics(standing.iteration)
-        self.run = Run(
-            folder.path,
-            settings,
-            rows,
-            standing,
-            lambda: Policy(learner.blueprint, learner.weights),
-        )
+        self.run = Run(folder.path, settings, rows, standing, course.policy)
         self._is_whole = True
         """False from an update's start to its iteration's end, when no checkpoint can be taken."""
         self._fallback: dict[str, Any] | None = None
@@ -77,7 +67,7 @@ class Trainer:
                 raise
 
     def _iterate(self) -> None:
-        standing, learner, settings = self._standing, self._learner, self._settings
+        standing, course, settings = self._standing, self._course, self._settings
         with self._interrupts.allowed():
             results, timings = self._collect()
         evaluating = settings.eval_every and (standing.iteration + 1) % settings.eval_every == 0
@@ -86,20 +76,19 @@ class Trainer:
         self._is_whole = False
 
         start = time.perf_counter()
-        progress, collected_with = self._plan.progress(standing), learner.weights
-        batch = Batch.join([result.batch for result in results if result.batch is not None])
+        progress, collected_with = self._plan.progress(standing), course.stored()
         row = self._count(results)
-        losses = learner.update(batch, standing.iteration, progress) if len(batch) else {}
+        losses, episodes = course.learn(results, standing.iteration, progress)
         row |= losses | timings | {"learn_seconds": time.perf_counter() - start}
         if evaluating:
             with self._interrupts.allowed():
                 row |= self._evaluate()
-            self._consider(row["eval_return_mean"], learner.weights, standing.iteration)
+            self._consider(row["eval_return_mean"], course.stored(), standing.iteration)
         elif not settings.eval_every and standing.recent:
             self._consider(row["return_mean"], collected_with, standing.iteration - 1)
         row["seconds"] = standing.seconds = time.monotonic() - self._began
 
-        self._call_back(row, batch)
+        self._call_back(row, episodes)
         if self.run._stop or self._has_reached(row):
             standing.stopped_under = self._plan.limits()
         row = as_row(row | {"iteration": standing.iteration})
@@ -107,10 +96,10 @@ class Trainer:
         self.run.metrics.append(row)
         self._is_whole, self._fallback = True, None
 
-    def _call_back(self, row: dict[str, Any], batch: Batch) -> None:
+    def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
         standing, earlier = self._standing, len(self._standing.env_calls)
         for callback in self._plan.callbacks:
-            callback(self.run, row, batch)
+            callback(self.run, row, episodes)
         if standing.state:  # So that it reads the same with or without a resume in between.
             state = as_json(standing.state, "The values in run.state")
             standing.state.clear()
@@ -118,13 +107,11 @@ class Trainer:
         # Once checkpointed, a call that fails would fail every resume, so a new method is tried.
         calls = standing.env_calls
         if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
-            parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights, calls)
-            list(self._collection.episodes("train", parcel, 1, Purpose.PROBE, cap=1))
+            list(self._course.episodes("train", calls, 1, Purpose.PROBE, cap=1))
 
     def _collect(self) -> tuple[list[Result], dict[str, float]]:
-        standing, learner, start = self._standing, self._learner, time.perf_counter()
-        parcel = self._collection.parcel(learner.blueprint, learner.weights, standing.env_calls)
-        orders = self.schedule.orders(standing.iteration)
+        standing, start = self._standing, time.perf_counter()
+        orders, parcel = self._course.assignments(standing.iteration, standing.env_calls)
         cursors = [standing.cursors.get(order.group) for order in orders]
         results = self._collection.groups(orders, parcel, cursors)
         busy: Counter[str] = Counter()
@@ -172,12 +159,11 @@ class Trainer:
     def _evaluate(self) -> dict[str, float]:
         env = "eval" if "eval" in self._probes else "train"
         calls = self._standing.env_calls if env == "train" else ()
-        parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights, calls)
         cap = step_cap(self._settings.max_episode_steps, self._probes[env])
         count = self._settings.eval_episodes
         results = list(
-            self._collection.episodes(
-                env, parcel, count, Purpose.EVALUATION, cap, deterministic=True, returns_only=True
+            self._course.episodes(
+                env, calls, count, Purpose.EVALUATION, cap, deterministic=True, returns_only=True
             )
         )
         returns = np.concatenate([result.returns for result in results])
@@ -196,7 +182,7 @@ class Trainer:
             score = row["return_mean"] if len(self._standing.recent) == RECENT_EPISODES else None
         return target is not None and score is not None and score >= target
 
-    def _consider(self, score: float, weights: Weights, iteration: int) -> None:
+    def _consider(self, score: float, stored: dict[str, Any], iteration: int) -> None:
         best, by = self._standing.best, "evaluation" if self._settings.eval_every else "training"
         # A mean over the first few episodes to end says little, so it is never held on to.
         settled = by == "evaluation" or len(self._standing.recent) == RECENT_EPISODES
@@ -206,14 +192,15 @@ class Trainer:
                 "by": by,
                 "settled": settled,
                 "iteration": iteration,
-                "weights": weights,
+                **stored,
             }
 
     def _check_repeatable(self) -> None:
-        if self._standing.iteration or self._plan.collect:
+        batched = self._probes["train"].engine != OrdinaryEngine.kind
+        if self._standing.iteration or self._plan.collect or batched:
             return
         with self._interrupts.allowed():
-            parcel = self._collection.parcel(self._learner.blueprint, self._learner.weights)
+            _, parcel = self._course.assignments(0, ())
             if not self._collection.repeats("train", parcel):
                 self._warn_once(
                     "The env did not repeat itself from one seed, so this run is not exactly "
@@ -236,10 +223,8 @@ class Trainer:
 
     def _snapshot(self) -> dict[str, Any]:
         standing = {name: copy.copy(value) for name, value in vars(self._standing).items()}
-        return {
-            "blueprint": self._blueprint,
-            "weights": self._learner.weights,
-            "learner": self._learner.state(),
+        return self._course.stored() | {
+            "learner": self._course.state(),
             "standing": standing | {"state": copy.deepcopy(self._standing.state)},
         }
 
@@ -247,13 +232,12 @@ class Trainer:
         """The checkpoint goes last: once it is there, all that it implies is there too."""
         path, standing = self._folder.path, snapshot["standing"]
         self._folder.sync()
-        policy = {"blueprint": self._blueprint, "weights": snapshot["weights"]}
+        policy = {key: part for key, part in snapshot.items() if key not in ("learner", "standing")}
         tensors.write(path / checkpoints.POLICY, policy)
         if best := standing["best"]:
             summary = {key: best[key] for key in ("iteration", "score", "by")}
-            tensors.write(
-                checkpoints.path_of(path, "best"), policy | {"weights": best["weights"]}, summary
-            )
+            then = {key: best.get(key, part) for key, part in policy.items()}
+            tensors.write(checkpoints.path_of(path, "best"), then, summary)
         tensors.write(checkpoints.path_of(path, standing["iteration"]), snapshot)
         checkpoints.prune(path, self._settings.keep_checkpoints)
         self._saved, self._saved_at = standing["iteration"], time.monotonic()

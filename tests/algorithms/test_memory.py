@@ -10,7 +10,7 @@ from torch import nn
 
 import flame_rl
 from flame_rl.algorithms.sequences import Sequences
-from flame_rl.algorithms.settings import MemorySettings
+from flame_rl.algorithms.settings import SequenceSettings
 from flame_rl.connectors import PreviousAction
 from recording import train
 from toy_envs import Cue, ImageCue, Noise, collect_episode
@@ -66,7 +66,7 @@ def test_the_learner_sees_what_the_executor_acted_on(memory, env, how):
     gaps = []
 
     class Checking:
-        Settings = MemorySettings
+        Settings = SequenceSettings
 
         def __init__(self, settings, task):
             self.actor = task.make_actor()

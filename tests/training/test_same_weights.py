@@ -15,16 +15,19 @@ from flame_rl.connectors import FrameStack
 from flame_sdk import Runner
 from small_runs import after, checkpoints, collect_episode, outcome, signal_after, tensors
 
-SHARED = {"envs": 6, "groups": 3, "episodes_per_iteration": 6, "hidden": (8,), "iterations": 5}
+SHARED = {"envs": 6, "groups": 3, "hidden": (8,), "iterations": 5}
 REPLAY = {"horizon": 8, "warm_up": 50, "capacity": 150, "minibatch": 16, "intensity": 2}
 MEMORY = {"memory_size": 6, "sequence": 4}
 OWN = {
     "ppo": {"horizon": 8, "epochs": 2, "minibatch": 16},
-    "reinforce": {"baseline": True},
+    "reinforce": {"baseline": True, "episodes_per_iteration": 6},
     "dqn": REPLAY | {"prioritized": True, "target_every": 5, "connectors": [FrameStack(2)]},
     "sac": REPLAY | {"env": "Pendulum-v1"},
     "r2d2": REPLAY | MEMORY | {"burn_in": 6},
     "rnnsac": REPLAY | MEMORY | {"memory": "gru"},
+    "es": {"population": 8, "episodes_per_candidate": 2},
+    "ars": {"population": 10, "hidden": (), "env": "Pendulum-v1"},
+    "pgpe": {"population": 8, "memory": "gru", "memory_size": 4},
 }
 """What an algorithm needs besides, to learn something within five short iterations."""
 CASES = {name: {"algorithm": name} for name in ALGORITHMS} | {

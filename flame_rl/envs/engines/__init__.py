@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import gymnasium
 import numpy as np
 
+from flame_rl import extras
 from flame_rl.envs.engine import Engine, EnvOptions
 from flame_rl.envs.engines import cartpole
 from flame_rl.envs.engines.locomotion import TASKS, Locomotion
-from flame_rl.envs.factory import EnvFactory
+from flame_rl.envs.factory import EnvFactory, brax_task
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.errors import InputError
 
@@ -22,6 +23,11 @@ _MUJOCO = "gymnasium.envs.mujoco."
 def open_engine(factory: EnvFactory, size: int, options: EnvOptions, seed: int) -> Engine:
     if options.engine not in ("auto", "gymnasium"):
         raise InputError(f'engine must be "auto" or "gymnasium", not {options.engine!r}.')
+    if (name := brax_task(factory.name)) and _needs_no_envs(options):
+        extras.require("brax", factory.name, "brax")
+        from flame_rl.envs.engines.jitted import BraxEngine
+
+        return BraxEngine(factory.name, size, name, factory.kwargs)
     entry, task = _identify(factory)
     with _without_deprecations() if task else contextlib.nullcontext():
         if not (task or entry == cartpole.ENTRY_POINT) or not _may_batch(factory, options):
@@ -62,13 +68,15 @@ def _identify(factory: EnvFactory) -> tuple[str, Locomotion | None]:
 
 
 def _may_batch(factory: EnvFactory, options: EnvOptions) -> bool:
-    # These envs give no masks, so none of that key is lost.
+    is_reproduced = ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
+    return factory.is_plain and is_reproduced and _needs_no_envs(options)
+
+
+def _needs_no_envs(options: EnvOptions) -> bool:
+    # Batched envs give no masks, so none of that key is lost.
     wants_infos = set(options.info_keys) - {"action_mask"}
-    return (
-        options.engine == "auto"
-        and factory.is_plain
-        and ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
-        and not (wants_infos or options.step_timeout or options.env_retries)
+    return options.engine == "auto" and not (
+        wants_infos or options.step_timeout or options.env_retries
     )
 
 

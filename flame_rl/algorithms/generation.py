@@ -1,0 +1,98 @@
+"""What the evolution strategies share: their settings, their policy and a generation's results."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flame_rl.algorithms.settings import MemorySettings, Settings, setting
+from flame_rl.algorithms.task import Task
+from flame_rl.connectors import NormalizeObservations, ObservationConnector
+from flame_rl.envs.trees import Array
+from flame_rl.errors import InputError
+from flame_rl.networks.actor import Acting
+from flame_rl.networks.adam import flatten
+from flame_rl.networks.bodies import to_tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulationSettings(MemorySettings):
+    envs: int = 64
+    horizon: int = 0
+    hidden: tuple[int, ...] = ()
+    population: int = setting(64, "Candidates in a generation, in mirrored pairs.", 2, 2**20)
+    episodes_per_candidate: int = setting(1, "Episodes that each one's fitness is the mean of.", 1)
+    survival_bonus: float = setting(0.0, "What the env pays for each step, to take off fitness.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.population % 2:
+            raise InputError(
+                f"Candidates come in pairs, so make population even: {self.population}."
+            )
+        if self.horizon or self.episodes_per_iteration != Settings.episodes_per_iteration:
+            raise InputError(
+                "Evolution strategies take neither horizon nor episodes_per_iteration. Use "
+                "population and episodes_per_candidate."
+            )
+        if self.critic_keys:
+            raise InputError("Evolution strategies have no critic. For critic_keys, use HideKeys.")
+
+
+class Centre(Acting):
+    """The policy. Candidates lie about it, at `spread` times a standard normal in each weight."""
+
+    spread: Tensor
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__(body)
+        self.register_buffer("spread", torch.zeros(()))
+
+
+def make_centre(task: Task, spread: float) -> tuple[Centre, Tensor]:
+    """The policy, whose outputs start at 0, and all its weights as one tensor."""
+    outputs = task._layout.continuous + task._layout.choices
+    centre = task._make_policy(Centre, "likeliest", outputs, 0.0)
+    _check_fit(task)
+    centre.spread.fill_(spread)
+    return centre, flatten(list(centre.parameters()))
+
+
+@dataclass(frozen=True)
+class Generation:
+    fitness: Array
+    """[directions, 2]: of the candidates a step along each direction, and a step against it."""
+    noise: Array
+    """[directions, weights]: the directions."""
+
+    def ranks(self) -> Array:
+        """The fitness as ranks from -0.5 to 0.5. Equals share a rank, so they pull nowhere."""
+        ordered = np.sort(self.fitness, axis=None)
+        first, after = (ordered.searchsorted(self.fitness, side) for side in ("left", "right"))
+        return np.asarray((first + after - 1) / (2 * (len(ordered) - 1)) - 0.5)
+
+    def combine(self, shares: Array, like: Tensor, power: int = 1) -> Tensor:
+        """The sum [weights] of a power of each direction, times its share [directions]."""
+        total = shares.astype(np.float32) @ self.noise**power
+        return to_tensors(total, like.device)  # type: ignore[no-any-return]
+
+    def metrics(self) -> dict[str, Any]:
+        return {"fitness_max": float(self.fitness.max()), "fitness_std": float(self.fitness.std())}
+
+
+def _check_fit(task: Task) -> None:
+    if task._blueprint.network.needs_torch:
+        raise InputError(
+            "Evolution strategies run the built-in linear, MLP and recurrent policies, so they "
+            "take neither network= nor images. Use ppo for those."
+        )
+    pipelines = task._for_actor.pipelines
+    mergeable = ObservationConnector.update, NormalizeObservations.update
+    learning = [c for c in pipelines.env_to_policy if type(c).update not in mergeable]
+    for connector in [*learning, *pipelines.learner]:
+        raise InputError(
+            f"{connector!r} needs episodes, and evolution strategies get back only returns. Do "
+            "its work in an env wrapper."
+        )
