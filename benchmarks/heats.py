@@ -62,7 +62,10 @@ class Entry(contextlib.ExitStack):
         threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         options |= {"text": True, "cwd": self.enter_context(tempfile.TemporaryDirectory())}
-        if contestant.script == "with_rllib" or arguments.get("backend") == "ray":
+        if (
+            contestant.script in ("with_rllib", "with_evotorch")
+            or arguments.get("backend") == "ray"
+        ):
             from ray_clusters import Cluster
 
             cluster = self.enter_context(Cluster(arguments.get("workers", CORES), python))

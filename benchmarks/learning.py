@@ -20,6 +20,7 @@ import flame_rl
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "memory"))
 SEEDS = (0, 1, 2)
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
 BLIND = "blind_pole:BlindPole"
 
 
@@ -52,7 +53,7 @@ RUNS = [
     Run("ppo", "Hopper-v5", 1_000_000, 2400),
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
     Run("ppo", "Ant-v5", 1_000_000, 2000),
-    Run("dqn", "CartPole-v1", 50_000, 475),
+    Run("dqn", "CartPole-v1", 100_000, 475),
     Run("sac", "Pendulum-v1", 10_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
     Run("ppo", BLIND, 150_000, 475, {"memory": "lstm"}),
@@ -61,6 +62,7 @@ RUNS = [
     Run("r2d2", BLIND, 30_000, "under 100", {"memory": "none"}),
     Run("rnnsac", BLIND, 30_000, 150),
     Run("rnnsac", BLIND, 30_000, "under 100", {"memory": "none"}),
+    Run("ppo", SPREAD, 200_000, "above random"),
     Run("ars", "HalfCheetah-v5", 6_000_000, 3400, until(3600, every=5)),
     Run("ars", "Hopper-v5", 8_000_000, 3000, until(3150, every=20) | ZOO_HOPPER),
 ]
@@ -74,7 +76,14 @@ def measure(run, seed, workers):
         score = flame_rl.evaluate(trained.policy, run.env, 100, unseen, workers=workers).mean
     rows = [row for row in trained.metrics if row["return_mean"] is not None]
     print(f"{run}, seed {seed}: {score:,.1f} after {rows[-1]['env_steps']:,} steps", flush=True)
-    return {"score": score, "curve": [(row["env_steps"], row["return_mean"]) for row in rows]}
+    result = {"score": score, "curve": [(row["env_steps"], row["return_mean"]) for row in rows]}
+    if run.env == SPREAD:
+        result["random"] = flame_rl.evaluate(None, run.env, 100, seed, workers=workers).mean
+    return result
+
+
+def summary(scores):
+    return ", ".join(f"{score:,.1f}" for score in scores), f"{statistics.mean(scores):,.1f}"
 
 
 def plot(results, path):
@@ -104,9 +113,9 @@ def main():
         if all(word.lower() in str(run).lower() for word in args.words):
             train = functools.partial(measure, run, workers=args.workers)
             runs = [kept("learning", f"{run} {s}", functools.partial(train, s)) for s in run.seeds]
-            scores = [each["score"] for each in runs]
-            by_seed = ", ".join(f"{score:,.0f}" for score in scores)
-            rows.append([run, by_seed, f"{statistics.mean(scores):,.0f}", run.target])
+            rows.append([run, *summary([each["score"] for each in runs]), run.target])
+            if run.env == SPREAD:
+                rows.append(["at random", *summary([each["random"] for each in runs]), ""])
             results[run.algorithm, run.env] = runs
     print(table(["Run", "By seed", "Mean", "Target"], rows))
     if args.plot:

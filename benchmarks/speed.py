@@ -37,8 +37,16 @@ WITHOUT_ENGINE = [
 ]
 ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
 LEARNERS = [Contestant("flame-rl", "ours", [{}, {"learner_threads": CORES}]), SB3_RACER]
+EVOTORCH = Contestant("EvoTorch", "with_evotorch", [{"vectorized": True}, {"vectorized": False}])
+SB3_ARS = Contestant("sb3-contrib", "with_sb3_contrib")
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
 
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
+TIC_TAC_TOE = "pettingzoo.classic.tictactoe.tictactoe:raw_env"
+LEAGUES = [
+    Contestant("flame-rl", "ours", [{"frozen": 200}]),
+    Contestant("a league of 20", "ours", [{"frozen": 20}]),
+]
 CHEETAHS = "collection", "HalfCheetah-v5", 64
 # An idle Ray cluster takes some of the cores, so its contestants have heats of their own.
 HEATS = {
@@ -60,6 +68,9 @@ HEATS = {
         *("off_policy", "HalfCheetah-v5", None, LEARNERS),
         {"algorithm": "sac"},
     ),
+    "Many agents, simple_spread": ("many_agents", SPREAD, 32, [OURS, RLLIB]),
+    "League of 200, tic-tac-toe": ("league", TIC_TAC_TOE, None, LEAGUES),
+    "Evolution, HalfCheetah": ("evolution", "HalfCheetah-v5", None, [OURS, EVOTORCH, SB3_ARS]),
 }
 RACES = {"HalfCheetah-v5": 3000, "Hopper-v5": 2000}
 
@@ -138,7 +149,9 @@ def race(name, env):
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.against.startswith(("SB3", "RLlib", "EnvPool"))]
+    rows = [
+        row for row in rows if row.against.startswith(("SB3", "sb3", "RLlib", "EnvPool", "Evo"))
+    ]
     figure = Figure(figsize=(8, 0.27 * len(rows) + 0.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="times better than the peer")
     labels = [f"{row.work.partition(' (')[0]}: {row.against}" for row in rows]

@@ -22,6 +22,7 @@ class Purpose(enum.IntEnum):
     BUILDING = 4
     LEARNING = 5
     MUTATION = 6
+    MATCHING = 7
 
 
 def check_seed(seed: Any) -> int:

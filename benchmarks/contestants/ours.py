@@ -10,7 +10,7 @@ from timeit import timeit
 import gymnasium
 import numpy as np
 import psutil
-from protocol import CORES, HORIZON, OFF_POLICY, Turns, serve
+from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, serve
 
 import flame_rl
 from flame_rl.envs import trees
@@ -91,6 +91,22 @@ def off_policy(env, algorithm, **settings):
     if algorithm == "dqn":
         work |= {"double": False, "dueling": False, "compress_values": False, "target_every": 100}
     timed(algorithm, env, **work, **settings)
+
+
+def evolution(env):
+    timed("ars", env, population=POPULATION, groups=CORES)
+
+
+def many_agents(env, envs):
+    """Four episodes of 25 steps for each env."""
+    collection(env, envs, episodes_per_iteration=4 * envs)
+
+
+def league(env, frozen):
+    """With that many frozen policies, each with weights of its own, and no new snapshots."""
+    policies = dict.fromkeys(f"frozen_{number}" for number in range(frozen - 1))
+    league = {"win_rate": 1, "patience": 10**9}
+    timed("ppo", env, policies=policies, league=league, envs=128, groups=CORES, horizon=16)
 
 
 def time_to(env, target, seed):

@@ -15,6 +15,8 @@ OFF_POLICY = {
     "sac": {"minibatch": 256, "intensity": 256},
 }
 """The minibatch and the replay ratio of the RL Zoo's settings for CartPole and HalfCheetah."""
+POPULATION = 32
+"""Candidates in a generation. Each is a linear policy, and plays one episode."""
 MARK = "result: "
 
 

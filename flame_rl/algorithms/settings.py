@@ -32,7 +32,7 @@ class Settings:
     normalize_observations: bool = setting(True, "Scale by the running mean and deviation.")
     critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
     info_keys: tuple[str, ...] = setting((), "Keys of info that episodes keep.")
-    env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")  # noqa: RUF009
+    env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
     engine: Literal["auto", "gymnasium"] = setting("auto", "gymnasium rules out batched engines.")
     learner_threads: int = setting(1, "Threads of the learner. They change the weights.", 1, 1024)
     step_timeout: float = setting(0.0, "Seconds that a step or reset may take; 0 is no limit.")

@@ -34,7 +34,7 @@ def evaluate(
     address: options.Address = None,
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
-    policy = flame_rl.load_policy(run, checkpoint, allow_imports=allow_imports)
+    policy = _players(run, checkpoint, allow_imports)
     env, settings = _env_of(run.expanduser(), env, allow_imports)
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
@@ -42,6 +42,8 @@ def evaluate(
     result = flame_rl.evaluate(
         policy, **settings, workers=workers, backend=backend, address=address
     )
+    played = {agent: x[x == x] for agent, x in result.agent_returns.items()}  # Less the NaNs.
+    means = {agent: float(returns.mean()) for agent, returns in played.items() if len(returns)}
     if as_json:
         report = {
             "env": env,
@@ -51,13 +53,28 @@ def evaluate(
             "returns": result.returns.tolist(),
             "lengths": result.lengths.tolist(),
         }
-        print(json.dumps(report))
+        by_agent = {"agent_return_means": means} if means else {}
+        print(json.dumps(report | by_agent))
     else:
         print(
             f"{env}: mean return {result.mean:,.2f} over {episodes} episodes (deviation "
             f"{result.std:,.2f}, from {result.returns.min():,.2f} to {result.returns.max():,.2f}; "
             f"mean length {result.lengths.mean():,.1f})"
         )
+        for agent, mean in means.items():
+            print(f"  {agent}: {mean:,.2f}")
+
+
+def _players(run: Path, checkpoint: str | None, allow_imports: bool) -> Any:
+    """The run's policy, or with many agents the policy of each."""
+    from flame_rl.storage import checkpoints, policies
+
+    agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
+    loaded = {
+        name: flame_rl.load_policy(run, checkpoint, name=name, allow_imports=allow_imports)
+        for name in set(agents.values()) or [None]
+    }
+    return {agent: loaded[name] for agent, name in agents.items()} or loaded[None]
 
 
 def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:

@@ -26,6 +26,10 @@ class Command(typer.core.TyperCommand):
             return
         with formatter.section("Settings for --set (some defaults change with the env's spaces)"):
             formatter.write_dl(_describe(algorithms.find_algorithm(name).Settings), col_max=36)
+        from flame_rl.training.run_settings import RunSettings
+
+        with formatter.section("Settings of any run"):
+            formatter.write_dl(_describe(RunSettings), col_max=36)
 
 
 def train(
@@ -93,6 +97,8 @@ def _describe(settings: Any) -> list[tuple[str, str]]:
 
 
 def _shown(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -18,6 +18,10 @@ Env = gymnasium.Env[Any, Any]
 EnvLike = str | Callable[..., Any]
 
 
+class ManyAgents(InputError):
+    """A PettingZoo env, where one of a single agent was expected."""
+
+
 class EnvFactory:
     """A registered id travels as its whole spec, so executors need not register it."""
 
@@ -43,7 +47,7 @@ class EnvFactory:
             self._build = found
             _check_arguments(found, self.kwargs, self.name)
 
-    def __call__(self) -> Env:
+    def __call__(self, many_agents: bool = False) -> Env:
         kwargs = copy.deepcopy(self.kwargs)
         try:
             if self.spec:  # Engines check more than Gymnasium's checker, and at every step.
@@ -59,7 +63,8 @@ class EnvFactory:
             raise _bad_arguments(self.name, reason) from None
         for wrapper, arguments in self._wrappers:
             env = wrapper(env=env, **arguments)
-        self._check(env)
+        if not (many_agents and _has_agents(env)):
+            self._check(env)
         return env
 
     @property
@@ -78,6 +83,11 @@ class EnvFactory:
 
     def _check(self, env: Any) -> None:
         try:
+            if _has_agents(env):
+                raise ManyAgents(
+                    f"{self.name} has many agents, so it does not go with VectorEnv, step_timeout "
+                    "or env_retries. Give it to train, evaluate or collect, without those."
+                )
             inner = getattr(env, "unwrapped", env)  # A wrapper of 0.29 warns at a missing name.
             if hasattr(inner, "num_envs") and hasattr(inner, "single_action_space"):
                 raise InputError(f"{self.name} gave a vector env. Return a single env instead.")
@@ -107,6 +117,11 @@ def requirements(env: Any) -> list[str]:
     return ["brax"]
 
 
+def _has_agents(env: Any) -> bool:
+    """PettingZoo's spaces are methods, which take an agent."""
+    return callable(getattr(env, "action_space", None)) and hasattr(env, "possible_agents")
+
+
 def _no_single_env(**_: Any) -> None:
     raise InputError(
         "A Brax env steps only as a batch, so it does not go with collect=, call_envs, info_keys, "
@@ -123,6 +138,7 @@ def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
+    layers.append(getattr(layers[-1], "unwrapped", layers[-1]))  # PettingZoo has its own wrappers.
     for layer in layers:
         if name in dir(layer):
             return getattr(layer, name)(*copy.deepcopy(args), **copy.deepcopy(kwargs))

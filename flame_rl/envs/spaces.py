@@ -111,6 +111,11 @@ def from_data(data: Tree) -> Space:
     return from_tree(tree_map(build, data))
 
 
+def plain(space: Space) -> Space:
+    """Of Gymnasium's own classes, so that a user's subclass can stay on the executor."""
+    return from_data(to_data(space))
+
+
 def difference(stored: Space, given: Space, name: str, *, bounds: bool) -> str | None:
     """Words for the first leaf at which two spaces differ. A Box's bounds count only if asked."""
     ours, theirs = (dict(named_leaves(as_tree(space), name)) for space in (stored, given))
@@ -119,4 +124,12 @@ def difference(stored: Space, given: Space, name: str, *, bounds: bool) -> str |
         boxes = isinstance(a, spaces.Box) and isinstance(b, spaces.Box)
         if a.shape != b.shape if boxes and not bounds else a != b:
             return f"{path} is {a} in the policy and {b} in the env"
+    return None
+
+
+def mismatch(policy: Any, env: Any, *, bounds: bool = True) -> str | None:
+    """As `difference`, for two things that each have an observation and an action space."""
+    for name in ("observation_space", "action_space"):
+        if problem := difference(getattr(policy, name), getattr(env, name), name, bounds=bounds):
+            return problem
     return None

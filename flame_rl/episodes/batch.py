@@ -1,7 +1,9 @@
 """Many episodes, or pieces of them, as one table of columns."""
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,3 +116,28 @@ def ranges(starts: Array, lengths: Array) -> Array:
     """`arange(start, start + length)` for each pair, joined."""
     ends = np.cumsum(lengths)
     return np.repeat(starts + lengths - ends, lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]
+
+
+class Episodes(Sequence[Episode]):
+    """The episodes of several batches, whose spaces may differ, one batch after another."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self._starts = [0, *itertools.accumulate(map(len, batches))]
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        position = range(len(self))[operator.index(index)]
+        part = bisect.bisect_right(self._starts, position) - 1
+        return self._batch(part)[position - self._starts[part]]
+
+    def _batch(self, part: int) -> Batch:
+        return self._batches[part]

@@ -15,16 +15,17 @@ import numpy as np
 from flame_rl.envs import spaces, trees
 from flame_rl.envs.engine import Engine, EnvOptions
 from flame_rl.envs.engines import open_engine, open_twin
-from flame_rl.envs.factory import EnvFactory
+from flame_rl.envs.factory import EnvFactory, ManyAgents
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.stopwatch import mujoco_untimed
 from flame_rl.rollout import recovery
+from flame_rl.rollout.arena import Arena, probe_agents
 from flame_rl.rollout.decider import Decider
 from flame_rl.rollout.heads import under
 from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.lockstep import Lockstep
 from flame_rl.rollout.loops import Loop, Loops
-from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result
+from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result, TeamParcel
 from flame_rl.rollout.population import Population
 from flame_rl.seeding import EpisodeSeeds, Purpose, derive, isolated
 
@@ -42,6 +43,7 @@ class Collector:
         self._envs, self._loop = envs, loop
         self._live: dict[Hashable, _Live] = {}
         self._decider: tuple[bytes, Decider] | None = None
+        self._arena = Arena()
 
     def __call__(self, method: str, *args: Any) -> Any:
         """A callable service runs on every executor, where an instance would have only one."""
@@ -49,19 +51,24 @@ class Collector:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        weakref.finalize(self, _close, self._live)
+        weakref.finalize(self, _close, self._live, self._arena)
 
     def close(self) -> None:
-        _close(self._live)
+        _close(self._live, self._arena)
 
     def probe(self, env: str, options: EnvOptions, seed: int) -> Probe:
         options = dataclasses.replace(options, info_keys=(*options.info_keys, "action_mask"))
+        has_torch = bool(importlib.util.find_spec("torch"))
         with isolated(derive(seed, Purpose.PROBE)):
             if options.one_env:
                 self.close()
-            engine = open_engine(self._envs[env], 1, options, seed)
+            seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
             try:
-                seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
+                engine = open_engine(self._envs[env], 1, options, seed)
+            except ManyAgents:
+                agents = probe_agents(self._envs[env], seeds[0], has_torch)
+                return dataclasses.replace(next(iter(agents.values())), agents=agents)
+            try:
                 observations, infos = engine.reset(np.arange(1), seeds)
             finally:
                 engine.close()
@@ -70,13 +77,8 @@ class Collector:
             mask = "info" if "action_mask" in infos else ""
             if isinstance(observations, dict) and "action_mask" in observations:
                 mask = "observation"
-        # Through plain data, so that a user's subclass of a space stays on the executor.
-        plain = [
-            spaces.from_data(spaces.to_data(s))
-            for s in (engine.observation_space, engine.action_space)
-        ]
-        has_torch = bool(importlib.util.find_spec("torch"))
-        return Probe(plain[0], plain[1], mask, engine.limit, engine.kind, has_torch)
+        seen, acts = spaces.plain(engine.observation_space), spaces.plain(engine.action_space)
+        return Probe(seen, acts, mask, engine.limit, engine.kind, has_torch)
 
     def repeats(self, order: Order, options: EnvOptions, parcel: Parcel) -> bool:
         """Whether one env, given the same seeds and actions twice, does the same."""
@@ -88,9 +90,20 @@ class Collector:
         return all(trees.leaves(trees.tree_map(np.array_equal, *pairs)))
 
     def collect(
-        self, order: Order, options: EnvOptions, parcel: Parcel, cursor: Cursor | None
+        self, order: Order, options: EnvOptions, parcel: Parcel | TeamParcel, cursor: Cursor | None
     ) -> Result:
         start = time.perf_counter()
+        if isinstance(parcel, TeamParcel):
+            result = self._arena.play(self._envs[order.env], order, options, parcel)
+        else:
+            result = self._play(order, options, parcel, cursor)
+        result.executor = os.environ.get("FLAME_EXECUTOR", "")
+        result.seconds = time.perf_counter() - start
+        return result
+
+    def _play(
+        self, order: Order, options: EnvOptions, parcel: Parcel, cursor: Cursor | None
+    ) -> Result:
         key = (order.seed, order.purpose, order.group, order.call)
         decider = self._load(parcel)
         live = self._open(order, options, parcel, decider)
@@ -122,8 +135,6 @@ class Collector:
         elif not result.batch.lengths.all():  # An env failed at its first step.
             result.batch = result.batch.select(np.flatnonzero(result.batch.lengths))
         result.restarted, result.failures = restarted, engine.take_failures()
-        result.executor = os.environ.get("FLAME_EXECUTOR", "")
-        result.seconds = time.perf_counter() - start
         return result
 
     def _load(self, parcel: Parcel) -> Decider:
@@ -161,6 +172,7 @@ class Collector:
         return self._live[name]
 
 
-def _close(live: dict[Hashable, _Live]) -> None:
+def _close(live: dict[Hashable, _Live], arena: Arena) -> None:
+    arena.close()
     while live:
         live.popitem()[1].engine.close()

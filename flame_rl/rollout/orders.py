@@ -1,7 +1,7 @@
 """What the trainer asks of an executor, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flame_rl.envs.engine import EnvCall
@@ -10,6 +10,7 @@ from flame_rl.envs.trees import Array
 from flame_rl.episodes.batch import Batch
 from flame_rl.rollout.heads import Weights
 from flame_rl.seeding import Purpose
+from flame_runner.objects import ObjectRef
 
 Cursor = dict[str, Any]
 """All that a group needs to go on with its unfinished episodes, as arrays and numbers."""
@@ -22,6 +23,23 @@ class Parcel(NamedTuple):
     """Pickled once, so that an executor can tell that it has not changed."""
     weights: Weights
     env_calls: Sequence[EnvCall] = ()
+
+
+class TeamParcel(NamedTuple):
+    """For many agents: a ref to the Parcel of each policy that plays, and the names of all."""
+
+    policies: dict[str, ObjectRef]
+    names: Sequence[str]
+    env_calls: Sequence[EnvCall] = ()
+
+
+class Lineup(NamedTuple):
+    """Who plays in one episode."""
+
+    policies: dict[str, str]
+    """For each agent."""
+    kept: tuple[str, ...]
+    """The agents whose episodes are sent back, and whose mean return is the episode's."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,8 @@ class Order:
     returns_only: bool = False
     directions: range = range(0)
     """If any, the episodes are played by the mirrored candidates of these directions."""
+    lineups: Sequence[Lineup] = ()
+    """For an env of many agents, one for each episode."""
 
 
 @dataclass
@@ -65,6 +85,10 @@ class Result:
     executor: str = ""
     moments: Any = None
     """From candidates, in place of their steps: what the normalizers need to know of those."""
+    batches: dict[str, Batch] = field(default_factory=dict)
+    """From many agents, in place of `batch`: the episodes of each policy."""
+    scores: Any = None
+    """From many agents: each one's return in each episode, or NaN where it took no part."""
 
 
 @dataclass(frozen=True)
@@ -78,3 +102,5 @@ class Probe:
     limit: int
     engine: str
     has_torch: bool
+    agents: dict[str, "Probe"] = field(default_factory=dict)
+    """For an env of many agents. The other fields are then those of the first."""

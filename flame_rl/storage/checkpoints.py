@@ -10,6 +10,7 @@ from flame_rl.errors import InputError
 from flame_rl.storage import tensors
 
 POLICY = "policy.safetensors"
+LEAGUE = "league.json"
 FOLDER = "checkpoints"
 
 log = logging.getLogger("flame")

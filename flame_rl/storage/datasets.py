@@ -1,14 +1,11 @@
 """Episodes on disk, in shards that are read only when needed."""
 
-import bisect
 import itertools
-import operator
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import overload
 
-from flame_rl.episodes.batch import Batch
+from flame_rl.episodes.batch import Batch, Episodes
 from flame_rl.episodes.episode import Episode
 from flame_rl.errors import InputError
 from flame_rl.storage import tensors
@@ -35,28 +32,17 @@ def load_episodes(folder: str | os.PathLike[str]) -> Sequence[Episode]:
     return _Dataset(found)
 
 
-class _Dataset(Sequence[Episode]):
+class _Dataset(Episodes):
     def __init__(self, shards: list[Path]) -> None:
         self._shards = shards
         counts = (tensors.read_summary(shard)["episodes"] for shard in shards)
         self._starts = [0, *itertools.accumulate(counts)]
         self._held: dict[int, Batch] = {}
 
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    @overload
-    def __getitem__(self, index: int) -> Episode: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Episode]: ...
-    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        position = range(len(self))[operator.index(index)]
-        shard = bisect.bisect_right(self._starts, position) - 1
-        if shard not in self._held:
-            self._held = {shard: Batch(**tensors.read(self._shards[shard]))}
-        return self._held[shard][position - self._starts[shard]]
+    def _batch(self, part: int) -> Batch:
+        if part not in self._held:
+            self._held = {part: Batch(**tensors.read(self._shards[part]))}
+        return self._held[part]
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes in {self._shards[0].parent}>"

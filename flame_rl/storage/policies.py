@@ -13,12 +13,14 @@ from flame_rl.errors import InputError
 from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder
 from flame_rl.rollout.policy import Policy
 from flame_rl.storage import checkpoints, tensors
+from flame_runner.errors import suggest
 
 
 def load_policy(
     path: str | os.PathLike[str],
     checkpoint: int | str | None = None,
     *,
+    name: str | None = None,
     network: NetworkBuilder | None = None,
     connectors: Choice = None,
     allow_imports: bool = False,
@@ -27,18 +29,34 @@ def load_policy(
 
     Args:
         checkpoint: "best", or the iteration of a kept checkpoint. The default is the latest policy.
+        name: Which policy, of a run with many agents. The default is the first trained one.
         network: As in training, if the policy has a network of your own.
         connectors: As in training, if the policy has a connector of your own.
         allow_imports: Find those two by the import paths in the file, which runs their modules.
     """
     file = checkpoints.choose(path, checkpoint)
     content = read(file)
-    data = content["blueprint"]
+    if name is not None:
+        if name not in (named := content.get("policies", {})):
+            hint = suggest(str(name), named) if named else "It has only one, so leave name out."
+            raise InputError(f"{file} has no policy {name!r}. {hint}")
+        content = named[name]
+    blueprint = rebuild(content["blueprint"], file, network, connectors, allow_imports)
+    return Policy(blueprint, content["weights"])
+
+
+def rebuild(
+    data: dict[str, Any],
+    file: Path,
+    network: NetworkBuilder | None = None,
+    connectors: Choice = None,
+    allow_imports: bool = False,
+) -> Blueprint:
+    """The inverse of `describe`."""
     defaults = _pipelines(data["defaults"])
     if connectors is None:
-        for line in _lines(data["connectors"], "env_to_policy", "policy_to_env"):
-            if text.needs_import(line) or not import_paths.is_importable(line):
-                _check_import(file, "connectors", line, allow_imports)
+        for line in _own_connectors(data):
+            _check_import(file, "connectors", line, allow_imports)
         pipelines = _pipelines(data["connectors"] | {"learner": []})  # Acting needs none of those.
     else:
         pipelines = customize(defaults, connectors)
@@ -49,7 +67,7 @@ def load_policy(
         network = import_paths.find(stored["builder"])
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
-    blueprint = Blueprint(
+    return Blueprint(
         spaces.from_data(data["observation_space"]),
         spaces.from_data(data["action_space"]),
         defaults,
@@ -57,7 +75,16 @@ def load_policy(
         Network(**stored | {"builder": network}),
         data["info_keys"],
     )
-    return Policy(blueprint, content["weights"])
+
+
+def needs_code(data: dict[str, Any]) -> bool:
+    """Whether a described policy acts through a network or a connector of a user's."""
+    return data["network"]["kind"] == "own" or bool(_own_connectors(data))
+
+
+def _own_connectors(data: dict[str, Any]) -> list[str]:
+    lines = _lines(data["connectors"], "env_to_policy", "policy_to_env")
+    return [x for x in lines if text.needs_import(x) or not import_paths.is_importable(x)]
 
 
 def read(file: Path) -> dict[str, Any]:

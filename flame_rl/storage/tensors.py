@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
@@ -54,6 +53,8 @@ def check_format(path: Path, found: Any) -> None:
 
 
 def _open(path: Path, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Array]]:
+    import safetensors  # Learners on executors import this module, and read no files.
+
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {}).get("flame", "{}"))

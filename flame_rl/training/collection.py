@@ -1,10 +1,11 @@
 """The driver's side of collection: gives orders to executors, and takes results in order."""
 
 import contextlib
+import dataclasses
 import importlib
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,10 +16,10 @@ from flame_rl.rollout.blueprint import Blueprint
 from flame_rl.rollout.collector import Collector
 from flame_rl.rollout.heads import Weights
 from flame_rl.rollout.loops import Loop
-from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result
+from flame_rl.rollout.orders import Cursor, Lineup, Order, Parcel, Probe, Result, TeamParcel
 from flame_rl.seeding import Purpose
 from flame_runner import blobs
-from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
+from flame_sdk import ObjectFuture, ObjectRef, ResourceRequirement, Runner, TaskError
 
 STEP_CAP = 10_000
 """Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
@@ -59,7 +60,8 @@ class Collection:
         self._placement, self._useful, self._needs = placement, useful_workers, needs
         self._runner = placement.runner or placement.open(useful_workers, needs)
         self._service: Any = None
-        self._pickled: tuple[Blueprint, bytes] | None = None
+        self._pickled: dict[int, tuple[Blueprint, bytes]] = {}
+        self._office: Office | None = None
         self._preload = self._runner.service(_import)
         for _ in range(self._runner.workers):
             self._preload(Collector.__module__)
@@ -86,22 +88,32 @@ class Collection:
 
     def provide_torch(self, probe: Probe) -> None:
         """For a network that acts in torch, where executors were set up without it."""
-        if probe.has_torch:
+        if probe.has_torch or "torch" in self._needs:
             return
         if self._placement.runner:
             raise InputError(
-                'This network needs torch on executors. Give the Runner dependencies=["torch"].'
+                'This run needs torch on executors. Give the Runner dependencies=["torch"].'
             )
         self._runner.close()
-        self._runner = self._placement.open(self._useful, [*self._needs, "torch"])
+        self._needs = [*self._needs, "torch"]
+        self._runner = self._placement.open(self._useful, self._needs)
         self._service = self._runner.service(self._collector)
 
     def parcel(
         self, blueprint: Blueprint, weights: Weights, calls: Sequence[EnvCall] = ()
     ) -> ObjectRef:
-        if not self._pickled or self._pickled[0] is not blueprint:
-            self._pickled = blueprint, blobs.dumps(blueprint, "the policy")
-        return self._runner.put_object(Parcel(self._pickled[1], weights, calls))
+        if id(blueprint) not in self._pickled:
+            self._pickled[id(blueprint)] = blueprint, blobs.dumps(blueprint, "the policy")
+        return self._runner.put_object(Parcel(self._pickled[id(blueprint)][1], weights, calls))
+
+    def team_parcel(
+        self, policies: dict[str, ObjectRef], names: Sequence[str], calls: Sequence[EnvCall] = ()
+    ) -> ObjectRef:
+        return self._runner.put_object(TeamParcel(policies, names, calls))
+
+    def office(self, host: Any, executors: int, gpu: float) -> "Office | None":
+        self._office = Office(self._runner, host, executors, gpu) if executors else None
+        return self._office
 
     def repeats(self, env: str, parcel: ObjectRef) -> bool:
         order = Order(env, self._seed, Purpose.PROBE, 0, 0, 1, range(100), horizon=3)
@@ -122,7 +134,14 @@ class Collection:
         return self._get(futures)
 
     def episodes(
-        self, env: str, parcel: ObjectRef, count: int, purpose: Purpose, cap: int, **more: bool
+        self,
+        env: str,
+        parcel: ObjectRef,
+        count: int,
+        purpose: Purpose,
+        cap: int,
+        lineups: Sequence[Lineup] = (),
+        **more: Any,
     ) -> Iterator[Result]:
         """Whole episodes in chunks, which depend on nothing but `count`. Each runs to its end."""
         size = min(math.ceil(count / _CHUNKS), _LARGEST_CHUNK)
@@ -131,6 +150,7 @@ class Collection:
             numbers = range(start, min(start + size, count))
             slots = 1 if self._options.one_env else len(numbers)
             order = Order(env, self._seed, purpose, chunk, 0, slots, numbers, cap=cap, **more)
+            order = dataclasses.replace(order, lineups=lineups[start : numbers.stop])
             label = f"episodes {start + 1} to {numbers.stop}"
             window.append(self._submit(label, None, "collect", order, self._options, parcel, None))
             if len(window) > 4 * self.workers:
@@ -146,6 +166,8 @@ class Collection:
             self._runner.close()
             return
         self._preload.close()
+        if self._office:
+            self._office.close()
         if self._service:
             self._service.close()
 
@@ -160,12 +182,37 @@ class Collection:
         return self._runner.submit(self._service, arguments, affinity=affinity, label=label)
 
     def _get(self, futures: list[ObjectFuture]) -> list[Any]:
-        try:
-            return self._runner.get(futures)
-        except TaskError as error:
-            if isinstance(cause := error.__cause__, InputError | ContractError):
-                raise cause from None  # Its message is all there is to say.
-            raise
+        return _results(self._runner, futures)
+
+
+class Office:
+    """Executors that serve learners and nothing else. Each learner keeps to one of them."""
+
+    def __init__(self, runner: Runner, host: Any, executors: int, gpu: float) -> None:
+        self._runner, needs = runner, ResourceRequirement(gpu=gpu)
+        self._service = runner.service(host, autoscale=False, warmup=executors, resreq=needs)
+        self.keys: set[int] = set()
+        """Of the learners that are still wanted."""
+
+    def put(self, value: Any) -> ObjectRef:
+        return self._runner.put_object(value)
+
+    def submit(self, key: int, *arguments: Any) -> Callable[[], Any]:
+        call = set(self.keys), key, *arguments
+        future = self._runner.submit(self._service, call, affinity=key, label="an update")
+        return lambda: _results(self._runner, [future])[0]
+
+    def close(self) -> None:
+        self._service.close()
+
+
+def _results(runner: Runner, futures: list[ObjectFuture]) -> list[Any]:
+    try:
+        return runner.get(futures)
+    except TaskError as error:
+        if isinstance(cause := error.__cause__, InputError | ContractError):
+            raise cause from None  # Its message is all there is to say.
+        raise
 
 
 def step_cap(max_episode_steps: int, probe: Probe) -> int:

@@ -42,7 +42,7 @@ class Course(abc.ABC):
         count: int,
         purpose: Purpose,
         cap: int,
-        **how: bool,
+        **how: Any,
     ) -> Iterator[Result]:
         """Whole episodes of the present policy, as `Collection.episodes` plays them."""
 
@@ -59,6 +59,10 @@ class Course(abc.ABC):
 
     @abc.abstractmethod
     def policy(self) -> Policy: ...
+
+    def reports(self) -> dict[str, bytes]:
+        """More files for the run folder, by name."""
+        return {}
 
 
 class Solo(Course):
@@ -80,7 +84,7 @@ class Solo(Course):
         count: int,
         purpose: Purpose,
         cap: int,
-        **how: bool,
+        **how: Any,
     ) -> Iterator[Result]:
         return self._collection.episodes(env, self._parcel(calls), count, purpose, cap, **how)
 

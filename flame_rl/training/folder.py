@@ -101,7 +101,7 @@ class RunFolder:
     def erase(self) -> None:
         """Removes a run that failed before its first iteration, so that it can be tried again."""
         shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
-        for name in (METRICS, checkpoints.POLICY, CONFIG):
+        for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal
 
-from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_runner.errors import suggest
 
@@ -52,7 +51,7 @@ def by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_settings(
-    kind: type[Settings], given: Mapping[str, Any], others: Iterable[str] = ()
+    kind: type, given: Mapping[str, Any], others: Iterable[str] = ()
 ) -> dict[str, Any]:
     """The given values, each of its field's type. `others` are more names to suggest for a typo."""
     if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
@@ -70,7 +69,7 @@ def parse_settings(
     return parsed
 
 
-def details_of(kind: type[Settings], name: str) -> Mapping[str, Any]:
+def details_of(kind: type, name: str) -> Mapping[str, Any]:
     """A setting's meaning and range, which a subclass that changes its default keeps."""
     fields = (vars(base).get("__dataclass_fields__", {}).get(name) for base in kind.__mro__)
     return next((field.metadata for field in fields if field and field.metadata), {})

@@ -27,7 +27,7 @@ FLAGS_ONLY = ("out", "resume", "runner", "workers", "backend", "address", "quiet
 MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
-    *("step_timeout", "env_retries", "recovery_steps"),
+    *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu"),
 )
 """What may differ when a run is resumed."""
 _NAMELESS = {"<lambda>", "<partial>"}
@@ -124,7 +124,7 @@ class Plan:
             elif name in ("device", "init"):
                 value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
             record[name] = value
-        return record | {"settings": {k: _setting_text(v) for k, v in self.settings.items()}}
+        return record | {"settings": {k: _setting_text(k, v) for k, v in self.settings.items()}}
 
     def going_on_from(self, record: dict[str, Any], folder: object) -> "Plan":
         """The recorded plan with this one's code and limits. Refuses what may not change."""
@@ -182,7 +182,9 @@ def _code_text(code: Any) -> Any:
     return code if isinstance(code, str) else import_paths.path_of(code)
 
 
-def _setting_text(value: Any) -> Any:
+def _setting_text(name: str, value: Any) -> Any:
+    if name == "mapping" and callable(value):
+        return import_paths.path_of(value)
     plain = list(value) if isinstance(value, tuple) else value
     with contextlib.suppress(TypeError, ValueError):
         if tomllib.loads(tomli_w.dumps({"x": plain}))["x"] == plain:

@@ -1,13 +1,15 @@
 """A run, as callbacks see it while it goes on and as `train` returns it."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flame_rl.errors import InputError
 from flame_rl.rollout.policy import Policy
+from flame_runner.errors import suggest
 
 
 @dataclass
@@ -48,7 +50,8 @@ class Run:
         self.folder, self.settings, self.metrics = folder, settings, metrics
         self._standing, self._policy = standing, policy
         self._latest: tuple[int, Policy] | None = None
-        self._stop = False
+        self._stop, self._is_going = False, True
+        self._team: Any = None
 
     @property
     def policy(self) -> Policy:
@@ -56,6 +59,38 @@ class Run:
         if not self._latest or self._latest[0] != self._standing.iteration:
             self._latest = self._standing.iteration, self._policy()
         return self._latest[1]
+
+    @property
+    def policies(self) -> Mapping[str, Policy]:
+        """With many agents, the latest of each policy by name."""
+        return _Policies(self._many_agents("policies", changing=False))
+
+    def add_policy(
+        self,
+        name: str,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        agent: str | None = None,
+    ) -> None:
+        """Adds a frozen policy. `set_mapping` makes it play, and `set_trained` makes it learn.
+
+        Args:
+            source: Another policy's name, to copy it; a stored policy's path; "random"; or None
+                for new weights.
+            agent: One with the spaces that it is for, where those of the agents differ.
+        """
+        self._many_agents("add_policy").add_policy(name, source, agent)
+
+    def remove_policy(self, name: str) -> None:
+        self._many_agents("remove_policy").remove_policy(name)
+
+    def set_mapping(self, mapping: Any) -> None:
+        """As the setting `mapping`. A function must have an import path, to survive a resume."""
+        self._many_agents("set_mapping").set_mapping(mapping)
+
+    def set_trained(self, names: Iterable[str]) -> None:
+        """These policies learn from the next iteration on, and all others are frozen."""
+        self._many_agents("set_trained").set_trained(names)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -77,6 +112,37 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run in {self.folder}: {self._standing.env_steps:,} steps>"
+
+    def _many_agents(self, member: str, changing: bool = True) -> Any:
+        if not self._team:
+            raise InputError(f"run.{member} is for a run on a PettingZoo env. This has run.policy.")
+        if changing and not self._is_going:
+            raise InputError(f"This run has ended. Call run.{member} from a callback.")
+        return self._team
+
+
+class _Policies(Mapping[str, Policy]):
+    """Each is built when it is asked for, since a league may have hundreds."""
+
+    def __init__(self, team: Any) -> None:
+        self._team = team
+
+    def __getitem__(self, name: str) -> Policy:
+        if name not in self:
+            raise KeyError(f"There is no policy {name!r}. {suggest(str(name), self)}")
+        return self._team.policy(name)  # type: ignore[no-any-return]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._team.names()
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._team.names()
+
+    def __len__(self) -> int:
+        return len(self._team.names())
+
+    def __repr__(self) -> str:
+        return f"<Policies: {', '.join(self)}>"
 
 
 def as_json(value: Any, name: str) -> Any:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from flame_rl.algorithms.generation import PopulationSettings
 from flame_rl.algorithms.settings import Settings
-from flame_rl.rollout.orders import Order, Probe
+from flame_rl.rollout.orders import Lineup, Order, Probe
 from flame_rl.seeding import Purpose
 from flame_rl.training.collection import step_cap
 
@@ -15,7 +16,7 @@ _WITHOUT_END = 2**62
 class Schedule:
     def __init__(self, settings: Settings, seed: int, probe: Probe, own_loop: bool) -> None:
         self.settings, self.seed, self._own_loop = settings, seed, own_loop
-        self._horizon = 0 if own_loop else settings.horizon
+        self._horizon = 0 if own_loop or probe.agents else settings.horizon
         self._parts, self._episodes_each = settings.episodes_per_iteration, 1
         """What groups share out: episodes, or directions with the episodes of their candidates."""
         if isinstance(settings, PopulationSettings):
@@ -29,15 +30,17 @@ class Schedule:
         if not self._horizon:
             self._cap = step_cap(self._cap, probe)
 
-    def orders(self, iteration: int) -> list[Order]:
+    def orders(self, iteration: int, lineups: Sequence[Lineup] = ()) -> list[Order]:
         """For the iteration that follows `iteration` finished ones."""
         bounds = itertools.pairwise(itertools.accumulate(self._shares(self._parts), initial=0))
         return [
-            self._order(iteration, group, slots, range(*next(bounds)))
+            self._order(iteration, group, slots, range(*next(bounds)), lineups)
             for group, slots in enumerate(self._shares(self.envs))
         ]
 
-    def _order(self, iteration: int, group: int, slots: int, parts: range) -> Order:
+    def _order(
+        self, iteration: int, group: int, slots: int, parts: range, lineups: Sequence[Lineup]
+    ) -> Order:
         before = iteration * self._parts
         episodes = range(before + parts.start, before + parts.stop)
         order = Order(
@@ -52,6 +55,7 @@ class Schedule:
             self._cap,
             self.settings.recovery_steps,
             own_loop=self._own_loop,
+            lineups=lineups[parts.start : parts.stop],
         )
         if not isinstance(self.settings, PopulationSettings):
             return order

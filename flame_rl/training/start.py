@@ -18,6 +18,7 @@ from flame_rl.errors import InputError
 from flame_rl.rollout.blueprint import NetworkBuilder
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.orders import Probe
+from flame_rl.rollout.policy import Policy
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.files import CONFIG
 from flame_rl.training import folder as folders
@@ -28,6 +29,7 @@ from flame_rl.training.parsing import parse_settings
 from flame_rl.training.plan import ARGUMENTS, FLAGS_ONLY, Plan
 from flame_rl.training.progress import Progress, clock
 from flame_rl.training.run import Run, Standing
+from flame_rl.training.run_settings import RunSettings, split_settings
 from flame_sdk import Runner
 
 PathLike = str | os.PathLike[str]
@@ -147,7 +149,8 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
     if asked.algorithm is None and config["algorithm"].startswith("<"):
         asked.going_on_from(config, folder.path)  # Raises, and names what is missing.
     kind = _load_algorithm(asked.algorithm or config["algorithm"])
-    asked.settings = parse_settings(kind.Settings, asked.settings, _KEYWORDS)
+    own, rest = split_settings(kind.Settings, asked.settings, _KEYWORDS)
+    asked.settings = own | rest
     for field in dataclasses.fields(kind.Settings):  # The run may be older than a setting.
         if field.default is not dataclasses.MISSING and field.default is not None:
             config["settings"].setdefault(field.name, field.default)
@@ -157,22 +160,36 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
         raise InputError(f"{folder.path} has no checkpoints. Start from its policy with --init.")
     if checkpoint and plan.is_finished(standing := Standing(**checkpoint["standing"])):
         progress.say(f"The run in {folder.path} has finished. To extend it, give it more steps.")
-        code = plan.with_code()
-        return Run(
-            folder.path,
-            kind.Settings(**parse_settings(kind.Settings, plan.settings)),
-            folder.open_metrics(standing.iteration),
-            standing,
-            lambda: policies.load_policy(
-                folder.path, network=code.network, connectors=code.connectors
-            ),
-        )
+        settings = kind.Settings(**split_settings(kind.Settings, plan.settings)[0])
+        shelf = _Shelf(folder.path, plan.with_code(), checkpoint.get("policies", {}))
+        rows = folder.open_metrics(standing.iteration)
+        run = Run(folder.path, settings, rows, standing, shelf.policy)
+        run._team, run._is_going = shelf if shelf.names() else None, False
+        return run
     if checkpoint and standing.best and plan.record().get("eval_env") != config.get("eval_env"):
         standing.best["settled"] = False  # Its score is from another env.
     then = config.get("versions", {})
     if changed := [name for name, now in folders.versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
     return _train(plan, checkpoint, folder, placement, progress)
+
+
+@dataclasses.dataclass
+class _Shelf:
+    """The policies of a run that had already finished."""
+
+    folder: Path
+    code: Plan
+    stored: dict[str, Any]
+
+    def names(self) -> list[str]:
+        return list(self.stored)
+
+    def policy(self, name: str | None = None) -> Policy:
+        if name and not policies.needs_code(self.stored[name]["blueprint"]):
+            return policies.load_policy(self.folder, name=name)
+        own = {"network": self.code.network, "connectors": self.code.connectors}
+        return policies.load_policy(self.folder, name=name, **own)
 
 
 def _train(
@@ -188,46 +205,27 @@ def _train(
     useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
     with Collection(placement, useful, requirements(plan.env)) as collection:
         kind = _load_algorithm(plan.algorithm)  # Only now, while the executors start.
-        from flame_rl.algorithms.generation import PopulationSettings
-        from flame_rl.algorithms.task import Task
-        from flame_rl.training.courses import Evolution, Solo
-        from flame_rl.training.learner import Learner
-        from flame_rl.training.schedule import Schedule
+        from flame_rl.agents.desks import Recipe
+        from flame_rl.training import assembly
         from flame_rl.training.trainer import Trainer
 
-        if (evolving := issubclass(kind.Settings, PopulationSettings)) and plan.collect:
-            raise InputError(
-                "Evolution strategies run many policies at once, so they take no collect=. Put "
-                "your loop's changes in an env wrapper."
-            )
-        given = parse_settings(kind.Settings, plan.settings, _KEYWORDS)
+        given, rest = split_settings(kind.Settings, plan.settings, _KEYWORDS)
+        extra = RunSettings(**rest)
         probes = _probe(plan, kind.Settings(**given), collection)
         probe = probes["train"]
-        defaults = kind.Settings.defaults(probe.observation_space, probe.action_space)
-        settings = kind.Settings(**defaults | ({"eval_every": 10} if plan.eval_env else {}) | given)
-        learner = Learner(
-            kind, settings, Task(probe, settings, plan.device, plan.network, plan.connectors), seed
-        )
-        if learner.blueprint.network.needs_torch:
-            collection.provide_torch(probe)
+        settings = assembly.resolve_settings(kind, given, plan, probe, collection)
+        recipe = Recipe(kind, settings, probe, plan.device, plan.network, plan.connectors, seed)
+        course = assembly.assemble(recipe, extra, plan, collection, checkpoint, folder.path)
         if checkpoint:
-            learner.check_fits(checkpoint["blueprint"], folder.path, bounds=True)
-            learner.restore(checkpoint)
             del checkpoint["learner"]  # It may hold a whole replay buffer.
-        elif plan.init:
-            source = Path(plan.init).expanduser()
-            policy = checkpoints.choose(source, None)
-            learner.start_from(checkpoints.latest(source) or policies.read(policy), source)
 
         resolved = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
-        record = dataclasses.replace(named, settings=resolved).record()
+        record = dataclasses.replace(named, settings=resolved | rest).record()
         folder.write_config(record)
         standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
-        schedule = Schedule(settings, seed, probe, bool(plan.collect))
-        course = (Evolution if evolving else Solo)(schedule, collection, learner)
         trainer = Trainer(plan, settings, folder, collection, probes, course, standing)
         stepper = "your loop" if plan.collect else probe.engine
-        _announce(record, schedule, stepper, collection.workers, progress)
+        _announce(record, course.schedule, stepper, collection.workers, progress)
         with progress:
             progress.begin(standing.env_steps, plan.progress(standing))
             trainer.train(progress.report)
@@ -254,10 +252,13 @@ def _probe(plan: Plan, settings: Settings, collection: Collection) -> dict[str, 
         envs["eval"] = EnvFactory(plan.eval_env)
     collection.serve(envs, plan.collect, env_options(settings), plan.seed or 0)
     probes = {name: collection.probe(name) for name in envs}
-    for name in ("observation_space", "action_space") if "eval" in probes else ():
-        pair = getattr(probes["train"], name), getattr(probes["eval"], name)
-        if problem := spaces.difference(*pair, name, bounds=False):
-            raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
+    if "eval" in probes:
+        ours, theirs = (probe.agents or {"": probe} for probe in probes.values())
+        if ours.keys() != theirs.keys():
+            raise InputError("eval_env does not fit: it needs the same agents as env.")
+        for agent, probe in ours.items():
+            if problem := spaces.mismatch(probe, theirs[agent], bounds=False):
+                raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
     return probes
 
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.agents.team import Team
 from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.episodes.episode import Episode
 from flame_rl.rollout.orders import Probe, Result
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage.files import write_atomically
 from flame_rl.training.collection import Collection, step_cap
 from flame_rl.training.courses import Course
 from flame_rl.training.folder import RunFolder, as_row
@@ -45,6 +47,7 @@ class Trainer:
         self._course, self._standing = course, standing
         rows = folder.open_metrics(standing.iteration)
         self.run = Run(folder.path, settings, rows, standing, course.policy)
+        self.run._team = course if isinstance(course, Team) else None
         self._is_whole = True
         """False from an update's start to its iteration's end, when no checkpoint can be taken."""
         self._fallback: dict[str, Any] | None = None
@@ -65,6 +68,8 @@ class Trainer:
             except BaseException as error:
                 self._rescue(error)
                 raise
+            finally:
+                self.run._is_going = False
 
     def _iterate(self) -> None:
         standing, course, settings = self._standing, self._course, self._settings
@@ -196,8 +201,8 @@ class Trainer:
             }
 
     def _check_repeatable(self) -> None:
-        batched = self._probes["train"].engine != OrdinaryEngine.kind
-        if self._standing.iteration or self._plan.collect or batched:
+        is_ordinary = self._probes["train"].engine == OrdinaryEngine.kind
+        if self._standing.iteration or self._plan.collect or not is_ordinary:
             return
         with self._interrupts.allowed():
             _, parcel = self._course.assignments(0, ())
@@ -238,14 +243,16 @@ class Trainer:
             summary = {key: best[key] for key in ("iteration", "score", "by")}
             then = {key: best.get(key, part) for key, part in policy.items()}
             tensors.write(checkpoints.path_of(path, "best"), then, summary)
+        for name, data in self._course.reports().items() if self._is_whole else ():
+            write_atomically(path / name, data)
         tensors.write(checkpoints.path_of(path, standing["iteration"]), snapshot)
         checkpoints.prune(path, self._settings.keep_checkpoints)
         self._saved, self._saved_at = standing["iteration"], time.monotonic()
 
     def _rescue(self, error: BaseException) -> None:
         """Saves what can be saved of a run that is ending early."""
-        snapshot = self._snapshot() if self._is_whole else self._fallback
         try:
+            snapshot = self._snapshot() if self._is_whole else self._fallback
             if snapshot and snapshot["standing"]["iteration"] > self._saved:
                 self._save(snapshot)
         except FlameError as second:

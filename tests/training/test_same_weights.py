@@ -14,6 +14,7 @@ from flame_rl.algorithms import ALGORITHMS
 from flame_rl.connectors import FrameStack
 from flame_sdk import Runner
 from small_runs import after, checkpoints, collect_episode, outcome, signal_after, tensors
+from toy_games import Nim
 
 SHARED = {"envs": 6, "groups": 3, "hidden": (8,), "iterations": 5}
 REPLAY = {"horizon": 8, "warm_up": 50, "capacity": 150, "minibatch": 16, "intensity": 2}
@@ -33,7 +34,18 @@ OWN = {
 CASES = {name: {"algorithm": name} for name in ALGORITHMS} | {
     "own loop": {"algorithm": "reinforce", "collect": collect_episode},
     "recurrent ppo": {"algorithm": "ppo", "memory": "lstm", **MEMORY},
+    "league": {"algorithm": "ppo", "env": Nim, "league": {"games": 4, "patience": 2}},
+    "agents with replay": {"algorithm": "dqn", "env": Nim, "mapping": {0: "a", 1: ["a", "b"]}},
 }
+
+
+class TrippingNim(Nim):
+    def __init__(self, how, journal, armed):
+        self.how, self.journal, self.armed, self.count, self.at = how, journal, armed, 0, 0
+
+    def step(self, action):
+        Tripwire.fail_if_due(self)
+        return super().step(action)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +81,8 @@ def test_the_number_of_executors_changes_nothing(case, runners, workers):
 
 def test_an_executor_killed_in_the_middle_of_an_episode_changes_nothing(case, runners, tmp_path):
     arguments, journal, armed = case[0], tmp_path / "journal", tmp_path / "armed"
-    env = functools.partial(Tripwire, arguments["env"], "kill", journal, armed)
+    kind = TrippingNim if arguments["env"] is Nim else functools.partial(Tripwire, arguments["env"])
+    env = functools.partial(kind, "kill", journal, armed)
     # A wrapped env has no batched engine, so this case has a baseline of its own.
     flame_rl.train(**arguments | {"env": env}, out="alone", workers=0)
     callbacks = [after(2, armed.touch)]

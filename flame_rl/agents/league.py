@@ -1,0 +1,165 @@
+"""A league for games of two, after AlphaStar's (Vinyals et al., 2019).
+
+Main agents play themselves and every snapshot. Main exploiters play the main agents as they are
+now, and league exploiters play every snapshot. Each leaves snapshots of itself as it goes.
+Opponents are drawn by prioritized fictitious self-play: the harder, the more often.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flame_rl.agents.payoffs import Payoffs
+from flame_rl.agents.roster import Roster
+from flame_rl.algorithms.settings import setting
+from flame_rl.envs.trees import Array
+from flame_rl.errors import InputError
+from flame_rl.rollout.orders import Lineup
+
+_LEAST_WEIGHT = 0.02
+"""So that a beaten opponent is not forgotten."""
+_OUTMATCHED = 0.2
+_RESTART_CHANCE = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeagueSettings:
+    main_agents: int = setting(1, "Policies that the league is for.", 1, 100)
+    main_exploiters: int = setting(1, "Policies that seek the main agents' faults.", 0, 100)
+    league_exploiters: int = setting(1, "Policies that seek the whole league's.", 0, 100)
+    exploiter_share: float = setting(0.25, "An exploiter's episodes, for each of a main's.", 0.01)
+    self_play: float = setting(0.35, "The share of a main agent's games against mains.", 0, 1)
+    win_rate: float = setting(0.7, "A player that wins this share is snapshotted.", 0, 1)
+    games: int = setting(500, "Recent games that the share is taken over.", 1)
+    patience: int = setting(50, "Iterations after which it is snapshotted anyway.", 1)
+    opponents: int = setting(4, "Drawn for each player in each iteration.", 1, 1000)
+
+
+class League:
+    def __init__(self, settings: LeagueSettings, roster: Roster) -> None:
+        if len(roster.agents) != 2:
+            raise InputError(
+                f"A league needs a game of two agents, and this env has {len(roster.agents)}. "
+                "Use mapping= and run.add_policy to make one of your own."
+            )
+        self._settings, self._roster = settings, roster
+        self.roles = {
+            f"{role}_{number}" if count > 1 else role: role
+            for role, count in (
+                ("main", settings.main_agents),
+                ("main_exploiter", settings.main_exploiters),
+                ("league_exploiter", settings.league_exploiters),
+            )
+            for number in range(1, count + 1)
+        }
+        self._mains = [name for name, role in self.roles.items() if role == "main"]
+        self.payoffs = Payoffs()
+        self._forms = {name: [0.0, 0.0, 0] for name in self.roles}
+        """Each player's recent wins and games, and the iteration of its last snapshot."""
+
+    def found(self) -> None:
+        for name in self._mains:
+            self._roster.add(f"{name}@0", name, None)
+
+    def lineups(self, count: int, players: Sequence[str]) -> list[Lineup]:
+        """A player's games against one opponent lie together, so that they are batched together."""
+        settings, (first, second) = self._settings, self._roster.agents
+        self.payoffs.enrol(list(self._roster.members))
+        pairs = [
+            (name, self._opponent(name)) for name in players for _ in range(settings.opponents)
+        ]
+        shares = np.cumsum([1 if p in self._mains else settings.exploiter_share for p, _ in pairs])
+        # From a random offset, so that every pair gets its share even of very few episodes.
+        places = (np.arange(count) + np.random.random()) / count * shares[-1]
+        sides, lineups = itertools.cycle(np.random.permutation(2)), []
+        for place in shares.searchsorted(places):
+            name, other = pairs[min(place, len(pairs) - 1)]
+            ours, theirs = (second, first) if next(sides) else (first, second)
+            kept = (ours, theirs) if name == other else (ours,)
+            lineups.append(Lineup({ours: name, theirs: other}, kept))
+        return lineups
+
+    def exhibition(self, count: int) -> list[Lineup]:
+        """For evaluation: the first main agent, on each side in turn, against its first self."""
+        main, agents = self._mains[0], list(self._roster.agents)
+        other = f"{main}@0" if f"{main}@0" in self._roster.members else main
+        sides = (agents[::-1] if episode % 2 else agents for episode in range(count))
+        return [Lineup({ours: main, theirs: other}, (ours,)) for ours, theirs in sides]
+
+    def advance(
+        self, lineups: Sequence[Lineup], scores: dict[str, Array], iteration: int
+    ) -> dict[str, Any]:
+        """Takes each agent's returns in an iteration, and makes the snapshots that are due."""
+        results: dict[tuple[str, str], list[float]] = defaultdict(list)
+        returns = {agent: np.nan_to_num(values).tolist() for agent, values in scores.items()}
+        for episode, lineup in enumerate(lineups):
+            (ours, name), (theirs, other) = lineup.policies.items()
+            own, rival = returns[ours][episode], returns[theirs][episode]
+            results[name, other].append(0.5 if own == rival else float(own > rival))
+        for (name, other), outcomes in results.items():
+            self.payoffs.record(name, other, sum(outcomes), len(outcomes))
+            if self._counts_for_form(name, other):
+                form = self._forms[name]
+                kept = min(1, max(0, self._settings.games - len(outcomes)) / max(form[1], 1))
+                form[:2] = kept * form[0] + sum(outcomes), kept * form[1] + len(outcomes)
+        metrics: dict[str, Any] = {}
+        for name, (wins, games, since) in self._forms.items():
+            metrics[f"{name}/win_rate"] = wins / games if games else None
+            is_strong = (
+                games + 0.5 > self._settings.games and wins >= self._settings.win_rate * games
+            )
+            if games and (is_strong or iteration - since >= self._settings.patience):
+                self._snapshot(name, iteration)
+        return metrics | {"policies": len(self._roster.members)}
+
+    def state(self) -> dict[str, Any]:
+        return {"payoffs": self.payoffs.state_dict(), "forms": self._forms}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.payoffs.load_state_dict(state["payoffs"])
+        self._forms = state["forms"]
+
+    def _opponent(self, name: str) -> str:
+        role, main = self.roles[name], self._mains[np.random.randint(len(self._mains))]
+        frozen = [other for other in self._roster.members if other not in self.roles]
+        if not frozen or (role == "main" and np.random.random() < self._settings.self_play):
+            return main
+        if role != "main_exploiter":
+            return _draw(frozen, (1 - self.payoffs.chances(name, frozen)) ** 2)
+        earlier = self._snapshots_of([main])
+        is_outmatched = self.payoffs.chances(name, [main])[0] < _OUTMATCHED
+        if not (earlier and is_outmatched and np.random.random() < 0.5):
+            return main
+        chances = self.payoffs.chances(name, earlier)  # It works up through its equals.
+        return _draw(earlier, chances * (1 - chances))
+
+    def _counts_for_form(self, name: str, other: str) -> bool:
+        return (other in self._mains) == (self.roles[name] == "main_exploiter")
+
+    def _snapshot(self, name: str, iteration: int) -> None:
+        roster, role = self._roster, self.roles[name]
+        roster.add(f"{name}@{iteration}", name, None)
+        self.payoffs.enrol(list(roster.members), {f"{name}@{iteration}": name})
+        self._forms[name] = [0.0, 0.0, iteration]
+        earlier, desk = self._snapshots_of(self._mains), roster[name].desk
+        if role == "main" or not (earlier and desk):
+            return
+        if role == "main_exploiter" or np.random.random() < _RESTART_CHANCE:
+            # AlphaStar's go back to a policy learned from people. An earlier main stands in.
+            source = earlier[np.random.randint(len(earlier))]
+            desk.begin("start_from", roster[source].stored(), Path(source))()
+            self.payoffs.forget(name)
+
+    def _snapshots_of(self, players: Sequence[str]) -> list[str]:
+        members = self._roster.members.items()
+        return [name for name, m in members if name.rpartition("@")[0] in players and m.is_ours]
+
+
+def _draw(names: list[str], weights: Array) -> str:
+    weights = weights + _LEAST_WEIGHT
+    return names[np.random.choice(len(names), p=weights / weights.sum())]

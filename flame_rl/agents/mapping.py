@@ -1,0 +1,70 @@
+"""Which policy plays each agent, in each episode."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from flame_rl import import_paths
+from flame_rl.envs.spaces import mismatch
+from flame_rl.errors import InputError
+from flame_rl.rollout.orders import Probe
+from flame_rl.training.plan import find_function
+from flame_runner.errors import suggest
+
+TRIAL_EPISODES = 64
+"""A function is tried on this many when it is given, so that most mistakes are met at once."""
+
+
+class AgentMapping:
+    """From a dict of each agent's policy, or list of policies to draw from; or from a function of
+    the agent and the episode's number."""
+
+    def __init__(self, given: Any, agents: Iterable[str]) -> None:
+        self._agents = list(agents)
+        self._function: Callable[[str, int], Any] | None = None
+        self._table: dict[str, list[Any]] = {}
+        if not isinstance(given, Mapping):
+            if not (callable(given) or isinstance(given, str)):
+                raise InputError(
+                    f"mapping must be a dict or a function of (agent, episode), not {given!r:.60}."
+                )
+            self._function = find_function("mapping", given, "agent", "episode")
+            return
+        for agent, names in given.items():
+            if str(agent) not in self._agents:
+                hint = suggest(str(agent), self._agents)
+                raise InputError(f"The mapping names {agent}, which is no agent of the env. {hint}")
+            self._table[str(agent)] = list(names) if isinstance(names, list | tuple) else [names]
+        for agent in self._agents:
+            if not self._table.get(agent):
+                raise InputError(f"The mapping gives {agent} no policy. Give every agent one.")
+
+    def choose(self, episode: int) -> dict[str, str]:
+        """Draws from NumPy's global generator, as a user's function may."""
+        if self._function:
+            return {agent: self._function(agent, episode) for agent in self._agents}
+        tables = ((agent, self._table[agent]) for agent in self._agents)
+        return {agent: names[np.random.randint(len(names))] for agent, names in tables}
+
+    def pairs(self, first_episode: int) -> list[tuple[str, Any]]:
+        """The agents and policies that it puts together, as far as can be told beforehand."""
+        if not self._function:
+            return [(agent, name) for agent in self._agents for name in self._table[agent]]
+        episodes = range(first_episode, first_episode + TRIAL_EPISODES)
+        return [pair for episode in episodes for pair in self.choose(episode).items()]
+
+    def record(self) -> Any:
+        return import_paths.path_of(self._function) if self._function else self._table
+
+
+def by_spaces(agents: Mapping[str, Probe]) -> dict[str, str]:
+    """Agents with the same spaces share a policy, which is named for the first of them."""
+    firsts = {
+        agent: next(other for other in agents if not mismatch(agents[other], probe))
+        for agent, probe in agents.items()
+    }
+    stems = {first: re.sub(r"[_ -]?\d+$", "", first) or "agent" for first in firsts.values()}
+    are_distinct = len(set(stems.values())) == len(stems)
+    return {agent: stems[first] if are_distinct else first for agent, first in firsts.items()}

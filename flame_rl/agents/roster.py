@@ -1,0 +1,170 @@
+"""A run's policies by name: those that learn, and those that are frozen."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flame_rl.agents.desks import Desk, Recipe, RemoteDesk
+from flame_rl.envs.spaces import mismatch
+from flame_rl.errors import InputError
+from flame_rl.rollout.blueprint import Blueprint, random_blueprint
+from flame_rl.rollout.heads import Weights
+from flame_rl.rollout.orders import Probe
+from flame_rl.seeding import Purpose, derive
+from flame_rl.storage import checkpoints, policies
+from flame_rl.training.collection import Office
+from flame_rl.training.learner import Learner
+from flame_runner.errors import suggest
+
+RANDOM = "random"
+
+
+@dataclass
+class Member:
+    agent: str
+    """One of the agents whose spaces it has."""
+    blueprint: Blueprint
+    described: dict[str, Any]
+    frozen_weights: Weights
+    is_ours: bool = True
+    """Whether it has this run's network and connectors."""
+    desk: Desk | None = None
+
+    @property
+    def weights(self) -> Weights:
+        return self.desk.weights if self.desk else self.frozen_weights
+
+    def stored(self) -> dict[str, Any]:
+        return {"blueprint": self.described, "weights": self.weights}
+
+
+class Roster:
+    def __init__(self, recipe: Recipe, agents: Mapping[str, Probe], office: Office | None) -> None:
+        self.agents, self._recipe, self._office = agents, recipe, office
+        self.members: dict[str, Member] = {}
+        self._blanks: dict[str, Member] = {}
+        self._fitting: set[tuple[str, str]] = set()
+
+    def __getitem__(self, name: Any) -> Member:
+        if not isinstance(name, str) or name not in self.members:
+            raise InputError(f"There is no policy {name!r}. {suggest(str(name), self.members)}")
+        return self.members[name]
+
+    def add(self, name: Any, source: Any, agent: str | None) -> None:
+        """Frozen until `enable`. `source` is None, "random", a policy's name or a path."""
+        if not isinstance(name, str) or not name or name in self.members:
+            raise InputError(f"A new policy needs a name of its own, as text, not {name!r:.60}.")
+        if not isinstance(source, str | os.PathLike | None):
+            raise InputError(
+                f'The policy {name} can start from None, "random", another policy\'s name or a '
+                f"stored policy's path, not from {source!r:.60}."
+            )
+        if source in self.members:
+            original = self.members[str(source)]
+            member = dataclasses.replace(original, frozen_weights=original.weights, desk=None)
+        elif source is None:
+            member = self._fresh(name, self._agent_for(name, agent))
+        else:
+            member = self._foreign(source, self._agent_for(name, agent))
+        self.members[name] = member
+
+    def enable(self, name: str, saved: dict[str, Any] | None = None) -> None:
+        """Gives a policy a learner, which goes on from its weights and from any saved state."""
+        member = self[name]
+        if member.desk:
+            return
+        if not member.frozen_weights:
+            raise InputError(f"{name} acts at random, so it cannot be trained. Leave it frozen.")
+        recipe, learner = self._learner(name, member.agent)
+        if saved:
+            learner.restore(member.stored() | {"learner": saved})
+        else:
+            learner.start_from(member.stored(), Path(name))
+        desk = RemoteDesk(learner, recipe, self._office) if self._office else Desk(learner)
+        self.members[name] = dataclasses.replace(self._blank(member.agent, learner), desk=desk)
+
+    def check(self, agent: str, name: Any) -> None:
+        """Refuses a policy that cannot play an agent."""
+        if not isinstance(name, str) or name not in self.members:
+            hint = suggest(str(name), self.members)
+            raise InputError(f"The mapping gives {agent} the unknown policy {name!r}. {hint}")
+        member = self.members[name]
+        if (member.agent, agent) in self._fitting:
+            return
+        if problem := mismatch(self.agents[member.agent], self.agents[agent]):
+            raise InputError(
+                f"The mapping gives {agent} the policy {name}, which has the spaces of "
+                f"{member.agent}: {problem}. Give {agent} a policy of its own."
+            )
+        self._fitting.add((member.agent, agent))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            name: {"agent": m.agent, "is_ours": m.is_ours, "learner": m.desk and m.desk.state()}
+            for name, m in self.members.items()
+        }
+
+    def restore(self, state: dict[str, Any], stored: dict[str, Any], source: Path) -> None:
+        for name, saved in state.items():
+            agent = saved["agent"]
+            described, weights = stored[name]["blueprint"], stored[name]["weights"]
+            if agent not in self.agents:
+                raise InputError(f"{source} is for another env, which has the agent {agent}.")
+            if saved["is_ours"]:
+                member = dataclasses.replace(self._blank(agent), frozen_weights=weights)
+            else:
+                member = Member(
+                    agent, policies.rebuild(described, source), described, weights, False
+                )
+            self.members[name] = dataclasses.replace(member, described=described)
+            if saved["learner"]:
+                self.enable(name, saved["learner"])
+
+    def _agent_for(self, name: str, agent: str | None) -> str:
+        first, *others = self.agents
+        if agent is not None and str(agent) not in self.agents:
+            raise InputError(f"The env has no agent {agent}. {suggest(str(agent), self.agents)}")
+        if agent is None and any(mismatch(self.agents[first], self.agents[x]) for x in others):
+            raise InputError(
+                f"The agents' spaces differ, and nothing says which {name} is for. Have the "
+                "mapping use it, or give add_policy an agent=."
+            )
+        return first if agent is None else str(agent)
+
+    def _learner(self, name: str, agent: str) -> tuple[Recipe, Learner]:
+        seed = derive(self._recipe.seed, Purpose.LEARNING, zlib.crc32(name.encode()))
+        recipe = dataclasses.replace(self._recipe, probe=self.agents[agent], seed=seed)
+        recipe.settings.defaults(recipe.probe.observation_space, recipe.probe.action_space)
+        here = dataclasses.replace(recipe, device="cpu") if self._office else recipe
+        return recipe, here.build()
+
+    def _fresh(self, name: str, agent: str) -> Member:
+        learner = self._learner(name, agent)[1]
+        return dataclasses.replace(self._blank(agent, learner), frozen_weights=learner.weights)
+
+    def _blank(self, agent: str, learner: Learner | None = None) -> Member:
+        """With no weights. All of our policies for one agent share its blueprint."""
+        if agent not in self._blanks:
+            blueprint = (learner or self._learner("", agent)[1]).blueprint
+            self._blanks[agent] = Member(agent, blueprint, policies.describe(blueprint), {})
+        return self._blanks[agent]
+
+    def _foreign(self, source: str | os.PathLike[str], agent: str) -> Member:
+        probe = self.agents[agent]
+        if source == RANDOM:
+            blueprint = random_blueprint(probe.observation_space, probe.action_space, probe.mask)
+            return Member(agent, blueprint, policies.describe(blueprint), {}, False)
+        file = checkpoints.choose(source, None)
+        stored = policies.read(file)
+        if policies.needs_code(stored["blueprint"]):  # Then it can only be this run's code.
+            learner = self._learner("", agent)[1]
+            learner.start_from(stored, file)
+            return dataclasses.replace(self._blank(agent, learner), frozen_weights=learner.weights)
+        blueprint = policies.rebuild(stored["blueprint"], file)
+        if problem := mismatch(blueprint, probe, bounds=False):
+            raise InputError(f"The policy in {source} does not fit {agent}: {problem}.")
+        return Member(agent, blueprint, stored["blueprint"], stored["weights"], False)

@@ -1,0 +1,109 @@
+"""What an executor keeps between calls for envs of many agents. All of it is only a cache."""
+
+import pickle
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from flame_rl.envs import factory as factories
+from flame_rl.envs.boundary import Misfit
+from flame_rl.envs.engine import EnvCall, EnvOptions
+from flame_rl.envs.factory import EnvFactory
+from flame_rl.envs.games import Game, as_game
+from flame_rl.envs.spaces import check_supported, plain
+from flame_rl.errors import ContractError
+from flame_rl.rollout.blueprint import Blueprint
+from flame_rl.rollout.decider import Decider
+from flame_rl.rollout.layout import ActionLayout
+from flame_rl.rollout.matches import Matches
+from flame_rl.rollout.orders import Order, Probe, Result, TeamParcel
+from flame_rl.rollout.sides import Side
+from flame_rl.seeding import Purpose, derive, isolated
+from flame_runner.objects import ObjectRef, get_object
+
+
+class _Loaded(NamedTuple):
+    key: str
+    pickled: bytes
+    blueprint: Blueprint
+    decider: Decider
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._games: dict[str, list[Game]] = {}
+        self._applied: dict[Game, int] = {}
+        self._loaded: dict[str, _Loaded] = {}
+
+    def play(
+        self, factory: EnvFactory, order: Order, options: EnvOptions, parcel: TeamParcel
+    ) -> Result:
+        games, key = self._open(factory, order, options), (order.seed, order.purpose, order.group)
+        self._loaded = {name: self._loaded[name] for name in parcel.names if name in self._loaded}
+        rng, sides = np.random.default_rng([*key, order.call, 1]), {}
+        for name in dict.fromkeys(n for lineup in order.lineups for n in lineup.policies.values()):
+            _, _, blueprint, decider = self._load(name, parcel.policies[name])
+            is_certain = order.deterministic and blueprint.network.head != "uniform"
+            sides[name] = Side(blueprint, decider, options.info_keys, None if is_certain else rng)
+
+        for game in games:
+            self._catch_up(game, parcel.env_calls)
+        with isolated(derive(*key, order.call)):
+            return Matches(factory.name, games, sides, order).play()
+
+    def close(self) -> None:
+        self._applied.clear()
+        while self._games:
+            for game in self._games.popitem()[1]:
+                factories.close(game.env)
+
+    def _open(self, factory: EnvFactory, order: Order, options: EnvOptions) -> list[Game]:
+        """Episodes are whole, so all groups share the envs."""
+        if options.one_env and order.env not in self._games:
+            self.close()
+        games = self._games.setdefault(order.env, [])
+        for slot in range(len(games), order.slots):
+            with isolated(derive(order.seed, Purpose.BUILDING, slot)):
+                games.append(as_game(factory(many_agents=True)))
+        return games
+
+    def _catch_up(self, game: Game, calls: Sequence[EnvCall]) -> None:
+        for call in calls[self._applied.get(game, 0) :]:
+            factories.call_method(game.env, *call)
+            self._applied[game] = self._applied.get(game, 0) + 1
+
+    def _load(self, name: str, ref: ObjectRef) -> _Loaded:
+        """A policy is fetched when it first plays here, and again only once it has changed."""
+        loaded = self._loaded.get(name)
+        if not loaded or loaded.key != ref.key:
+            pickled, weights, _ = get_object(ref)
+            if not loaded or loaded.pickled != pickled:
+                blueprint = pickle.loads(pickled)
+                loaded = _Loaded("", pickled, blueprint, Decider(blueprint))
+            loaded.decider.load(weights)
+            loaded = self._loaded[name] = loaded._replace(key=ref.key)
+        return loaded
+
+
+def probe_agents(factory: EnvFactory, seed: int, has_torch: bool) -> dict[str, Probe]:
+    game = as_game(factory(many_agents=True))
+    try:
+        game.reset(seed)
+        in_info = any("action_mask" in (info or {}) for _, info in game.waiting.values())
+        found = {}
+        for name, agent in game.ids.items():
+            seen, acts = game.env.observation_space(agent), game.env.action_space(agent)
+            check_supported(seen, f"The observation space of {name}")
+            check_supported(acts, f"The action space of {name}")
+            mask = "info" if in_info else ""
+            if isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces:
+                mask = "observation"
+            mask = mask if ActionLayout(acts).choices else ""
+            found[name] = Probe(plain(seen), plain(acts), mask, 0, "PettingZoo", has_torch)
+        return found
+    except Misfit as misfit:
+        raise ContractError(f"In {factory.name}, at the reset: {misfit}. Mend the env.") from None
+    finally:
+        factories.close(game.env)

@@ -1,0 +1,89 @@
+"""Builds the course that an algorithm and an env call for, new or from a checkpoint."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flame_rl.agents.desks import Host, Recipe
+from flame_rl.agents.roster import Roster
+from flame_rl.agents.team import Team
+from flame_rl.algorithms import Algorithm
+from flame_rl.algorithms.generation import PopulationSettings
+from flame_rl.algorithms.settings import Settings
+from flame_rl.errors import InputError
+from flame_rl.rollout.orders import Probe
+from flame_rl.seeding import Purpose
+from flame_rl.storage import checkpoints, policies
+from flame_rl.training import playing
+from flame_rl.training.collection import Collection
+from flame_rl.training.courses import Course, Evolution, Solo
+from flame_rl.training.plan import Plan
+from flame_rl.training.run_settings import RunSettings
+from flame_rl.training.schedule import Schedule
+
+_TRIAL_EPISODES, _TRIAL_STEPS = 4, 1000
+
+
+def resolve_settings(
+    kind: type[Algorithm], given: dict[str, Any], plan: Plan, probe: Probe, collection: Collection
+) -> Settings:
+    defaults = kind.Settings.defaults(probe.observation_space, probe.action_space)
+    defaults |= {"eval_every": 10} if plan.eval_env else {}
+    settings: Settings = kind.Settings(**defaults | given)
+    evolving = isinstance(settings, PopulationSettings)
+    if plan.collect and (evolving or probe.agents):
+        raise InputError(
+            f"{'Evolution strategies' if evolving else 'Many agents'} take no collect=, which "
+            "plays one policy's episode. Put your loop's changes in an env wrapper."
+        )
+    if evolving and probe.agents:
+        raise InputError("Evolution strategies take an env of one agent. Use ppo or dqn.")
+    if not (probe.agents and settings.horizon) or "episodes_per_iteration" in given:
+        return settings
+    # Many agents play whole episodes: as many as take about the steps that fragments would.
+    trial = playing.play_game(
+        collection, "train", probe, None, _TRIAL_EPISODES, Purpose.PROBE, _TRIAL_STEPS
+    )
+    length = np.concatenate([result.lengths for result in trial]).mean()
+    count = max(1, round(settings.horizon / length * settings.envs / settings.groups))
+    return dataclasses.replace(settings, episodes_per_iteration=count * settings.groups)
+
+
+def assemble(
+    recipe: Recipe,
+    extra: RunSettings,
+    plan: Plan,
+    collection: Collection,
+    checkpoint: dict[str, Any] | None,
+    folder: Path,
+) -> Course:
+    probe, init = recipe.probe, Path(plan.init).expanduser() if plan.init else None
+    schedule = Schedule(recipe.settings, recipe.seed, probe, bool(plan.collect))
+    if probe.agents:
+        if extra.learners:
+            collection.provide_torch(probe)
+        office = collection.office(Host(), extra.learners, extra.learner_gpu)
+        team = Team(schedule, collection, Roster(recipe, probe.agents, office), extra)
+        if checkpoint:
+            team.restore(checkpoint, folder)
+        else:
+            team.found(init)
+        if team.needs_torch():
+            collection.provide_torch(probe)
+        return team
+    extra.check_one_agent()
+    learner = recipe.build()
+    if learner.blueprint.network.needs_torch:
+        collection.provide_torch(probe)
+    if checkpoint:
+        if "policies" in checkpoint:
+            raise InputError(f"{folder} is for an env of many agents. Use that env.")
+        learner.check_fits(checkpoint["blueprint"], folder, bounds=True)
+        learner.restore(checkpoint)
+    elif init:
+        policy = checkpoints.choose(init, None)
+        learner.start_from(checkpoints.latest(init) or policies.read(policy), init)
+    evolving = isinstance(recipe.settings, PopulationSettings)
+    return (Evolution if evolving else Solo)(schedule, collection, learner)
