@@ -87,7 +87,10 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--workers", type=int, help="changes only the seconds")
     args = parser.parse_args()
-    leagues = {"tic-tac-toe": (tic_tac_toe, {"steps": 500_000}), "Connect Four": (connect_four, {})}
+    leagues = {
+        "tic-tac-toe": (tic_tac_toe, {"steps": 600_000, "entropy": 0.25}),
+        "Connect Four": (connect_four, {}),
+    }
     for name, league in leagues.items():
         if all(word.lower() in name.lower() for word in args.words):
             play = functools.partial(measure, *league, workers=args.workers)

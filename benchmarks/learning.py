@@ -43,6 +43,8 @@ def until(score, every):
 
 
 ZOO_HOPPER = {"population": 16, "lr": 0.01, "sigma": 0.025, "survival_bonus": 1}
+PGPE_HOPPER = {"population": 32, "survival_bonus": 1}
+ES_SWIMMER = {"population": 32, "sigma": 0.5, "lr": 0.2}
 RUNS = [
     Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
     Run("reinforce", "Hopper-v5", 500_000, 400),
@@ -65,6 +67,8 @@ RUNS = [
     Run("ppo", SPREAD, 200_000, "above random"),
     Run("ars", "HalfCheetah-v5", 6_000_000, 3400, until(3600, every=5)),
     Run("ars", "Hopper-v5", 8_000_000, 3000, until(3150, every=20) | ZOO_HOPPER),
+    Run("pgpe", "Hopper-v5", 2_000_000, 2000, until(2400, every=10) | PGPE_HOPPER),
+    Run("es", "Swimmer-v5", 2_000_000, 300, until(320, every=8) | ES_SWIMMER),
 ]
 
 

@@ -4,7 +4,6 @@ import functools
 import os
 import platform
 import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,25 +11,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from flame_runner.errors import describe_exit
+from flame_rl.showing import rendering
 from flame_runner.resources import visible_gpus
 from flame_sdk import FlameError, Runner
 
 CHECK_SECONDS = 120
-RENDER_SECONDS = 60
-
-_RENDER_A_FRAME = """
-import mujoco
-xml = '<mujoco><worldbody><light pos="0 0 3"/><geom size="1"/></worldbody></mujoco>'
-model = mujoco.MjModel.from_xml_string(xml)
-data = mujoco.MjData(model)
-mujoco.mj_forward(model, data)
-renderer = mujoco.Renderer(model, 32, 32)
-renderer.update_scene(data)
-frame = renderer.render()
-renderer.close()
-assert frame.min() < frame.max(), "the frame is blank"
-"""
 
 
 class Finding(NamedTuple):
@@ -137,43 +122,18 @@ def _episode(subject: str) -> Finding:
 def _rendering(subject: str) -> Finding:
     if not _version("mujoco"):
         return Finding("note", subject, "no MuJoCo", "Run: pip install 'gymnasium[mujoco]'")
-    chosen = os.environ.get("MUJOCO_GL")
-    usual = ["cgl", "glfw"] if sys.platform == "darwin" else ["egl", "osmesa", "glfw"]
-    names = list(dict.fromkeys(filter(None, [chosen, *usual])))
+    chosen, names = os.environ.get("MUJOCO_GL"), rendering.backends()
     with ThreadPoolExecutor() as threads:
-        faults = dict(zip(names, threads.map(rendering_fault, names), strict=True))
+        faults = dict(zip(names, threads.map(rendering.fault, names), strict=True))
     working = [name for name in names if not faults[name]]
     if not working:
         detail = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
-        remedy = "Only videos and pixel observations need it. Run: apt install libegl1 libosmesa6"
+        remedy = f"Only videos and pixel observations need it. {rendering.INSTALL}"
         return Finding("note", subject, detail, remedy)
     if chosen and faults[chosen]:
         detail = f"MUJOCO_GL={chosen} fails: {faults[chosen]}"
         return Finding("note", subject, detail, f"Set MUJOCO_GL={working[0]}, which works.")
     return Finding("ok", subject, f"works with MUJOCO_GL={' or '.join(working)}")
-
-
-def rendering_fault(backend: str) -> str | None:
-    """Why MuJoCo draws no frame with this MUJOCO_GL, or None if it does.
-
-    It tries in a new process: the choice is read once, at import, and a bad driver may crash.
-    """
-    variables = {name: value for name, value in os.environ.items() if name != "PYOPENGL_PLATFORM"}
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _RENDER_A_FRAME],
-            env=variables | {"MUJOCO_GL": backend},
-            capture_output=True,
-            errors="replace",
-            timeout=RENDER_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"no frame within {RENDER_SECONDS} s"
-    if done.returncode == 0:
-        return None
-    # Destructors that fail afterwards say nothing of the cause.
-    lines = done.stderr.partition("Exception ignored")[0].strip().splitlines()
-    return lines[-1][:120] if lines and done.returncode > 0 else describe_exit(done.returncode)
 
 
 def _gpus(subject: str) -> Finding:

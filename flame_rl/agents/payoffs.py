@@ -1,5 +1,6 @@
 """Who beats whom, and ratings that sum it up."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class Payoffs:
             strengths += step / max(1, abs(step).max())
             if abs(step).max() < 1e-4:
                 break
-        return 400 / np.log(10) * strengths
+        return 400 / math.log(10) * strengths
 
     def report(self) -> dict[str, Any]:
         rates = (self._wins / self._games.clip(min=1e-9)).round(3).astype(object)

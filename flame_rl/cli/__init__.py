@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from flame_rl.cli import cache, doctor, evaluate, resume, run, train
+from flame_rl.cli import cache, doctor, evaluate, export, plot, resume, run, train
 from flame_runner import __version__
 from flame_runner.program import plain_endings
 
@@ -21,6 +21,8 @@ app.command(context_settings=run.CONTEXT)(run.run)
 app.command(cls=train.Command)(train.train)
 app.command()(resume.resume)
 app.command("eval")(evaluate.evaluate)
+app.command()(plot.plot)
+app.command()(export.export)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 

@@ -1,6 +1,7 @@
 """flame eval"""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,17 +18,16 @@ def evaluate(
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="Default: the run's eval_env, or its env.")
     ] = None,
-    checkpoint: Annotated[
-        str | None, typer.Option(metavar="best|N", help="Default: the latest policy.")
-    ] = None,
+    checkpoint: options.Checkpoint = None,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Picks the episodes.")] = 0,
     sample: Annotated[
         bool, typer.Option("--sample", help="Draw actions, instead of taking the likeliest.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every return, as JSON.")] = False,
-    allow_imports: Annotated[
-        bool, typer.Option("--allow-imports", help="Import the modules that the run names.")
-    ] = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film the first episode, as MP4 or GIF.")
+    ] = None,
+    allow_imports: options.AllowImports = False,
     assignments: options.Assignments = None,
     workers: options.Workers = None,
     backend: options.Backend = None,
@@ -39,6 +39,11 @@ def evaluate(
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
     )
+    if video:
+        from flame_rl.showing.video import film
+
+        steps = film(policy, env, video, settings, seed, not sample)
+        print(f"The video of {steps:,} steps is in {video}", file=sys.stderr if as_json else None)
     result = flame_rl.evaluate(
         policy, **settings, workers=workers, backend=backend, address=address
     )

@@ -18,6 +18,12 @@ StopReturn = Annotated[str | None, typer.Option(metavar="R", help="Stop at this 
 CheckpointEvery = Annotated[
     str | None, typer.Option(metavar="N", help="Iterations between checkpoints. Default: by time.")
 ]
+Checkpoint = Annotated[
+    str | None, typer.Option(metavar="best|N", help="Default: the latest policy.")
+]
+AllowImports = Annotated[
+    bool, typer.Option("--allow-imports", help="Import the modules that the run names.")
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting. Repeat for more.")
 ]

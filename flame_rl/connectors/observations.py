@@ -103,13 +103,17 @@ class NormalizeObservations(ObservationConnector):
             total, state[mean], state[variance] = moments.merge(earlier, later)
         state["count"] = total
 
-    def _scale(self, number: int | None, column: Array) -> Array:
-        if number is None:
-            return column
+    def _scaling(self, number: int) -> tuple[Array, Array]:
         variance = self.state[f"variance{number}"]
         if self._scales.get(number, (None,))[0] is not variance:
             self._scales[number] = variance, 1 / np.sqrt(variance + 1e-8)
-        scaled = (column - self.state[f"mean{number}"]) * self._scales[number][1]
+        return self.state[f"mean{number}"], self._scales[number][1]
+
+    def _scale(self, number: int | None, column: Array) -> Array:
+        if number is None:
+            return column
+        mean, factor = self._scaling(number)
+        scaled = (column - mean) * factor
         return np.minimum(np.maximum(scaled, -self._clip), self._clip).astype(np.float32)  # type: ignore[no-any-return]
 
 

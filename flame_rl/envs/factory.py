@@ -114,7 +114,7 @@ def requirements(env: Any) -> list[str]:
     if not brax_task(env):
         return []
     extras.require("brax", env, "brax")
-    return ["brax"]
+    return ["flame-rl[brax]"]
 
 
 def _has_agents(env: Any) -> bool:

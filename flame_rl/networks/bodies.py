@@ -63,7 +63,7 @@ class ImageEncoder(nn.Module):
     def _as_channels(self, images: Tensor) -> Tensor:
         """[n, channels, height, width], with any stacked frames among the channels."""
         images = images.movedim(-1, -3) if self._channels_last else images
-        return images.reshape(len(images), -1, *images.shape[-2:])
+        return images.reshape(images.shape[0], -1, *images.shape[-2:])
 
 
 class CNN(nn.Module):
@@ -83,7 +83,7 @@ class CNN(nn.Module):
 
     def forward(self, inputs: Tree) -> Tensor:
         pairs = zip(self.encoders, leaves(inputs), strict=True)
-        return self.mlp(torch.cat([e(x).reshape(len(x), -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
+        return self.mlp(torch.cat([e(x).reshape(x.shape[0], -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
 
 
 def build_body(network: Network, space: Space, gain: float) -> nn.Module:

@@ -38,3 +38,12 @@ class Memory(nn.Module):
         else:
             outputs, last = self.cell(sequences, states[None])
         return torch.cat([encoded, outputs.flatten(0, 1)], dim=1), last[0]
+
+    def step(self, inputs: Tree, states: Tensor) -> tuple[Tensor, Tensor]:
+        """As `forward` for one step, in operations that export with a batch of any size."""
+        encoded, weights = self._activate(self.encoder(inputs)), list(self.cell.parameters())
+        if isinstance(self.cell, nn.LSTM):
+            states = torch.cat(torch.lstm_cell(encoded, states.chunk(2, dim=1), *weights), dim=1)
+        else:
+            states = torch.gru_cell(encoded, states, *weights)
+        return torch.cat([encoded, states[:, : self.cell.hidden_size]], dim=1), states

@@ -25,7 +25,7 @@ class Policy:
         for connector in blueprint.pipelines.env_to_policy[:1]:
             if isinstance(connector, HideKeys):  # What only the critic saw need not be given.
                 seen = connector.setup(seen, blueprint.action_space)
-        self._observations = Boundary(seen, "observation")
+        self._seen, self._observations = seen, Boundary(seen, "observation")
         self._actions = Boundary(blueprint.action_space, "action")
         self._rng = np.random.default_rng()
         self.reset()

@@ -19,6 +19,7 @@ import tomli_w
 from flame_rl.errors import InputError
 from flame_rl.storage import checkpoints, tensors
 from flame_rl.storage.files import CONFIG, cannot_write, holding, write_atomically
+from flame_rl.training import events
 from flame_runner import __version__
 
 METRICS = "metrics.jsonl"
@@ -36,6 +37,7 @@ class RunFolder:
         self._lock = contextlib.ExitStack()
         self._lock.enter_context(holding(path))
         self._metrics: IO[bytes] | None = None
+        self._events: events.Events | None = None
 
     @classmethod
     def numbered(cls, name: str) -> "RunFolder":
@@ -72,6 +74,9 @@ class RunFolder:
         self._metrics = (self.path / METRICS).open("ab", buffering=0)
         return rows
 
+    def open_events(self, rows: list[dict[str, Any]]) -> None:
+        self._events = events.Events(self.path, rows)
+
     def append(self, row: dict[str, Any]) -> None:
         assert self._metrics
         line = _line(row)
@@ -80,6 +85,8 @@ class RunFolder:
                 line = line[self._metrics.write(line) :]
         except OSError as error:
             raise cannot_write(self.path / METRICS, error) from None
+        if self._events:
+            self._events.append(row)
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the metrics, even after a power cut."""
@@ -101,12 +108,16 @@ class RunFolder:
     def erase(self) -> None:
         """Removes a run that failed before its first iteration, so that it can be tried again."""
         shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
+        if self._events:
+            self._events.erase()
         for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._metrics:
             self._metrics.close()
+        if self._events:
+            self._events.close()
         self._lock.close()
 
 

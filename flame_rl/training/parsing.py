@@ -92,6 +92,8 @@ def parse(
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return truth
     if origin is Literal:
+        if isinstance(value, str) and value not in arguments and value.strip().lower() in arguments:
+            return value.strip().lower()
         if value not in arguments:
             raise InputError(
                 f"{name} cannot be {value!r}. {suggest(str(value), map(str, arguments))}"

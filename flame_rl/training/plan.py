@@ -27,7 +27,7 @@ FLAGS_ONLY = ("out", "resume", "runner", "workers", "backend", "address", "quiet
 MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
-    *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu"),
+    *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
 )
 """What may differ when a run is resumed."""
 _NAMELESS = {"<lambda>", "<partial>"}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flame_rl import extras
 from flame_rl.algorithms.settings import Settings, setting
 from flame_rl.errors import InputError
 from flame_rl.training.parsing import parse, parse_settings
@@ -13,6 +14,7 @@ from flame_rl.training.parsing import parse, parse_settings
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
+    tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
     policies: Any = setting((), "Many agents: policies' names, or a table of what each starts as.")
     mapping: Any = setting(None, "Many agents: each one's policy, as a table or a function.")
     trained: tuple[str, ...] = setting((), "Many agents: the policies that learn.")
@@ -21,6 +23,8 @@ class RunSettings:
     learner_gpu: float = setting(0.0, "The share of a GPU that each of those reserves.", 0, 1)
 
     def __post_init__(self) -> None:
+        if self.tensorboard:
+            extras.require("tensorboard", "tensorboard=true", "tensorboard")
         sources, league = self.policies, self.league
         if not isinstance(sources, Mapping):
             sources = dict.fromkeys(parse("policies", sources, tuple[str, ...]))

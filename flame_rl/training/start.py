@@ -160,10 +160,12 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
         raise InputError(f"{folder.path} has no checkpoints. Start from its policy with --init.")
     if checkpoint and plan.is_finished(standing := Standing(**checkpoint["standing"])):
         progress.say(f"The run in {folder.path} has finished. To extend it, give it more steps.")
-        settings = kind.Settings(**split_settings(kind.Settings, plan.settings)[0])
+        own, rest = split_settings(kind.Settings, plan.settings)
         shelf = _Shelf(folder.path, plan.with_code(), checkpoint.get("policies", {}))
         rows = folder.open_metrics(standing.iteration)
-        run = Run(folder.path, settings, rows, standing, shelf.policy)
+        if RunSettings(**rest).tensorboard:
+            folder.open_events(rows)
+        run = Run(folder.path, kind.Settings(**own), rows, standing, shelf.policy)
         run._team, run._is_going = shelf if shelf.names() else None, False
         return run
     if checkpoint and standing.best and plan.record().get("eval_env") != config.get("eval_env"):
@@ -224,6 +226,8 @@ def _train(
         folder.write_config(record)
         standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
         trainer = Trainer(plan, settings, folder, collection, probes, course, standing)
+        if extra.tensorboard:
+            folder.open_events(trainer.run.metrics)
         stepper = "your loop" if plan.collect else probe.engine
         _announce(record, course.schedule, stepper, collection.workers, progress)
         with progress:

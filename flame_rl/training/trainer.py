@@ -20,6 +20,7 @@ from flame_rl.storage.files import write_atomically
 from flame_rl.training.collection import Collection, step_cap
 from flame_rl.training.courses import Course
 from flame_rl.training.folder import RunFolder, as_row
+from flame_rl.training.info_metrics import info_metrics
 from flame_rl.training.interrupts import Interrupts
 from flame_rl.training.plan import Plan
 from flame_rl.training.run import Run, Standing, as_json
@@ -82,7 +83,7 @@ class Trainer:
 
         start = time.perf_counter()
         progress, collected_with = self._plan.progress(standing), course.stored()
-        row = self._count(results)
+        row = self._count(results) | info_metrics(results, settings.info_keys)
         losses, episodes = course.learn(results, standing.iteration, progress)
         row |= losses | timings | {"learn_seconds": time.perf_counter() - start}
         if evaluating:

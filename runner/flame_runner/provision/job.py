@@ -17,6 +17,14 @@ EXECUTOR_NEEDS = ("cloudpickle", "numpy")
 COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
 RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "uv")
 TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
+EXTRAS = {
+    "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
+    "multiagent": ("mpe2", "pettingzoo", "pygame-ce"),
+    "onnx": ("onnx", "onnxscript"),
+    "plot": ("matplotlib",),
+    "tensorboard": ("tensorboard",),
+    "video": ("imageio[ffmpeg]", "pygame-ce"),
+}
 
 _COPY = re.compile(r"""(?:(?<=["'(])/[^"'\n]*?|/[^\s"']*?)/work/[0-9a-f]{16}/code\b""")
 """The project's copy in the cache of any node."""
@@ -36,8 +44,9 @@ class Job:
     def of(cls, project: Project, dependencies: Iterable[str], isolated: bool) -> "Job":
         lines = gather(project, dependencies)
         others = [line for line in lines if name_of(line) != "flame-rl"]
-        if any(re.match(r"[\w.-]+\[.*\bplot\b", line) for line in set(lines) - set(others)):
-            others.append("matplotlib")
+        for line in [line for line in lines if line not in others]:
+            asked = re.findall(r"\w+", "".join(re.findall(r"^[\w.-]+\s*\[(.*?)\]", line)))
+            others += [need for extra in asked for need in EXTRAS.get(extra.lower(), ())]
         return cls(project, others, any(name_of(line) == "flame-rl" for line in lines), isolated)
 
     @functools.cached_property

@@ -1,0 +1,55 @@
+"""A run's metrics as TensorBoard events, against env steps."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from flame_rl.storage.files import cannot_write
+
+FOLDER = "tensorboard"
+
+
+class Events:
+    """Starts from the rows that the run has, so a resume leaves none doubled or missing."""
+
+    def __init__(self, run: Path, rows: Iterable[dict[str, Any]]) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._folder = run / FOLDER
+        try:
+            self.erase()
+            self._folder.mkdir(exist_ok=True)
+            # TensorBoard moves on to a new file only if its name sorts after the last one's.
+            name = f"events.out.tfevents.{time.time_ns()}.flame"
+            self._writer = RecordWriter((self._folder / name).open("wb", buffering=0))
+        except OSError as error:
+            raise cannot_write(self._folder, error) from None
+        self._write(file_version="brain.Event:2")
+        self._write(step=0, session_log={"status": "START"})  # Drops what a viewer had loaded.
+        for row in rows:
+            self.append(row)
+
+    def append(self, row: dict[str, Any]) -> None:
+        numbers = ((key, value) for key, value in row.items() if isinstance(value, int | float))
+        values = [{"tag": key, "simple_value": float(value)} for key, value in numbers]
+        self._write(step=int(row.get("env_steps", 0)), summary={"value": values})
+
+    def erase(self) -> None:
+        """Removes our own files, and leaves any that the user's code has written beside them."""
+        for old in self._folder.glob("events.out.tfevents.*.flame"):
+            old.unlink()
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        try:
+            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            raise cannot_write(self._folder, error) from None

@@ -1,0 +1,57 @@
+"""The examples of reinforcement learning, as their READMEs run them, on short budgets."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio.v2 as imageio
+
+from flame_rl.showing import rendering
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(example, *flags, **how):
+    command = [sys.executable, "-m", "flame_rl", "run", EXAMPLES / example, *flags]
+    return subprocess.check_output(command, text=True, **how)
+
+
+def figures(output):
+    return [float(x) for x in re.findall(r"-?\d+\.?\d*", output.splitlines()[-1])]
+
+
+def test_reinforce_solves_cartpole():
+    assert figures(run("rl", "--plot").rpartition("The learning curve")[0])[-1] > 450
+
+
+def test_own_env_and_network_learn_with_a_package_that_is_not_installed():
+    assert not importlib.util.find_spec("pymunk")
+    trained, untrained = figures(run("own_env", "--steps", "20k"))
+    assert trained < untrained / 2
+
+
+def test_a_memory_beats_none():
+    without, recurrent = figures(run("memory", "--steps", "20k"))
+    assert without < 60 < recurrent
+
+
+def test_an_evolved_policy_is_shown_moving():
+    run("evolution/train.py", "--steps", "100k")
+    drawing = {"MUJOCO_GL": next(x for x in rendering.backends() if not rendering.fault(x))}
+    run("evolution/show.py", "--steps", "5", "--gif", "a.gif", env=os.environ | drawing)
+    assert len(imageio.mimread("a.gif")) == 5
+
+
+def test_cooperation_is_compared_with_chance():
+    trained, random = figures(run("cooperation", "--steps", "2k"))
+    assert -60 < trained < 0
+    assert -60 < random < 0
+
+
+def test_connect_four_is_played_to_its_end():
+    output = run("connect_four", "--steps", "10k", input="9\n" + "1\n2\n3\n4\n5\n6\n7\n" * 30)
+    assert "Choose one of 1, 2, 3" in output
+    assert output.splitlines()[-1] in ("You win.", "You lose.", "A draw.")

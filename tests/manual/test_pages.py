@@ -1,0 +1,43 @@
+"""The code of each page runs, in order, in an empty folder. Long budgets are cut short."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS_A_CLUSTER = re.compile(r"\bray\b")
+
+
+def program(page):
+    """Its Python blocks, and each `flame` command of its shell blocks as a call."""
+    parts = []
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+        if language == "python":
+            parts.append(block)
+        for line in block.splitlines() if language in ("sh", "bash") else ():
+            if line.startswith("flame ") and not NEEDS_A_CLUSTER.search(line):
+                short = re.sub(r"--steps (\d+M|\d{3}k)", "--steps 2k", line)
+                call = f"shlex.split({f'{sys.executable} -m flame_rl{short[5:]}'!r}, comments=True)"
+                parts.append(f"import shlex, subprocess\nsubprocess.run({call}, check=True)\n")
+    return "\n".join(parts)
+
+
+@pytest.mark.parametrize("page", filter(program, PAGES), ids=lambda page: page.name)
+def test_the_code_runs(page):
+    Path("page.py").write_text(program(page))
+    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("examples/*/README.md")], ids=str)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
