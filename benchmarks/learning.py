@@ -45,6 +45,7 @@ def until(score, every):
 ZOO_HOPPER = {"population": 16, "lr": 0.01, "sigma": 0.025, "survival_bonus": 1}
 PGPE_HOPPER = {"population": 32, "survival_bonus": 1}
 ES_SWIMMER = {"population": 32, "sigma": 0.5, "lr": 0.2}
+LIGHT = {"epochs": 4, "hidden": 64}
 RUNS = [
     Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
     Run("reinforce", "Hopper-v5", 500_000, 400),
@@ -58,13 +59,13 @@ RUNS = [
     Run("dqn", "CartPole-v1", 100_000, 475),
     Run("sac", "Pendulum-v1", 10_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
-    Run("ppo", BLIND, 150_000, 475, {"memory": "lstm"}),
-    Run("ppo", BLIND, 150_000, "under 100"),
+    Run("ppo", BLIND, 150_000, 475, {"memory": "lstm", "sequence": 32} | LIGHT),
+    Run("ppo", BLIND, 150_000, "under 100", LIGHT),
     Run("r2d2", BLIND, 30_000, 150),
     Run("r2d2", BLIND, 30_000, "under 100", {"memory": "none"}),
     Run("rnnsac", BLIND, 30_000, 150),
     Run("rnnsac", BLIND, 30_000, "under 100", {"memory": "none"}),
-    Run("ppo", SPREAD, 200_000, "above random"),
+    Run("ppo", SPREAD, 50_000, "above random"),
     Run("ars", "HalfCheetah-v5", 6_000_000, 3400, until(3600, every=5)),
     Run("ars", "Hopper-v5", 8_000_000, 3000, until(3150, every=20) | ZOO_HOPPER),
     Run("pgpe", "Hopper-v5", 2_000_000, 2000, until(2400, every=10) | PGPE_HOPPER),

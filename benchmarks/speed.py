@@ -7,6 +7,7 @@ Delete benchmarks/results/speed to measure again. Run it with nothing else runni
 """
 
 import argparse
+import functools
 import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ PATIENCE = 5.2
 OURS = Contestant("flame-rl", "ours")
 NAIVE = Contestant("the naive way", "naive")
 BARE = Contestant("bare mj_step loop", "bare", copies=CORES)
+UNTIMED = Contestant("the same, profiler off", "bare", [{"untimed": True}], CORES)
+ONE_BARE = Contestant("1 bare loop", "bare")
 ENVPOOL = Contestant("EnvPool", "with_envpool", [{"batches": 1}, {"batches": 2}])
 SB3 = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}, {"processes": True}])
 SB3_RACER = Contestant("SB3", "with_sb3", [{}, {"threads": CORES}])
@@ -54,7 +57,10 @@ HEATS = {
     "Own loop, CartPole, small": ("own_loop", "CartPole-v1", 100, [OURS, NAIVE], {"episodes": 100}),
     "Own loop, HalfCheetah": ("own_loop", "HalfCheetah-v5", 64, [OURS, NAIVE], {"episodes": 64}),
     "Collection, CartPole": ("collection", "CartPole-v1", 1024, [OURS, RLLIB_CHEAP_ENVS]),
-    "Collection, HalfCheetah": (*CHEETAHS, [OURS, BARE, ENVPOOL, SB3, ONE_EXECUTOR]),
+    "Collection, HalfCheetah": (
+        *CHEETAHS,
+        [OURS, BARE, UNTIMED, ENVPOOL, SB3, ONE_EXECUTOR, ONE_BARE],
+    ),
     "Collection, HalfCheetah, beside Ray": (*CHEETAHS, [OURS, RLLIB, ON_RAY]),
     "Collection, Hopper": ("collection", "Hopper-v5", 64, [OURS, BARE, ENVPOOL]),
     "Collection, Walker2d": ("collection", "Walker2d-v5", 64, [OURS, BARE, ENVPOOL]),
@@ -124,7 +130,9 @@ def race(name, env):
 
     def summary(runs):
         shown = ", ".join(f"{'' if r['reached'] else 'over '}{r['seconds']:.0f}" for r in runs)
-        return sorted(runs, key=lambda r: (not r["reached"], r["seconds"]))[len(runs) // 2], shown
+        return sorted(runs, key=lambda r: (not r["reached"], r["seconds"]))[
+            (len(runs) - 1) // 2
+        ], shown
 
     ours, our_seeds = summary([run(OURS, "time_to", "ours", seed) for seed in SEEDS])
     settings = {"SB3, Zoo settings": True, "SB3, default settings": False}
@@ -138,10 +146,12 @@ def race(name, env):
         result = run(SB3_RACER, "steps_to", label, seed, limit=limit, zoo=settings[label])
         return result | {"seconds": result["steps"] / paces[label]}
 
-    with ThreadPoolExecutor(CORES) as pool:
-        futures = {label: [pool.submit(their_run, label, s) for s in SEEDS] for label in settings}
-    for label, runs in futures.items():
-        theirs, seeds = summary([future.result() for future in runs])
+    for label in settings:
+        with ThreadPoolExecutor(CORES) as pool:
+            runs = list(pool.map(functools.partial(their_run, label), SEEDS[:2]))
+        if any(each["reached"] for each in runs):  # Else the third cannot change the median.
+            runs.append(their_run(label, SEEDS[2]))
+        theirs, seeds = summary(runs)
         times = theirs["seconds"] / ours["seconds"] if ours["reached"] else 0
         yield Row(f"{name} (s, by seed)", label, our_seeds, seeds, times, not theirs["reached"])
 

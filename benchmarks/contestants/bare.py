@@ -1,9 +1,13 @@
-"""Upper limits: loops with a NumPy policy that record nothing and send nothing anywhere."""
+"""Loops with a NumPy policy that record nothing and send nothing anywhere."""
+
+import contextlib
 
 import gymnasium
 import mujoco
 import numpy as np
 from protocol import CORES, numpy_policy, rate, serve
+
+from flame_rl.envs.stopwatch import mujoco_untimed
 
 HEIGHTS = {"Hopper-v5": (1, 0.7, 9, 0.2), "Walker2d-v5": (1, 0.8, 2, 1), "Ant-v5": (2, 0.2, 1, 9)}
 """Which position is the height, its range, and the largest tilt. Fallen bodies are slower to
@@ -49,10 +53,11 @@ def gymnasium_rate(name, size):
     rate(step)
 
 
-def collection(env, envs, engine="auto"):
-    """One core's share."""
+def collection(env, envs, engine="auto", untimed=False):
+    """One core's share. `untimed` switches off MuJoCo's profiler, as executors do."""
     loop = physics_rate if engine == "auto" else gymnasium_rate
-    loop(env, envs // CORES)
+    with mujoco_untimed() if untimed else contextlib.nullcontext():
+        loop(env, envs // CORES)
 
 
 if __name__ == "__main__":

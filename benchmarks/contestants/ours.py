@@ -81,7 +81,7 @@ def own_loop(env, envs, episodes):
 
 
 def ppo(env):
-    timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64)
+    timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64, activation="tanh")
 
 
 def off_policy(env, algorithm, **settings):

@@ -5,6 +5,7 @@ import torch
 from protocol import HORIZON, OFF_POLICY, rate, serve
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 ZOO_NAMES = "batch_size gamma learning_rate ent_coef clip_range n_epochs gae_lambda max_grad_norm"
@@ -91,6 +92,7 @@ def steps_to(env, target, seed, limit, zoo):
 
 
 def learn(model, steps):
+    model.set_logger(Logger(None, []))  # Else each call makes a new one, and a folder for it.
     model.learn(steps, reset_num_timesteps=False)
     return steps
 

@@ -7,7 +7,7 @@ import flame_rl
 ENV = "mpe2.simple_spread_v4:parallel_env"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", default="200k")
+parser.add_argument("--steps", default="50k")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.agents.mapping import difference
 from flame_rl.agents.payoffs import Payoffs
 from flame_rl.agents.roster import Roster
 from flame_rl.algorithms.settings import setting
@@ -46,6 +47,11 @@ class League:
             raise InputError(
                 f"A league needs a game of two agents, and this env has {len(roster.agents)}. "
                 "Use mapping= and run.add_policy to make one of your own."
+            )
+        if problem := difference(*roster.agents.values()):
+            raise InputError(
+                f"In a league any policy plays either side, but the agents differ: {problem}. "
+                "Give each a policy of its own, without league."
             )
         self._settings, self._roster = settings, roster
         self.roles = {
@@ -146,13 +152,13 @@ class League:
         roster.add(f"{name}@{iteration}", name, None)
         self.payoffs.enrol(list(roster.members), {f"{name}@{iteration}": name})
         self._forms[name] = [0.0, 0.0, iteration]
-        earlier, desk = self._snapshots_of(self._mains), roster[name].desk
-        if role == "main" or not (earlier and desk):
+        earlier, learning = self._snapshots_of(self._mains), roster[name].learning
+        if role == "main" or not (earlier and learning):
             return
         if role == "main_exploiter" or np.random.random() < _RESTART_CHANCE:
             # AlphaStar's go back to a policy learned from people. An earlier main stands in.
             source = earlier[np.random.randint(len(earlier))]
-            desk.begin("start_from", roster[source].stored(), Path(source))()
+            learning.begin("start_from", roster[source].stored(), Path(source))()
             self.payoffs.forget(name)
 
     def _snapshots_of(self, players: Sequence[str]) -> list[str]:

@@ -36,7 +36,8 @@ class AgentMapping:
             if str(agent) not in self._agents:
                 hint = suggest(str(agent), self._agents)
                 raise InputError(f"The mapping names {agent}, which is no agent of the env. {hint}")
-            self._table[str(agent)] = list(names) if isinstance(names, list | tuple) else [names]
+            names = names if isinstance(names, list | tuple) else [names]
+            self._table[str(agent)] = list(map(_plain, names))
         for agent in self._agents:
             if not self._table.get(agent):
                 raise InputError(f"The mapping gives {agent} no policy. Give every agent one.")
@@ -44,7 +45,7 @@ class AgentMapping:
     def choose(self, episode: int) -> dict[str, str]:
         """Draws from NumPy's global generator, as a user's function may."""
         if self._function:
-            return {agent: self._function(agent, episode) for agent in self._agents}
+            return {agent: _plain(self._function(agent, episode)) for agent in self._agents}
         tables = ((agent, self._table[agent]) for agent in self._agents)
         return {agent: names[np.random.randint(len(names))] for agent, names in tables}
 
@@ -62,9 +63,21 @@ class AgentMapping:
 def by_spaces(agents: Mapping[str, Probe]) -> dict[str, str]:
     """Agents with the same spaces share a policy, which is named for the first of them."""
     firsts = {
-        agent: next(other for other in agents if not mismatch(agents[other], probe))
+        agent: next(other for other in agents if not difference(agents[other], probe))
         for agent, probe in agents.items()
     }
     stems = {first: re.sub(r"[_ -]?\d+$", "", first) or "agent" for first in firsts.values()}
     are_distinct = len(set(stems.values())) == len(stems)
     return {agent: stems[first] if are_distinct else first for agent, first in firsts.items()}
+
+
+def difference(policy: Probe, agent: Probe) -> str | None:
+    """Words for why one policy cannot play both."""
+    if not (problem := mismatch(policy, agent)) and policy.mask != agent.mask:
+        return "only one of them gets an action mask"
+    return problem
+
+
+def _plain(name: Any) -> Any:
+    """`np.random.choice` gives a subclass of str, which cannot be stored."""
+    return str(name) if isinstance(name, str) else name

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flame_rl.agents.desks import Desk, Recipe, RemoteDesk
+import numpy as np
+
+from flame_rl.agents.learners import LearnerPool, LocalLearner, RemoteLearner
+from flame_rl.agents.mapping import difference
 from flame_rl.envs.spaces import mismatch
 from flame_rl.errors import InputError
 from flame_rl.rollout.blueprint import Blueprint, random_blueprint
@@ -16,8 +19,7 @@ from flame_rl.rollout.heads import Weights
 from flame_rl.rollout.orders import Probe
 from flame_rl.seeding import Purpose, derive
 from flame_rl.storage import checkpoints, policies
-from flame_rl.training.collection import Office
-from flame_rl.training.learner import Learner
+from flame_rl.training.learner import Learner, Recipe
 from flame_runner.errors import suggest
 
 RANDOM = "random"
@@ -32,19 +34,21 @@ class Member:
     frozen_weights: Weights
     is_ours: bool = True
     """Whether it has this run's network and connectors."""
-    desk: Desk | None = None
+    learning: LocalLearner | None = None
 
     @property
     def weights(self) -> Weights:
-        return self.desk.weights if self.desk else self.frozen_weights
+        return self.learning.weights if self.learning else self.frozen_weights
 
     def stored(self) -> dict[str, Any]:
         return {"blueprint": self.described, "weights": self.weights}
 
 
 class Roster:
-    def __init__(self, recipe: Recipe, agents: Mapping[str, Probe], office: Office | None) -> None:
-        self.agents, self._recipe, self._office = agents, recipe, office
+    def __init__(
+        self, recipe: Recipe, agents: Mapping[str, Probe], pool: LearnerPool | None
+    ) -> None:
+        self.agents, self._recipe, self._pool = agents, recipe, pool
         self.members: dict[str, Member] = {}
         self._blanks: dict[str, Member] = {}
         self._fitting: set[tuple[str, str]] = set()
@@ -65,17 +69,20 @@ class Roster:
             )
         if source in self.members:
             original = self.members[str(source)]
-            member = dataclasses.replace(original, frozen_weights=original.weights, desk=None)
+            member = dataclasses.replace(original, frozen_weights=original.weights, learning=None)
+            if member.is_ours and "actor.epsilon" in member.weights:  # It has done exploring.
+                least = np.array(vars(self._recipe.settings)["epsilon"], np.float32)
+                member.frozen_weights = member.weights | {"actor.epsilon": least}
         elif source is None:
             member = self._fresh(name, self._agent_for(name, agent))
         else:
-            member = self._foreign(source, self._agent_for(name, agent))
-        self.members[name] = member
+            member = self._foreign(name, source, self._agent_for(name, agent))
+        self.members[str(name)] = member
 
     def enable(self, name: str, saved: dict[str, Any] | None = None) -> None:
         """Gives a policy a learner, which goes on from its weights and from any saved state."""
         member = self[name]
-        if member.desk:
+        if member.learning:
             return
         if not member.frozen_weights:
             raise InputError(f"{name} acts at random, so it cannot be trained. Leave it frozen.")
@@ -84,8 +91,12 @@ class Roster:
             learner.restore(member.stored() | {"learner": saved})
         else:
             learner.start_from(member.stored(), Path(name))
-        desk = RemoteDesk(learner, recipe, self._office) if self._office else Desk(learner)
-        self.members[name] = dataclasses.replace(self._blank(member.agent, learner), desk=desk)
+        learning = (
+            RemoteLearner(learner, recipe, self._pool) if self._pool else LocalLearner(learner)
+        )
+        self.members[name] = dataclasses.replace(
+            self._blank(member.agent, learner), learning=learning
+        )
 
     def check(self, agent: str, name: Any) -> None:
         """Refuses a policy that cannot play an agent."""
@@ -95,7 +106,7 @@ class Roster:
         member = self.members[name]
         if (member.agent, agent) in self._fitting:
             return
-        if problem := mismatch(self.agents[member.agent], self.agents[agent]):
+        if problem := difference(self.agents[member.agent], self.agents[agent]):
             raise InputError(
                 f"The mapping gives {agent} the policy {name}, which has the spaces of "
                 f"{member.agent}: {problem}. Give {agent} a policy of its own."
@@ -104,7 +115,11 @@ class Roster:
 
     def state(self) -> dict[str, Any]:
         return {
-            name: {"agent": m.agent, "is_ours": m.is_ours, "learner": m.desk and m.desk.state()}
+            name: {
+                "agent": m.agent,
+                "is_ours": m.is_ours,
+                "learner": m.learning and m.learning.state(),
+            }
             for name, m in self.members.items()
         }
 
@@ -128,7 +143,7 @@ class Roster:
         first, *others = self.agents
         if agent is not None and str(agent) not in self.agents:
             raise InputError(f"The env has no agent {agent}. {suggest(str(agent), self.agents)}")
-        if agent is None and any(mismatch(self.agents[first], self.agents[x]) for x in others):
+        if agent is None and any(difference(self.agents[first], self.agents[x]) for x in others):
             raise InputError(
                 f"The agents' spaces differ, and nothing says which {name} is for. Have the "
                 "mapping use it, or give add_policy an agent=."
@@ -139,7 +154,7 @@ class Roster:
         seed = derive(self._recipe.seed, Purpose.LEARNING, zlib.crc32(name.encode()))
         recipe = dataclasses.replace(self._recipe, probe=self.agents[agent], seed=seed)
         recipe.settings.defaults(recipe.probe.observation_space, recipe.probe.action_space)
-        here = dataclasses.replace(recipe, device="cpu") if self._office else recipe
+        here = dataclasses.replace(recipe, device="cpu") if self._pool else recipe
         return recipe, here.build()
 
     def _fresh(self, name: str, agent: str) -> Member:
@@ -153,13 +168,14 @@ class Roster:
             self._blanks[agent] = Member(agent, blueprint, policies.describe(blueprint), {})
         return self._blanks[agent]
 
-    def _foreign(self, source: str | os.PathLike[str], agent: str) -> Member:
+    def _foreign(self, name: str, source: str | os.PathLike[str], agent: str) -> Member:
         probe = self.agents[agent]
         if source == RANDOM:
             blueprint = random_blueprint(probe.observation_space, probe.action_space, probe.mask)
             return Member(agent, blueprint, policies.describe(blueprint), {}, False)
         file = checkpoints.choose(source, None)
         stored = policies.read(file)
+        stored = stored.get("policies", {}).get(name, stored)
         if policies.needs_code(stored["blueprint"]):  # Then it can only be this run's code.
             learner = self._learner("", agent)[1]
             learner.start_from(stored, file)

@@ -9,7 +9,7 @@ from typing import Any
 from flame_rl import import_paths
 from flame_rl.agents.league import League, LeagueSettings
 from flame_rl.agents.mapping import AgentMapping, by_spaces
-from flame_rl.agents.roster import Roster
+from flame_rl.agents.roster import RANDOM, Roster
 from flame_rl.envs import trees
 from flame_rl.envs.engine import EnvCall
 from flame_rl.episodes.batch import Batch, Episodes
@@ -21,7 +21,7 @@ from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.tensors import FORMAT
 from flame_rl.training.collection import Collection
-from flame_rl.training.courses import Course, Lesson
+from flame_rl.training.courses import Course, Update
 from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.run_settings import RunSettings
 from flame_rl.training.schedule import Schedule
@@ -58,11 +58,17 @@ class Team(Course):
             sources = dict.fromkeys(self._league.roles) | sources
         elif not sources:
             sources = {name: None for _, name in pairs if isinstance(name, str)}
+        if any(name == RANDOM for _, name in pairs) and RANDOM not in self._given.policies:
+            sources[RANDOM] = RANDOM
         fresh = [name for name, source in sources.items() if source is None]
         for name, source in sources.items():
             roster.add(name, source, next((agent for agent, n in pairs if n == name), None))
         self._check(pairs)
         self.set_trained(self._given.trained or (self._league.roles if self._league else fresh))
+        if pairs and not any(name in self._trained for _, name in pairs):
+            raise InputError(
+                f"The mapping uses no trained policy. Give an agent {self._trained[0]}."
+            )
         if init:
             self._start_from(init)
         if self._league:
@@ -96,6 +102,8 @@ class Team(Course):
             self.set_trained([other for other in self._trained if other != name])
         del self._roster.members[name]
         self._sent.pop(name, None)
+        if self._league:
+            self._league.payoffs.enrol(self.names())
 
     def set_mapping(self, given: Any) -> None:
         if self._league:
@@ -119,7 +127,7 @@ class Team(Course):
                     f"A league trains only {', '.join(self._league.roles)}: not {name}."
                 )
             self._roster.enable(parse("trained", name, str))
-        self._trained = names
+        self._trained = list(map(str, names))
 
     def assignments(
         self, iteration: int, calls: Sequence[EnvCall]
@@ -137,17 +145,24 @@ class Team(Course):
         self, env: str, calls: Sequence[EnvCall], count: int, purpose: Purpose, cap: int, **how: Any
     ) -> Iterator[Result]:
         with isolated(derive(self.schedule.seed, Purpose.MATCHING)):
-            lineups = self._league.exhibition(count) if self._league else self._mapped(range(count))
+            lineups = self._sample(count)
+        if self._league:  # Two policies that draw nothing would play one game over and over.
+            how["deterministic"] = False
         parcel = self._parcel(lineups, calls)
         return self._collection.episodes(env, parcel, count, purpose, cap, lineups, **how)
 
-    def learn(self, results: list[Result], iteration: int, progress: float) -> Lesson:
+    def is_repeatable(self) -> bool:
+        with self._isolated(Purpose.PROBE):
+            lineups = [self._sample(1)[0]._replace(kept=tuple(self._roster.agents))]
+        return self._collection.repeats(self._parcel(lineups, ()), lineups)
+
+    def learn(self, results: list[Result], iteration: int, progress: float) -> Update:
         self._iteration, batches, pending = iteration, [], {}
         for name in self._trained:
             parts = [result.batches[name] for result in results if name in result.batches]
-            if parts and (desk := self._roster[name].desk):
+            if parts and (learning := self._roster[name].learning):
                 batches.append(Batch.join(parts))
-                pending[name] = desk.begin("update", batches[-1], iteration, progress)
+                pending[name] = learning.begin("update", batches[-1], iteration, progress)
         metrics: dict[str, Any] = {}
         for (name, finish), batch in zip(pending.items(), batches, strict=True):
             own = {"return_mean": float(batch.returns().mean()), "steps": batch.steps} | finish()
@@ -199,8 +214,13 @@ class Team(Course):
             saved = stored.get("learner", {})
             saved = saved["roster"].get(name, {}).get("learner") if "roster" in saved else saved
             start = {"blueprint": theirs["blueprint"], "weights": theirs["weights"]}
-            if desk := self._roster[name].desk:
-                desk.begin("start_from", start | {"learner": saved or {}}, source)()
+            if learning := self._roster[name].learning:
+                learning.begin("start_from", start | {"learner": saved or {}}, source)()
+
+    def _sample(self, count: int) -> list[Lineup]:
+        if self._league:
+            return self._league.exhibition(count)
+        return self._mapped(range(self._next_episode(), self._next_episode() + count))
 
     def _mapped(self, episodes: range) -> list[Lineup]:
         chosen = [self._mapping.choose(episode) for episode in episodes]

@@ -53,6 +53,7 @@ class DQN:
         double: bool = setting(True, "Choose the next action by the network being trained.")
         dueling: bool = setting(True, "Learn a value and advantages apart.")
         compress_values: bool = setting(True, "Learn about the square roots of the values.")
+        huber: float = setting(1.0, "Errors beyond this count linearly; 0 squares them all.")
         target_every: int = setting(100, "Gradient steps between copies to the target.", 1)
         epsilon: float = setting(0.02, "The chance of a random action, in the end.", 0, 1)
         explore_for: float = setting(0.2, "The share of the run in which it falls from 1.", 0, 1)
@@ -99,7 +100,10 @@ class DQN:
         now, later = steps.seen_through(self.actor.memory)
         values = self.actor(now).gather(1, steps.samples.long()).squeeze(1)
         targets, mean = self._targets(steps, later)
-        losses = functional.huber_loss(values, targets, reduction="none")
+        if threshold := self.settings.huber:
+            losses = functional.huber_loss(values, targets, reduction="none", delta=threshold)
+        else:
+            losses = 0.5 * (values - targets).square()
         loss = losses.dot(steps.weights) / len(losses)
         self.optimizer.minimize(loss, rate)
         steps.reprioritize(targets - values.detach())

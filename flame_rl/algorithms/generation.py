@@ -16,11 +16,15 @@ from flame_rl.networks.actor import Acting
 from flame_rl.networks.adam import flatten
 from flame_rl.networks.bodies import to_tensors
 
+_UNUSED = "Does not apply."
+
 
 @dataclass(frozen=True, kw_only=True)
 class PopulationSettings(MemorySettings):
     envs: int = 64
-    horizon: int = 0
+    horizon: int = setting(0, _UNUSED)
+    episodes_per_iteration: int = setting(Settings.episodes_per_iteration, _UNUSED)
+    critic_keys: tuple[str, ...] = setting((), _UNUSED)
     hidden: tuple[int, ...] = ()
     population: int = setting(64, "Candidates in a generation, in mirrored pairs.", 2, 2**20)
     episodes_per_candidate: int = setting(1, "Episodes that each one's fitness is the mean of.", 1)

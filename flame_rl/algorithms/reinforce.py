@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from flame_rl.algorithms import settings as common
 from flame_rl.algorithms import values
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.returns import ReturnScale, standardize
+from flame_rl.algorithms.settings import Settings as SharedSettings
 from flame_rl.algorithms.settings import setting
 from flame_rl.algorithms.task import Task
 from flame_rl.envs import trees
@@ -31,7 +31,7 @@ _ROWS_AT_ONCE = 2048
 
 class Reinforce:
     @dataclass(frozen=True, kw_only=True)
-    class Settings(common.Settings):
+    class Settings(SharedSettings):
         horizon: int = 0
         envs: int = 100
         episodes_per_iteration: int = 100

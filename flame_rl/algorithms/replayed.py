@@ -43,15 +43,23 @@ class ReplaySettings(SequenceSettings):
         super().__post_init__()
         only_with(self, self.prioritized, "prioritized=true", priority_exponent=0.6, importance=0.4)
         only_with(self, self.memory != "none", 'memory="lstm" or "gru"', burn_in=8)
-        if (reach := self.burn_in + max(self.sequence, 1) + self.n_step) > self.capacity:
-            raise InputError(
-                f"A sequence with its burn-in and n_step spans {reach} steps, but capacity is "
-                f"{self.capacity}. Raise capacity, or shorten those."
-            )
+        if self.prioritized and not self.priority_exponent:
+            raise InputError("A priority_exponent of 0 is uniform. Raise it, or unset prioritized.")
+        self.check_capacity(lookback=0)
         if self.sequence > self.minibatch:
             raise InputError(
                 f"A sequence of {self.sequence} steps does not fit in a minibatch of "
                 f"{self.minibatch} steps. Raise minibatch, or shorten sequence."
+            )
+
+    def check_capacity(self, lookback: int) -> None:
+        parts = {"sequence": self.sequence, "burn_in": self.burn_in, "n_step": self.n_step}
+        parts["the connectors' lookback"] = lookback
+        if (reach := sum(parts.values()) + (not self.sequence)) > self.capacity:
+            names = ", ".join(name for name, steps in parts.items() if steps)
+            raise InputError(
+                f"With {names}, one sample spans {reach} steps, but capacity is {self.capacity}. "
+                "Raise capacity, or shorten those."
             )
 
 
@@ -62,6 +70,7 @@ class Replayer:
         self._settings, self._task = settings, task
         self._length = max(settings.sequence, 1)
         lookback = max(each.lookback for each in task._preprocessors().values())
+        settings.check_capacity(lookback)
         row = _example_row(task, lookback)
         exponent = settings.priority_exponent
         self._replay = Replay(settings.capacity, row, lookback, self._length, exponent)

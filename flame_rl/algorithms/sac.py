@@ -73,10 +73,9 @@ class SAC:
             head, outputs = "squashed", 2 * layout.continuous
         self.actor = task._make_policy(SoftActor, head, outputs, 0.01, layout)
         self.critics = task._make_twin_critics()
-        self.log_temperature = torch.tensor(math.log(settings.temperature), device=task.device)
-        self.actor_optimizer = FlatAdam(
-            [*self.actor.body.parameters(), self.log_temperature.requires_grad_()]
-        )
+        first = torch.tensor(math.log(settings.temperature), device=task.device)
+        self.log_temperature = nn.ParameterList([first])  # A module, so that init= takes it too.
+        self.actor_optimizer = FlatAdam([*self.actor.body.parameters(), *self.log_temperature])
         taught = nn.ModuleDict({"critics": self.critics, "memory": self.actor.memory})  # type: ignore[dict-item]
         self.target = frozen_copy(taught)
         self.critic_optimizer = FlatAdam(taught.parameters())
@@ -86,6 +85,8 @@ class SAC:
         memory = self.actor.memory
         sources = [*self.critics.parameters(), *(memory.parameters() if memory else ())]
         targets, figures = list(self.target.parameters()), []
+        if not self.replay.replayed:  # init= may have brought a memory, and no target for it.
+            follow(targets, sources, 1.0)
         for steps in self.replay.minibatches(experience, progress):
             figures.append(self._descend(steps))
             follow(targets, sources, self.settings.tau)
@@ -93,7 +94,7 @@ class SAC:
         return self.replay.report(names, figures)
 
     def _descend(self, steps: Minibatch) -> tuple[Tensor, ...]:
-        temperature = self.log_temperature.detach().exp()
+        temperature = self.log_temperature[0].detach().exp()
         now, later = steps.seen_through(self.actor.memory)
         with torch.no_grad():
             judged, judged_later = now, steps.seen_through(self.target["memory"])[1]  # type: ignore[arg-type]
@@ -132,7 +133,7 @@ class SAC:
         if masks is not None:
             unit = masks.sum(dim=1).log().mean()
         excess = entropy - self.settings.target_entropy * unit
-        self.actor_optimizer.minimize(loss + self.log_temperature * excess, self.settings.lr)
+        self.actor_optimizer.minimize(loss + self.log_temperature[0] * excess, self.settings.lr)
         return loss.detach(), entropy
 
 

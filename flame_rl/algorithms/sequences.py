@@ -20,16 +20,20 @@ class Sequences:
     def __init__(self, experience: Experience, memory: Memory, length: int) -> None:
         batch, self._memory, tensor = experience._batch, memory, experience._tensor
         length = min(length, int(batch.lengths.max()))
-        counts = -(-batch.lengths // length)
+        # A long piece's first sequence is cut short at random, so that the cuts fall anywhere.
+        shifts = np.random.randint(length, size=len(batch)) * (batch.lengths > length)
+        counts = -(-(batch.lengths + shifts) // length)
         pieces = np.repeat(np.arange(len(batch)), counts)
         finals = batch.final_rows[pieces]
-        firsts = finals - batch.lengths[pieces] + ranges(counts * 0, counts) * length
+        starts = finals - batch.lengths[pieces]
+        ends = starts - shifts[pieces] + ranges(np.ones_like(counts), counts) * length
+        firsts, ends = np.maximum(ends - length, starts), np.minimum(ends, finals)
         window = firsts + np.arange(length + 1)[:, None]
-        rows = np.minimum(window, finals)
+        rows = np.minimum(window, ends)
         inputs = experience._task._for_actor.inputs(Rows(batch, rows.reshape(-1)))
         self._inputs = trees.tree_map(lambda x: tensor(x).unflatten(0, rows.shape), inputs)
         self._states = tensor(batch.table["extras"]["memory"][firsts])
-        self._real = tensor(window[:-1] < finals)
+        self._real = tensor(window[:-1] < ends)
         self._steps = tensor(np.searchsorted(batch.step_rows, rows[:-1]))
         lasts = np.cumsum(counts) - 1
         self._finals = tensor((finals - firsts)[lasts]), tensor(lasts)

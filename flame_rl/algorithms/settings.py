@@ -31,7 +31,9 @@ class Settings:
     activation: Literal["tanh", "relu"] = setting("tanh", "Of the built-in network.")
     normalize_observations: bool = setting(True, "Scale by the running mean and deviation.")
     critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
-    info_keys: tuple[str, ...] = setting((), "Keys of info that episodes keep.")
+    info_keys: tuple[str, ...] = setting(
+        (), "Keys of info that episodes keep. Numbers become metrics."
+    )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
     engine: Literal["auto", "gymnasium"] = setting("auto", "gymnasium rules out batched engines.")
     learner_threads: int = setting(1, "Threads of the learner. They change the weights.", 1, 1024)
@@ -90,6 +92,16 @@ def only_with(settings: Settings, applies: bool, condition: str, **defaults: flo
             raise InputError(
                 f"{name} applies only with {condition}. Set that, or leave {name} out."
             )
+
+
+def in_use(settings: Settings) -> dict[str, Any]:
+    """What a run records. A 0 for a setting that does not apply would outlive its reason."""
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    has_memory, is_prioritized = values.get("memory") != "none", values.get("prioritized")
+    applies = dict.fromkeys(("memory_size", "sequence", "burn_in"), has_memory)
+    applies |= dict.fromkeys(("priority_exponent", "importance"), bool(is_prioritized))
+    is_ours = isinstance(settings, MemorySettings)
+    return {k: v for k, v in values.items() if v or not is_ours or applies.get(k, True)}
 
 
 def env_options(settings: Settings) -> EnvOptions:

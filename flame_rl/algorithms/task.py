@@ -105,7 +105,7 @@ class Task:
         if not isinstance(settings, MemorySettings):
             return network
         return dataclasses.replace(
-            network, memory=settings.memory, memory_size=settings.memory_size
+            network, memory=settings.memory, memory_size=settings.memory_size or 0
         )
 
     def _preprocessors(self) -> dict[str, Preprocessor]:

@@ -34,19 +34,26 @@ def evaluate(
     address: options.Address = None,
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
-    policy = _players(run, checkpoint, allow_imports)
+    from flame_rl.showing import video as filming
+    from flame_rl.storage import checkpoints
+
+    checkpoints.choose(run, checkpoint)
     env, settings = _env_of(run.expanduser(), env, allow_imports)
+    if video:
+        filming.prepare(env, video)
+    policy = _players(run, checkpoint, allow_imports)
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
     )
-    if video:
-        from flame_rl.showing.video import film
-
-        steps = film(policy, env, video, settings, seed, not sample)
-        print(f"The video of {steps:,} steps is in {video}", file=sys.stderr if as_json else None)
+    judged = policy
+    if isinstance(policy, dict):  # One that acts at random is no part of the mean.
+        judged = {agent: each if each._weights else None for agent, each in policy.items()}
     result = flame_rl.evaluate(
-        policy, **settings, workers=workers, backend=backend, address=address
+        judged, **settings, workers=workers, backend=backend, address=address
     )
+    if video:
+        steps = filming.film(policy, env, video, settings, seed, not sample)
+        print(f"The video of {steps:,} steps is in {video}", file=sys.stderr if as_json else None)
     played = {agent: x[x == x] for agent, x in result.agent_returns.items()}  # Less the NaNs.
     means = {agent: float(returns.mean()) for agent, returns in played.items() if len(returns)}
     if as_json:
@@ -62,9 +69,9 @@ def evaluate(
         print(json.dumps(report | by_agent))
     else:
         print(
-            f"{env}: mean return {result.mean:,.2f} over {episodes} episodes (deviation "
-            f"{result.std:,.2f}, from {result.returns.min():,.2f} to {result.returns.max():,.2f}; "
-            f"mean length {result.lengths.mean():,.1f})"
+            f"{env}: mean return {result.mean:,.2f} over {episodes} episode{'s' * (episodes > 1)} "
+            f"(deviation {result.std:,.2f}, from {result.returns.min():,.2f} to "
+            f"{result.returns.max():,.2f}; mean length {result.lengths.mean():,.1f})"
         )
         for agent, mean in means.items():
             print(f"  {agent}: {mean:,.2f}")

@@ -10,7 +10,7 @@ from flame_runner.errors import suggest
 
 
 def plot(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or in progress.")],
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold them.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="PNG or SVG.")] = Path("curves.png"),
     metric: Annotated[str, typer.Option(metavar="KEY", help="Of metrics.jsonl.")] = "return_mean",
     against: Annotated[

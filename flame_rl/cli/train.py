@@ -1,6 +1,6 @@
 """flame train"""
 
-import dataclasses
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,19 +17,30 @@ class Command(typer.core.TyperCommand):
     """After an algorithm's name, --help also lists its settings."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta["algorithm"] = args[0] if args and not args[0].startswith("-") else None
-        return super().parse_args(ctx, args)
+        first = [arg for arg in args[:1] if not arg.startswith("-")]
+        named = [arg for arg in args if arg.lower() in algorithms.ALGORITHMS]
+        ctx.meta["algorithm"] = next(iter(first + named), None)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if type(error).__name__ != "NoSuchOption":
+                raise
+            flag = vars(error)["option_name"]
+            known = [name for parameter in self.params for name in parameter.opts]
+            if not get_close_matches(flag, known, cutoff=0.75):
+                vars(error)["possibilities"] = None
+                vars(error)["message"] += f". Give a setting as --set {flag.lstrip('-')}=VALUE."
+            raise
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         if not (name := ctx.meta.get("algorithm")):
             formatter.write("\nFor an algorithm's settings: flame train ALGORITHM --help\n")
             return
-        with formatter.section("Settings for --set (some defaults change with the env's spaces)"):
-            formatter.write_dl(_describe(algorithms.find_algorithm(name).Settings), col_max=36)
-        from flame_rl.training.run_settings import RunSettings
+        from flame_rl.cli.settings_help import sections
 
-        with formatter.section("Settings of any run"):
-            formatter.write_dl(_describe(RunSettings), col_max=36)
+        for title, rows in sections(algorithms.find_algorithm(name).Settings).items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=36)
 
 
 def train(
@@ -79,26 +90,8 @@ def train(
     )
     given = merge_with_file(given, config) if config else given
     if "env" not in given:
-        raise InputError("Name an env, as in --env CartPole-v1.")
+        typos = "".join(f" There is no setting {key!r}." for key in get_close_matches("env", given))
+        raise InputError(f"Name an env, as in --env CartPole-v1.{typos}")
     flame_rl.train(
         **given, out=out, resume=resume, workers=workers, backend=backend, address=address
     )
-
-
-def _describe(settings: Any) -> list[tuple[str, str]]:
-    from flame_rl.training.parsing import details_of
-
-    defaults, shared = settings(), {field.name for field in dataclasses.fields(flame_rl.Settings)}
-    names = sorted((field.name for field in dataclasses.fields(settings)), key=shared.__contains__)
-    return [
-        (f"{name}={_shown(getattr(defaults, name))}", details_of(settings, name).get("meaning", ""))
-        for name in names
-    ]
-
-
-def _shown(value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)

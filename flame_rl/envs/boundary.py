@@ -100,7 +100,7 @@ def keep_infos(
             if not info or key not in info:
                 continue
             if (value := _numbers(info[key], info_value)) is None:
-                raise Misfit(f"info[{key!r}] is not numbers of one shape", row)
+                raise Misfit(f"info[{key!r}] is not numbers of one shape, as info_keys needs", row)
             if value.shape != (shape := shapes.setdefault(key, value.shape)):
                 raise Misfit(f"info[{key!r}] has shape {value.shape}, but it had {shape}", row)
             found[row] = value

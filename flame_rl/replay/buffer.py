@@ -1,7 +1,8 @@
 """Replay: uniform or prioritized (Schaul et al., 2016), by step or by sequence.
 
-A step is a sequence of length 1, so both are drawn by the same code. Sequences start at every
-`length`-th step of an episode, which gives each step the same chance.
+A step is a sequence of length 1, so both are drawn by the same code. Sequences start at an
+episode's first step and at every `length`-th, from a phase of its own. So steps have about the same
+chance, and no step is one that gradients never cross.
 """
 
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class Sample:
     """[count]: importance weights, the largest of which is 1."""
 
 
+def phase(seeds: Array, length: int) -> Array:
+    """A hash of each seed, since a run's seeds are all even and evenly spaced."""
+    return (seeds % 2**31 * 2654435761 % 2**32 * length) >> 32
+
+
 class Replay:
     """
     Args:
@@ -62,9 +68,11 @@ class Replay:
             return
         if not batch.lengths.all():
             batch = batch.select(np.flatnonzero(batch.lengths))
-        rows, bereft = self.ring.add(batch, self._lookback)
+        rows, seeds, bereft = self.ring.add(batch, self._lookback)
         table = self.ring.table
-        starts = (table["following"][rows] != rows) & (table["elapsed"][rows] % self._length == 0)
+        elapsed = table["elapsed"][rows]
+        in_phase = (elapsed == 0) | (elapsed % self._length == phase(seeds, self._length))
+        starts = (table["following"][rows] != rows) & in_phase
         self._priorities.set(rows, starts * self._highest)
         if self._lookback:
             rows = np.concatenate([rows, bereft])

@@ -34,8 +34,9 @@ class Ring:
     def __len__(self) -> int:
         return min(self._written, self.capacity)
 
-    def add(self, batch: Batch, reach: int) -> tuple[Array, Array]:
-        """Returns the rows written, and those within `reach` steps after an overwritten one."""
+    def add(self, batch: Batch, reach: int) -> tuple[Array, Array, Array]:
+        """Returns the rows written, their episodes' seeds, and the rows within `reach` steps after
+        an overwritten one."""
         sizes = batch.lengths + 1
         source, firsts = ranges(batch.final_rows - batch.lengths, sizes), np.cumsum(sizes) - sizes
         lasts = firsts + batch.lengths
@@ -68,7 +69,7 @@ class Ring:
         self._open.update(zip(batch.seeds[cut].tolist(), times[lasts][cut].tolist(), strict=True))
         while self._open and not self._holds(self._open[seed := next(iter(self._open))]):
             del self._open[seed]
-        return rows, bereft
+        return rows, np.repeat(batch.seeds, sizes)[kept], bereft
 
     def walk(self, rows: Array, steps: int) -> Array:
         """[steps + 1, n]: these rows and those after them. An episode's last row is repeated."""

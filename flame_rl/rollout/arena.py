@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -11,17 +11,20 @@ from flame_rl.envs import factory as factories
 from flame_rl.envs.boundary import Misfit
 from flame_rl.envs.engine import EnvCall, EnvOptions
 from flame_rl.envs.factory import EnvFactory
-from flame_rl.envs.games import Game, as_game
+from flame_rl.envs.games import Game, View, as_game
 from flame_rl.envs.spaces import check_supported, plain
 from flame_rl.errors import ContractError
-from flame_rl.rollout.blueprint import Blueprint
+from flame_rl.rollout.blueprint import Blueprint, random_blueprint
 from flame_rl.rollout.decider import Decider
 from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.matches import Matches
 from flame_rl.rollout.orders import Order, Probe, Result, TeamParcel
+from flame_rl.rollout.policy import Policy
 from flame_rl.rollout.sides import Side
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_runner.objects import ObjectRef, get_object
+
+_PROBE_STEPS = 8
 
 
 class _Loaded(NamedTuple):
@@ -88,22 +91,42 @@ class Arena:
 
 
 def probe_agents(factory: EnvFactory, seed: int, has_torch: bool) -> dict[str, Probe]:
+    """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
     game = as_game(factory(many_agents=True))
+
+    def probe(name: str, in_info: bool) -> Probe:
+        seen, acts = (
+            game.env.observation_space(game.ids[name]),
+            game.env.action_space(game.ids[name]),
+        )
+        check_supported(seen, f"The observation space of {name}")
+        check_supported(acts, f"The action space of {name}")
+        mask = "info" if in_info else ""
+        if isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces:
+            mask = "observation"
+        mask = mask if ActionLayout(acts).choices else ""
+        return Probe(plain(seen), plain(acts), mask, 0, "PettingZoo", has_torch)
+
+    found: dict[str, Probe] = {}
     try:
         game.reset(seed)
-        in_info = any("action_mask" in (info or {}) for _, info in game.waiting.values())
-        found = {}
-        for name, agent in game.ids.items():
-            seen, acts = game.env.observation_space(agent), game.env.action_space(agent)
-            check_supported(seen, f"The observation space of {name}")
-            check_supported(acts, f"The action space of {name}")
-            mask = "info" if in_info else ""
-            if isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces:
-                mask = "observation"
-            mask = mask if ActionLayout(acts).choices else ""
-            found[name] = Probe(plain(seen), plain(acts), mask, 0, "PettingZoo", has_torch)
-        return found
+        for step in range(len(game.ids) + _PROBE_STEPS):
+            for name, (_, info) in game.waiting.items():
+                found[name] = found.get(name) or probe(name, "action_mask" in (info or {}))
+            if len(found) == len(game.ids) or not game.env.agents:
+                break
+            game.step({n: _any_action(found[n], view, step) for n, view in game.waiting.items()})
+        like_others = any(each.mask == "info" for each in found.values())
+        return {name: found.get(name) or probe(name, like_others) for name in game.ids}
     except Misfit as misfit:
-        raise ContractError(f"In {factory.name}, at the reset: {misfit}. Mend the env.") from None
+        raise ContractError(
+            f"In {factory.name}, in a trial game: {misfit}. Mend the env."
+        ) from None
     finally:
         factories.close(game.env)
+
+
+def _any_action(probe: Probe, view: View, seed: int) -> Any:
+    policy = Policy(random_blueprint(probe.observation_space, probe.action_space, probe.mask), {})
+    policy.reset(seed)
+    return policy.act(view[0], info=view[1])

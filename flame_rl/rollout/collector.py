@@ -84,10 +84,18 @@ class Collector:
         """Whether one env, given the same seeds and actions twice, does the same."""
         first, second = (self.collect(order, options, parcel, None) for _ in range(2))
         self.close()
-        if first.failures or second.failures or not (first.batch and second.batch):
+        ours, theirs = (
+            [
+                (b.table["observations"], b.table["rewards"])
+                for b in (r.batch, *r.batches.values())
+                if b
+            ]
+            for r in (first, second)
+        )
+        if first.failures or second.failures or not (ours and theirs):
             return True
-        pairs = ((r.table["observations"], r.table["rewards"]) for r in (first.batch, second.batch))
-        return all(trees.leaves(trees.tree_map(np.array_equal, *pairs)))
+        pairs = zip(trees.leaves(tuple(ours)), trees.leaves(tuple(theirs)), strict=False)
+        return all(np.array_equal(*pair) for pair in pairs)
 
     def collect(
         self, order: Order, options: EnvOptions, parcel: Parcel | TeamParcel, cursor: Cursor | None

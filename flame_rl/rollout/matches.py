@@ -57,6 +57,7 @@ class Matches:
         counted = [[a in lineup.kept for a in self._numbers] for lineup in self._order.lineups]
         counted &= ~np.isnan(self._scores)
         returns = np.where(counted, self._scores, 0).sum(axis=1) / counted.sum(axis=1).clip(min=1)
+        returns[~counted.any(axis=1)] = np.nan
         steps, never = int(self._lengths.sum()), np.zeros(len(returns), bool)
         result = Result(None, None, steps, returns, self._lengths, never)
         result.scores = dict(zip(self._numbers, self._scores.T, strict=True))

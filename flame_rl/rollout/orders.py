@@ -74,7 +74,7 @@ class Result:
     cursor: Cursor | None
     steps: int
     returns: Array
-    """Of the whole episodes that ended in this call."""
+    """Of the whole episodes that ended in this call. NaN where no kept agent played."""
     lengths: Array
     cut: Array
     """Which of those ended only because their env failed."""

@@ -1,5 +1,6 @@
 """Learning curves. Runs that differ only by seed are drawn as their mean and their range."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,15 +14,18 @@ from flame_rl import extras
 from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
 from flame_rl.showing.outputs import output_file
-from flame_rl.training.folder import read_config, read_metrics
+from flame_rl.storage.files import CONFIG
+from flame_rl.training.folder import METRICS, read_config, read_metrics
+from flame_rl.training.plan import LIMITS, MAY_CHANGE
 from flame_runner.errors import suggest
 
 AXES = {"steps": "env_steps", "time": "seconds", "iterations": "iteration"}
-_NO_BEARING = (
-    *("seed", "format", "versions", "settings", "checkpoint_every", "checkpoint_seconds"),
-    *("keep_checkpoints", "learners", "learner_gpu", "tensorboard"),
-)
+_NO_BEARING = {"seed", "format", "versions", "settings", *MAY_CHANGE} - {*LIMITS, "callbacks"}
+_EVALUATION = {"eval_env", "eval_every", "eval_episodes"}
 _POINTS, _COLUMNS = 500, 3
+_KINDS = (".png", ".svg")
+
+log = logging.getLogger("flame")
 
 
 @dataclass
@@ -39,22 +43,44 @@ class Curve:
 
 
 def read_curves(folders: Sequence[Path], metric: str, axis: str) -> list[Curve]:
-    kinds: dict[str, tuple[dict[str, Any], list[Array]]] = {}
+    ignored = _NO_BEARING - _EVALUATION if metric.startswith("eval_") else _NO_BEARING
+    kinds: dict[str, tuple[dict[str, Any], list[Array], set[Any]]] = {}
     known: dict[str, None] = {}
-    for folder in dict.fromkeys(folder.expanduser().resolve() for folder in folders):
-        config, rows = read_config(folder), read_metrics(folder)
-        config = {k: v for k, v in (config | config["settings"]).items() if k not in _NO_BEARING}
+    empty = []
+    for folder in dict.fromkeys(run for given in folders for run in _runs_in(given)):
+        whole, rows = read_config(folder), read_metrics(folder)
+        config = {k: v for k, v in (whole | whole["settings"]).items() if k not in ignored}
         known |= {key: None for row in rows for key, value in row.items() if _is_number(value)}
         pairs = ((row.get(AXES[axis]), row.get(metric)) for row in rows)
-        if points := [pair for pair in pairs if all(map(_is_number, pair))]:
-            runs = kinds.setdefault(repr(sorted(config.items())), (config, []))[1]
-            runs.append(np.array(points, float).T)
+        if not (points := [pair for pair in pairs if all(map(_is_number, pair))]):
+            empty.append(folder.name)
+            continue
+        _, runs, seeds = kinds.setdefault(repr(sorted(config.items())), (config, [], set()))
+        runs.append(np.array(points, float).T)
+        seeds.add(whole.get("seed"))
     if not kinds:
-        wait = not known or metric == "return_mean"
-        hint = "Wait until an episode has ended." if wait else suggest(metric, known)
+        hint = suggest(metric, known)
+        if metric.startswith("eval_") and "eval_return_mean" not in known:
+            hint = "A run evaluates only with the setting eval_every."
+        elif not known or metric == "return_mean":
+            hint = "Wait until an episode has ended."
         raise InputError(f"No run has a value of {metric!r} to draw. {hint}")
-    configs = [config for config, _ in kinds.values()]
-    return [Curve(c["env"].strip("<>"), _label(c, configs, len(r)), r) for c, r in kinds.values()]
+    if empty:
+        log.warning("Left out, as they have no value of %s: %s", metric, ", ".join(empty))
+    configs = [config for config, _, _ in kinds.values()]
+    return [
+        Curve(config["env"].strip("<>"), _label(config, configs, len(runs), len(seeds)), runs)
+        for config, runs, seeds in kinds.values()
+    ]
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """A run, or the runs that a folder holds."""
+    if folder.suffix.lower() in _KINDS and not folder.is_dir():
+        raise InputError(f"{folder} is not a run folder. Name the picture as --out {folder}.")
+    folder = folder.expanduser().resolve()
+    inside = [] if (folder / CONFIG).exists() else sorted(folder.glob(f"*/{METRICS}"))
+    return [path.parent for path in inside] or [folder]
 
 
 def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
@@ -67,7 +93,7 @@ def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
         panels[curve.env].append(curve)
     rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with output_file(path, ".png", ".svg") as draft, matplotlib.rc_context(style):
+    with output_file(path, *_KINDS) as draft, matplotlib.rc_context(style):
         figure = Figure(figsize=(1.5 + 4.5 * columns, 3.8 * rows), layout="constrained")
         for number, (env, curves) in enumerate(panels.items(), 1):
             labels = {"title": env, "xlabel": AXES[axis].replace("_", " "), "ylabel": metric}
@@ -92,12 +118,14 @@ def _draw(axes: Any, curves: Sequence[Curve]) -> None:
     axes.grid(alpha=0.25)
 
 
-def _label(config: dict[str, Any], configs: list[dict[str, Any]], seeds: int) -> str:
+def _label(config: dict[str, Any], configs: list[dict[str, Any]], runs: int, seeds: int) -> str:
     """The algorithm, and whatever sets it apart from others of that algorithm on its env."""
     alike = [c for c in configs if all(c[key] == config[key] for key in ("algorithm", "env"))]
     apart = [f"{k}={v!s:.30}" for k, v in config.items() if any(c.get(k) != v for c in alike)]
     words = [config["algorithm"].strip("<>"), *apart[:3], *["..."] * (len(apart) > 3)]
-    return " ".join(words) + (f" ({seeds} seeds)" if seeds > 1 else "")
+    return " ".join(words) + (
+        f" ({runs} {'seeds' if seeds == runs else 'runs'})" if runs > 1 else ""
+    )
 
 
 def _is_number(value: Any) -> bool:

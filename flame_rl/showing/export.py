@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -32,8 +33,6 @@ def export(policy: Policy, path: Path) -> tuple[dict[str, Tensor], dict[str, Ten
                 model,
                 example,
                 draft,
-                input_names=list(model.inputs),
-                output_names=list(model.outputs),
                 dynamic_shapes=(tuple({0: batch} for _ in example),),
                 opset_version=_OPSET,
                 dynamo=True,
@@ -46,7 +45,26 @@ def export(policy: Policy, path: Path) -> tuple[dict[str, Tensor], dict[str, Ten
                 f"torch cannot export the network: {reason:.300}. Its forward must not branch on "
                 "values, and should use x.shape[0] in place of len(x)."
             ) from None
+        _finish(draft, [*model.inputs, *model.outputs])
     return model.inputs, model.outputs
+
+
+def _finish(path: Path, names: list[str]) -> None:
+    """Names the ends, which the exporter would let clash with its own names, and drops the notes
+    that hold this machine's paths."""
+    graph = (model := onnx.load(path)).graph
+    ends = [*graph.input, *graph.output]
+    changes = {name: f"inner/{name}" for name in names}
+    changes |= {end.name: name for end, name in zip(ends, names, strict=True)}
+    for value in (*ends, *graph.initializer, *graph.value_info):
+        value.name = changes.get(value.name, value.name)
+    for node in graph.node:
+        for values in (node.input, node.output):
+            values[:] = [changes.get(name, name) for name in values]
+    for part in (graph, *graph.node, *ends, *graph.initializer, *graph.value_info):
+        del part.metadata_props[:]
+    onnx.checker.check_model(model)
+    onnx.save(model, path)
 
 
 class _Named(nn.Module):

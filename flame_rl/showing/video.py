@@ -22,13 +22,30 @@ from flame_rl.errors import InputError
 from flame_rl.rollout.policy import Policy
 from flame_rl.seeding import EpisodeSeeds, Purpose
 from flame_rl.showing import rendering
-from flame_rl.showing.outputs import output_file
+from flame_rl.showing.outputs import check_name, output_file
 from flame_rl.training.parsing import parse_settings
 from flame_rl.training.playing import ENV_SETTINGS
 
 LONGEST = 1000
 """Steps that are filmed."""
 _GIF_RATE, _GIF_WIDTH = 25, 400
+_KINDS = (".mp4", ".gif")
+_NO_DRAWING = "disable"
+
+
+def prepare(env: str, path: Path) -> None:
+    """Call it before anything imports MuJoCo, which then reads how it is to draw."""
+    check_name(path, *_KINDS)
+    extras.require(
+        "video", "A video", "imageio", *["imageio_ffmpeg"] * (path.suffix.lower() != ".gif")
+    )
+    if factories.brax_task(env):
+        raise InputError("A Brax env draws no frames. Leave --video out.")
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(name, "dummy")
+    if importlib.util.find_spec("mujoco") and _may_use_mujoco(env):
+        working = (name for name in rendering.backends() if not rendering.fault(name))
+        os.environ["MUJOCO_GL"] = next(working, _NO_DRAWING)
 
 
 def film(
@@ -41,8 +58,7 @@ def film(
 ) -> int:
     """The first episode that `evaluate` plays with this seed. Returns how many steps it shows."""
     is_gif = path.suffix.lower() == ".gif"
-    with output_file(path, ".mp4", ".gif") as draft:
-        extras.require("video", "A video", "imageio", *["imageio_ffmpeg"] * (not is_gif))
+    with output_file(path, *_KINDS) as draft:
         given = {name: value for name, value in settings.items() if name in ENV_SETTINGS}
         parsed = Settings(**parse_settings(Settings, given))
         live = _open(env, parsed.env_kwargs)
@@ -58,23 +74,12 @@ def film(
 
 
 def _open(env: str, kwargs: Mapping[str, Any]) -> Any:
-    if factories.brax_task(env):
-        raise InputError("A Brax env draws no frames. Leave --video out.")
-    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(name, "dummy")
-    # MuJoCo reads its choice when it is imported, which building the env may do.
-    may_draw = importlib.util.find_spec("mujoco") and _may_use_mujoco(env)
-    backends = rendering.backends() if may_draw else []
-    if working := next((name for name in backends if not rendering.fault(name)), None):
-        os.environ["MUJOCO_GL"] = working
-    else:
-        os.environ.pop("MUJOCO_GL", None)
     try:
         factory = EnvFactory(env, {**kwargs, "render_mode": "rgb_array"})
     except InputError:  # It takes no render_mode, and may draw all the same.
         factory = EnvFactory(env, kwargs)
     live = factory(many_agents=True)
-    if backends and not working and "mujoco" in sys.modules:
+    if os.environ.get("MUJOCO_GL") == _NO_DRAWING and "mujoco" in sys.modules:
         factories.close(live)
         raise InputError(f"MuJoCo cannot draw on this machine. {rendering.INSTALL}")
     return live
@@ -124,12 +129,13 @@ def _frame(env: Any, name: str) -> Array:
         raise InputError(f"{name} cannot be drawn: {error}") from None
     except NotImplementedError:
         frame = None
-    if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
+    if not (isinstance(frame, np.ndarray) and frame.shape[2:] in ((3,), (4,))):
         raise InputError(
             f'{name} draws no frames. Have it take render_mode="rgb_array", and return an array '
             "[height, width, 3] from render()."
         )
-    return frame
+    scale = 255 if frame.dtype.kind == "f" and frame.max() <= 1 else 1
+    return np.asarray((frame[..., :3] * scale).clip(0, 255), np.uint8)
 
 
 def _write(path: Path, frames: Iterator[Array], rate: float, is_gif: bool) -> int:
@@ -140,9 +146,11 @@ def _write(path: Path, frames: Iterator[Array], rate: float, is_gif: bool) -> in
     how: Any = {"duration": 1000 * every / rate, "loop": 0}
     if not is_gif:
         how = {"fps": rate, "macro_block_size": 1}
-    count = 0
+    count, shapes = 0, set()
     with imageio.get_writer(path, **how) as writer:
         for count, frame in enumerate(frames, 1):
+            if len(shapes := shapes | {frame.shape}) > 1:
+                raise InputError(f"The frames change size at step {count - 1}. Draw all alike.")
             stride = math.ceil(frame.shape[1] / _GIF_WIDTH) if is_gif else 1
             height, width = (size - size % 2 for size in frame.shape[:2])  # As H.264 needs.
             if (count - 1) % every == 0:

@@ -76,7 +76,7 @@ def _chunks(tensors: dict[str, Array], metadata: dict[str, str]) -> list[bytes |
     for name in names:
         array, start = tensors[name], end
         end += array.nbytes
-        if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        if array.dtype.kind not in "biufc" or array.itemsize > 8:
             raise InputError(f"{name} is {array.dtype}, which cannot be stored. Use plain numbers.")
         kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
         index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}

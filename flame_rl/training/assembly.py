@@ -1,16 +1,19 @@
 """Builds the course that an algorithm and an env call for, new or from a checkpoint."""
 
 import dataclasses
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flame_rl.agents.desks import Host, Recipe
+from flame_rl.agents.learners import LearnerPool
 from flame_rl.agents.roster import Roster
 from flame_rl.agents.team import Team
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.generation import PopulationSettings
+from flame_rl.algorithms.replayed import ReplaySettings
 from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_rl.rollout.orders import Probe
@@ -19,11 +22,14 @@ from flame_rl.storage import checkpoints, policies
 from flame_rl.training import playing
 from flame_rl.training.collection import Collection
 from flame_rl.training.courses import Course, Evolution, Solo
+from flame_rl.training.learner import Recipe
 from flame_rl.training.plan import Plan
 from flame_rl.training.run_settings import RunSettings
 from flame_rl.training.schedule import Schedule
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 4, 1000
+
+log = logging.getLogger("flame")
 
 
 def resolve_settings(
@@ -40,15 +46,31 @@ def resolve_settings(
         )
     if evolving and probe.agents:
         raise InputError("Evolution strategies take an env of one agent. Use ppo or dqn.")
-    if not (probe.agents and settings.horizon) or "episodes_per_iteration" in given:
+    if isinstance(settings, ReplaySettings) and settings.warm_up >= (plan.steps or math.inf):
+        log.warning("warm_up is as long as the run, so nothing will be learned. Lower it.")
+    open_questions = {"episodes_per_iteration", "gamma"} & vars(settings).keys() - given.keys()
+    if not (probe.agents and open_questions):
         return settings
-    # Many agents play whole episodes: as many as take about the steps that fragments would.
-    trial = playing.play_game(
-        collection, "train", probe, None, _TRIAL_EPISODES, Purpose.PROBE, _TRIAL_STEPS
+    found = _defaults_for_games(settings, probe, collection)
+    return dataclasses.replace(settings, **{k: found[k] for k in open_questions & found.keys()})
+
+
+def _defaults_for_games(settings: Settings, probe: Probe, collection: Collection) -> dict[str, Any]:
+    """From a few games at random."""
+    cap = settings.max_episode_steps or _TRIAL_STEPS
+    trial = list(
+        playing.play_game(collection, "train", probe, None, _TRIAL_EPISODES, Purpose.PROBE, cap)
     )
-    length = np.concatenate([result.lengths for result in trial]).mean()
-    count = max(1, round(settings.horizon / length * settings.envs / settings.groups))
-    return dataclasses.replace(settings, episodes_per_iteration=count * settings.groups)
+    length, found = float(np.concatenate([result.lengths for result in trial]).mean()), {}
+    if settings.horizon:  # Whole games, as many as take about the steps that fragments would.
+        count = max(1, round(settings.horizon / length * settings.envs / settings.groups))
+        found["episodes_per_iteration"] = count * settings.groups
+    batches = [batch for result in trial for batch in result.batches.values()]
+    gamma = getattr(settings, "gamma", None)
+    if isinstance(gamma, float) and not any(batch.terminated.any() for batch in batches):
+        # Values that reach far past every game's time limit rest on nothing but each other.
+        return found | {"gamma": min(gamma, max(0.9, round(1 - 2.5 / length, 4)))}
+    return found
 
 
 def assemble(
@@ -62,10 +84,12 @@ def assemble(
     probe, init = recipe.probe, Path(plan.init).expanduser() if plan.init else None
     schedule = Schedule(recipe.settings, recipe.seed, probe, bool(plan.collect))
     if probe.agents:
+        pool = None
         if extra.learners:
             collection.provide_torch(probe)
-        office = collection.office(Host(), extra.learners, extra.learner_gpu)
-        team = Team(schedule, collection, Roster(recipe, probe.agents, office), extra)
+            pool = LearnerPool(collection.runner, extra.learners, extra.learner_gpu)
+            collection.adopt(pool.service)
+        team = Team(schedule, collection, Roster(recipe, probe.agents, pool), extra)
         if checkpoint:
             team.restore(checkpoint, folder)
         else:

@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.orders import Cursor, Lineup, Order, Parcel, Probe, Result, TeamParcel
 from flame_rl.seeding import Purpose
 from flame_runner import blobs
-from flame_sdk import ObjectFuture, ObjectRef, ResourceRequirement, Runner, TaskError
+from flame_sdk import ObjectFuture, ObjectRef, Runner, RunnerService, TaskError
 
 STEP_CAP = 10_000
 """Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
@@ -58,17 +58,17 @@ class Collection:
 
     def __init__(self, placement: Placement, useful_workers: int, needs: Sequence[str]) -> None:
         self._placement, self._useful, self._needs = placement, useful_workers, needs
-        self._runner = placement.runner or placement.open(useful_workers, needs)
+        self.runner = placement.runner or placement.open(useful_workers, needs)
         self._service: Any = None
         self._pickled: dict[int, tuple[Blueprint, bytes]] = {}
-        self._office: Office | None = None
-        self._preload = self._runner.service(_import)
-        for _ in range(self._runner.workers):
-            self._preload(Collector.__module__)
+        preload = self.runner.service(_import)
+        self._services = [preload]
+        for _ in range(self.runner.workers):
+            preload(Collector.__module__)
 
     @property
     def workers(self) -> int:
-        return self._runner.workers
+        return self.runner.workers
 
     def serve(
         self, envs: dict[str, EnvFactory], loop: Loop | None, options: EnvOptions, seed: int
@@ -79,7 +79,7 @@ class Collection:
         ):
             blobs.dumps(code, name)  # For an error that names it as the user does.
         self._collector, self._options, self._seed = Collector(envs, loop), options, seed
-        self._service = self._runner.service(self._collector)
+        self._service = self.runner.service(self._collector)
 
     def probe(self, env: str) -> Probe:
         # On one executor, which then has no other env alive.
@@ -94,29 +94,31 @@ class Collection:
             raise InputError(
                 'This run needs torch on executors. Give the Runner dependencies=["torch"].'
             )
-        self._runner.close()
+        self.runner.close()
         self._needs = [*self._needs, "torch"]
-        self._runner = self._placement.open(self._useful, self._needs)
-        self._service = self._runner.service(self._collector)
+        self.runner = self._placement.open(self._useful, self._needs)
+        self._service = self.runner.service(self._collector)
 
     def parcel(
         self, blueprint: Blueprint, weights: Weights, calls: Sequence[EnvCall] = ()
     ) -> ObjectRef:
         if id(blueprint) not in self._pickled:
             self._pickled[id(blueprint)] = blueprint, blobs.dumps(blueprint, "the policy")
-        return self._runner.put_object(Parcel(self._pickled[id(blueprint)][1], weights, calls))
+        return self.runner.put_object(Parcel(self._pickled[id(blueprint)][1], weights, calls))
 
     def team_parcel(
         self, policies: dict[str, ObjectRef], names: Sequence[str], calls: Sequence[EnvCall] = ()
     ) -> ObjectRef:
-        return self._runner.put_object(TeamParcel(policies, names, calls))
+        return self.runner.put_object(TeamParcel(policies, names, calls))
 
-    def office(self, host: Any, executors: int, gpu: float) -> "Office | None":
-        self._office = Office(self._runner, host, executors, gpu) if executors else None
-        return self._office
+    def adopt(self, service: RunnerService) -> None:
+        """Closes another service of the runner along with its own."""
+        self._services.append(service)
 
-    def repeats(self, env: str, parcel: ObjectRef) -> bool:
-        order = Order(env, self._seed, Purpose.PROBE, 0, 0, 1, range(100), horizon=3)
+    def repeats(self, parcel: ObjectRef, lineups: Sequence[Lineup] = ()) -> bool:
+        order = Order("train", self._seed, Purpose.PROBE, 0, 0, 1, range(100), horizon=3)
+        if lineups:
+            order = dataclasses.replace(order, episodes=range(1), cap=3, lineups=lineups)
         return bool(
             self._get([self._submit("a trial", 0, "repeats", order, self._options, parcel)])[0]
         )
@@ -163,13 +165,10 @@ class Collection:
             with contextlib.suppress(Exception):
                 self._service("close").wait()
         if not self._placement.runner:
-            self._runner.close()
+            self.runner.close()
             return
-        self._preload.close()
-        if self._office:
-            self._office.close()
-        if self._service:
-            self._service.close()
+        for service in filter(None, [*self._services, self._service]):
+            service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -179,34 +178,13 @@ class Collection:
 
     def _submit(self, label: str, group: int | None, *arguments: Any) -> ObjectFuture:
         affinity: Hashable = None if group is None else (id(self), group)
-        return self._runner.submit(self._service, arguments, affinity=affinity, label=label)
+        return self.runner.submit(self._service, arguments, affinity=affinity, label=label)
 
     def _get(self, futures: list[ObjectFuture]) -> list[Any]:
-        return _results(self._runner, futures)
+        return results_of(self.runner, futures)
 
 
-class Office:
-    """Executors that serve learners and nothing else. Each learner keeps to one of them."""
-
-    def __init__(self, runner: Runner, host: Any, executors: int, gpu: float) -> None:
-        self._runner, needs = runner, ResourceRequirement(gpu=gpu)
-        self._service = runner.service(host, autoscale=False, warmup=executors, resreq=needs)
-        self.keys: set[int] = set()
-        """Of the learners that are still wanted."""
-
-    def put(self, value: Any) -> ObjectRef:
-        return self._runner.put_object(value)
-
-    def submit(self, key: int, *arguments: Any) -> Callable[[], Any]:
-        call = set(self.keys), key, *arguments
-        future = self._runner.submit(self._service, call, affinity=key, label="an update")
-        return lambda: _results(self._runner, [future])[0]
-
-    def close(self) -> None:
-        self._service.close()
-
-
-def _results(runner: Runner, futures: list[ObjectFuture]) -> list[Any]:
+def results_of(runner: Runner, futures: list[ObjectFuture]) -> list[Any]:
     try:
         return runner.get(futures)
     except TaskError as error:

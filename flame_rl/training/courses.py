@@ -20,7 +20,7 @@ from flame_rl.training.learner import Learner
 from flame_rl.training.schedule import Schedule
 from flame_sdk import ObjectRef
 
-Lesson = tuple[dict[str, Any], Sequence[Episode]]
+Update = tuple[dict[str, Any], Sequence[Episode]]
 """An update's metrics, and the episodes that callbacks see."""
 
 
@@ -47,7 +47,11 @@ class Course(abc.ABC):
         """Whole episodes of the present policy, as `Collection.episodes` plays them."""
 
     @abc.abstractmethod
-    def learn(self, results: list[Result], iteration: int, progress: float) -> Lesson: ...
+    def is_repeatable(self) -> bool:
+        """Whether the env does the same twice, from one seed."""
+
+    @abc.abstractmethod
+    def learn(self, results: list[Result], iteration: int, progress: float) -> Update: ...
 
     @abc.abstractmethod
     def stored(self) -> dict[str, Any]:
@@ -88,7 +92,10 @@ class Solo(Course):
     ) -> Iterator[Result]:
         return self._collection.episodes(env, self._parcel(calls), count, purpose, cap, **how)
 
-    def learn(self, results: list[Result], iteration: int, progress: float) -> Lesson:
+    def is_repeatable(self) -> bool:
+        return self._collection.repeats(self._parcel(()))
+
+    def learn(self, results: list[Result], iteration: int, progress: float) -> Update:
         batch = Batch.join([result.batch for result in results if result.batch is not None])
         return self._learner.update(batch, iteration, progress) if len(batch) else {}, batch
 
@@ -108,7 +115,7 @@ class Solo(Course):
 class Evolution(Solo):
     """One policy, which learns from the returns of candidates about it."""
 
-    def learn(self, results: list[Result], iteration: int, progress: float) -> Lesson:
+    def learn(self, results: list[Result], iteration: int, progress: float) -> Update:
         settings = self.schedule.settings
         assert isinstance(settings, PopulationSettings)
         scores = [result.returns - settings.survival_bonus * result.lengths for result in results]

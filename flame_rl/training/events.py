@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,20 @@ from flame_rl.storage.files import cannot_write
 FOLDER = "tensorboard"
 
 
+def files(run: Path) -> list[Path]:
+    """Our own, and not any that the user's code has written beside them."""
+    return list((run / FOLDER).glob("events.out.tfevents.*.flame"))
+
+
 class Events:
     """Starts from the rows that the run has, so a resume leaves none doubled or missing."""
 
-    def __init__(self, run: Path, rows: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, run: Path, rows: Sequence[dict[str, Any]]) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder = run / FOLDER
+        self._began = time.time() - (rows[-1].get("seconds", 0) if rows else 0)
+        """As if the run had never stopped."""
         try:
             self.erase()
             self._folder.mkdir(exist_ok=True)
@@ -34,11 +41,12 @@ class Events:
     def append(self, row: dict[str, Any]) -> None:
         numbers = ((key, value) for key, value in row.items() if isinstance(value, int | float))
         values = [{"tag": key, "simple_value": float(value)} for key, value in numbers]
-        self._write(step=int(row.get("env_steps", 0)), summary={"value": values})
+        self._write(
+            row.get("seconds", 0), step=int(row.get("env_steps", 0)), summary={"value": values}
+        )
 
     def erase(self) -> None:
-        """Removes our own files, and leaves any that the user's code has written beside them."""
-        for old in self._folder.glob("events.out.tfevents.*.flame"):
+        for old in files(self._folder.parent):
             old.unlink()
         with contextlib.suppress(OSError):
             self._folder.rmdir()
@@ -46,10 +54,10 @@ class Events:
     def close(self) -> None:
         self._writer.close()
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, seconds: float = 0, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
         try:
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._writer.write(Event(wall_time=self._began + seconds, **fields).SerializeToString())
         except OSError as error:
             raise cannot_write(self._folder, error) from None

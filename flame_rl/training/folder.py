@@ -1,6 +1,7 @@
 """A run folder: its configuration, its metrics, and the lock that keeps it to one writer."""
 
 import contextlib
+import importlib.util
 import itertools
 import json
 import logging
@@ -73,6 +74,9 @@ class RunFolder:
         write_atomically(self.path / METRICS, b"".join(map(_line, rows)))
         self._metrics = (self.path / METRICS).open("ab", buffering=0)
         return rows
+
+    def has_events(self) -> bool:
+        return bool(events.files(self.path)) and bool(importlib.util.find_spec("tensorboard"))
 
     def open_events(self, rows: list[dict[str, Any]]) -> None:
         self._events = events.Events(self.path, rows)

@@ -3,6 +3,7 @@
 import copy
 import logging
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from flame_rl.episodes.batch import Batch
 from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
 from flame_rl.rollout.heads import under
+from flame_rl.rollout.orders import Probe
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.storage import policies
 
@@ -155,6 +157,8 @@ class Learner:
                     f"The network of {source} has {name}={theirs!r}, and this run's has "
                     f"{getattr(self.blueprint.network, name)!r}. Use the same network and settings."
                 )
+        if described["network"]["outputs"] != self.blueprint.network.outputs:
+            raise InputError(f"The network of {source} has other outputs. Use the same dueling.")
 
     def _load_policy(self, stored: dict[str, Any]) -> None:
         task, actor = self._task, under(stored["weights"], "actor.")
@@ -201,6 +205,23 @@ class Learner:
             items = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
             return type(saved)(self._load(items.get(i), value) for i, value in enumerate(saved))
         return saved
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to build a learner, anywhere."""
+
+    algorithm: type[Algorithm]
+    settings: Settings
+    probe: Probe
+    device: Any
+    network: Any
+    connectors: Any
+    seed: int
+
+    def build(self) -> Learner:
+        task = Task(self.probe, self.settings, self.device, self.network, self.connectors)
+        return Learner(self.algorithm, self.settings, task, self.seed)
 
 
 def _has_state(value: Any) -> bool:

@@ -125,6 +125,8 @@ def literal(text: str) -> Any:
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     number: Any = None if isinstance(value, bool) or not isinstance(value, numbers.Real) else value
     if isinstance(value, str) and (match := re.fullmatch(r"(?i)\s*([-+\d_.e]+)([kmb]?)\s*", value)):
+        if kind is float and match[2] == "m":
+            raise InputError(f"In {name} = {value!r}, m could be milli or million. Write e-3 or M.")
         with contextlib.suppress(decimal.DecimalException):
             number = decimal.Decimal(match[1]) * _MULTIPLES.get(match[2].lower(), 1)
     fits = number is not None and abs(number) <= sys.float_info.max and low <= number <= high

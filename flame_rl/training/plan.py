@@ -63,6 +63,8 @@ class Plan:
         ):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, parse(name, value, kind, low, high))
+        if not isinstance(self.init, str | os.PathLike | None):
+            raise InputError(f"init must be the path of a run or a policy, not {self.init!r:.60}.")
         if self.algorithm is not None:
             algorithms.name_of(self.algorithm)
         if callable(self.callbacks) or isinstance(self.callbacks, str):

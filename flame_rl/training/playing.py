@@ -50,11 +50,11 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        return float(self.returns.mean())
+        return float(np.nanmean(self.returns))
 
     @property
     def std(self) -> float:
-        return float(self.returns.std())
+        return float(np.nanstd(self.returns))
 
     def __repr__(self) -> str:
         return f"<Evaluation of {len(self.returns)} episodes: {self.mean:.4g} ± {self.std:.3g}>"

@@ -30,8 +30,7 @@ class RunSettings:
             sources = dict.fromkeys(parse("policies", sources, tuple[str, ...]))
         if not isinstance(league, Mapping | None):
             league = {} if parse("league", league, bool) else None
-        paths = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in sources.items()}
-        object.__setattr__(self, "policies", paths)
+        object.__setattr__(self, "policies", sources)
         object.__setattr__(self, "league", league)
         if league is not None and self.mapping is not None:
             raise InputError("A league makes its own matches. Give league or mapping, not both.")
@@ -52,4 +51,12 @@ def split_settings(
     ours = {field.name for field in dataclasses.fields(RunSettings)} - theirs
     own = {name: value for name, value in given.items() if name not in ours}
     rest = {name: value for name, value in given.items() if name in ours}
-    return parse_settings(kind, own, [*others, *sorted(ours)]), parse_settings(RunSettings, rest)
+    rest = parse_settings(RunSettings, rest)
+    for name, value in rest.items():
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            raise InputError(f'Cannot read {name}. Quote the text in a table: {{"key": "value"}}.')
+    if isinstance(sources := rest.get("policies"), Mapping):
+        rest["policies"] = {
+            k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in sources.items()
+        }
+    return parse_settings(kind, own, [*others, *sorted(ours)]), rest

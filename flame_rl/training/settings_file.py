@@ -1,5 +1,6 @@
 """Reads a TOML file of settings, such as a run's own `config.toml`."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from flame_rl.errors import InputError
 from flame_rl.storage.tensors import check_format
 from flame_rl.training.parsing import by_name
 from flame_rl.training.plan import FLAGS_ONLY, is_unrecorded
+
+_BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
+"""As in steps = 1M, which TOML would need in quotes."""
 
 
 def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -28,7 +32,8 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():
         if key in FLAGS_ONLY:
-            raise InputError(f"In {path}, {key} is not a setting. Give it as a flag.")
+            remedy = "Leave it out" if key in ("quiet", "runner") else "Give it as a flag"
+            raise InputError(f"In {path}, {key} is not a setting. {remedy}.")
         if key not in given and is_unrecorded(value):
             raise InputError(
                 f"{path} has {key} = {value}, which cannot be imported. Move that code into a "
@@ -41,12 +46,16 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
+        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=", text) if "overwrite" in str(error) else []
+        for key in (key for key in keys if keys.count(key) > 1):
+            raise InputError(f"In {path}, {key} is given twice. Give it once.") from None
         raise InputError(
             f'{path} is not valid TOML: {error}. Write lines such as lr = 3e-4 or steps = "1M", '
             "each key once."

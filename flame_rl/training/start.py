@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flame_rl import algorithms
-from flame_rl.algorithms.settings import Settings, env_options
+from flame_rl.algorithms.settings import Settings, env_options, in_use
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.envs import spaces
 from flame_rl.envs.factory import EnvFactory, EnvLike, requirements
@@ -207,8 +207,8 @@ def _train(
     useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
     with Collection(placement, useful, requirements(plan.env)) as collection:
         kind = _load_algorithm(plan.algorithm)  # Only now, while the executors start.
-        from flame_rl.agents.desks import Recipe
         from flame_rl.training import assembly
+        from flame_rl.training.learner import Recipe
         from flame_rl.training.trainer import Trainer
 
         given, rest = split_settings(kind.Settings, plan.settings, _KEYWORDS)
@@ -221,12 +221,11 @@ def _train(
         if checkpoint:
             del checkpoint["learner"]  # It may hold a whole replay buffer.
 
-        resolved = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
-        record = dataclasses.replace(named, settings=resolved | rest).record()
+        record = dataclasses.replace(named, settings=in_use(settings) | rest).record()
         folder.write_config(record)
         standing = Standing(**checkpoint["standing"]) if checkpoint else Standing()
         trainer = Trainer(plan, settings, folder, collection, probes, course, standing)
-        if extra.tensorboard:
+        if rest.get("tensorboard", folder.has_events()):
             folder.open_events(trainer.run.metrics)
         stepper = "your loop" if plan.collect else probe.engine
         _announce(record, course.schedule, stepper, collection.workers, progress)

@@ -20,7 +20,7 @@ from flame_rl.storage.files import write_atomically
 from flame_rl.training.collection import Collection, step_cap
 from flame_rl.training.courses import Course
 from flame_rl.training.folder import RunFolder, as_row
-from flame_rl.training.info_metrics import info_metrics
+from flame_rl.training.info_metrics import InfoMetrics
 from flame_rl.training.interrupts import Interrupts
 from flame_rl.training.plan import Plan
 from flame_rl.training.run import Run, Standing, as_json
@@ -52,7 +52,7 @@ class Trainer:
         self._is_whole = True
         """False from an update's start to its iteration's end, when no checkpoint can be taken."""
         self._fallback: dict[str, Any] | None = None
-        self._warned = False
+        self._warned, self._info = False, InfoMetrics(settings.info_keys)
 
     def train(self, report: Callable[[dict[str, Any], float], None]) -> None:
         plan, standing = self._plan, self._standing
@@ -66,6 +66,7 @@ class Trainer:
                     report(self.run.metrics[-1], plan.progress(standing))
                     if self._checkpoint_is_due():
                         self._save(self._snapshot())
+                self._info.warn_of_unseen()
             except BaseException as error:
                 self._rescue(error)
                 raise
@@ -83,13 +84,14 @@ class Trainer:
 
         start = time.perf_counter()
         progress, collected_with = self._plan.progress(standing), course.stored()
-        row = self._count(results) | info_metrics(results, settings.info_keys)
+        row = self._count(results) | self._info.measure(results)
         losses, episodes = course.learn(results, standing.iteration, progress)
         row |= losses | timings | {"learn_seconds": time.perf_counter() - start}
         if evaluating:
             with self._interrupts.allowed():
                 row |= self._evaluate()
-            self._consider(row["eval_return_mean"], course.stored(), standing.iteration)
+            if "eval_return_mean" in row:
+                self._consider(row["eval_return_mean"], course.stored(), standing.iteration)
         elif not settings.eval_every and standing.recent:
             self._consider(row["return_mean"], collected_with, standing.iteration - 1)
         row["seconds"] = standing.seconds = time.monotonic() - self._began
@@ -138,7 +140,8 @@ class Trainer:
             standing.cursors[group] = result.cursor
             standing.env_steps += result.steps
             standing.env_failures += result.failures
-            returns, lengths = result.returns[~result.cut], result.lengths[~result.cut]
+            counts = ~(result.cut | np.isnan(result.returns))
+            returns, lengths = result.returns[counts], result.lengths[counts]
             ended += zip(returns.tolist(), lengths.tolist(), strict=True)
             if result.restarted:
                 self._warn_once(
@@ -173,6 +176,8 @@ class Trainer:
             )
         )
         returns = np.concatenate([result.returns for result in results])
+        if not len(returns := returns[~np.isnan(returns)]):  # No trained policy played.
+            return {}
         self._standing.env_failures += sum(result.failures for result in results)
         return self._failures() | {
             "eval_return_mean": float(returns.mean()),
@@ -202,12 +207,12 @@ class Trainer:
             }
 
     def _check_repeatable(self) -> None:
-        is_ordinary = self._probes["train"].engine == OrdinaryEngine.kind
+        probe = self._probes["train"]
+        is_ordinary = probe.agents or probe.engine == OrdinaryEngine.kind
         if self._standing.iteration or self._plan.collect or not is_ordinary:
             return
         with self._interrupts.allowed():
-            _, parcel = self._course.assignments(0, ())
-            if not self._collection.repeats("train", parcel):
+            if not self._course.is_repeatable():
                 self._warn_once(
                     "The env did not repeat itself from one seed, so this run is not exactly "
                     "repeatable. Its reset(seed=...) should erase all history, and its randomness "

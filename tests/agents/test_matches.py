@@ -81,7 +81,7 @@ def test_one_call_serves_all_of_a_policys_agents_in_all_envs(monkeypatch):
         Decider, "act", lambda s, h, *x: sizes.append(len(h.elapsed)) or act(s, h, *x)
     )
     record(simple_spread_v4.parallel_env, envs=4, episodes_per_iteration=4)
-    assert sizes == [12] * 25
+    assert sizes[-26:] == [3] + [12] * 25  # After the trial of whether the env repeats itself.
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
 import pytest
 
@@ -102,7 +103,7 @@ def test_frozen_weights_are_fetched_once_and_only_if_they_play(monkeypatch):
     fetched, get = [], arena.get_object
     monkeypatch.setattr(arena, "get_object", lambda ref: fetched.append(ref.key) or get(ref))
     how = {"policies": ["x", "y", "benched"], "mapping": APART, "trained": ["x"]}
-    small_runs.train(Sides, **how, episodes_per_iteration=8, iterations=5)
+    small_runs.train(Sides, **how, episodes_per_iteration=8, gamma=0.9, iterations=5)
     assert len(fetched) == len(set(fetched)) == 5 + 1
 
 
@@ -143,6 +144,7 @@ def test_learners_on_executors_give_the_same_weights_even_if_one_is_killed(algor
         (Cue, {"league": True}, "only to a PettingZoo env"),
         (WIDE, {"league": True}, "a game of two agents"),
         (Nim, {"league": {"patiense": 3}}, "Did you mean 'patience'"),
+        (Sides, {"mapping": "{same:x,other:y}"}, "Quote the text"),
         (Nim, {"learner_gpu": 0.5}, "only with learners"),
         (Nim, {"callbacks": [lambda run, *_: run.remove_policy("agent")]}, "0 plays it"),
         (Nim, {"callbacks": [lambda run, *_: run.set_mapping(lambda *_: "agent")]}, "no import"),
@@ -166,3 +168,66 @@ def test_an_algorithms_own_setting_keeps_its_name():
             return {}
 
     assert train(Own, Cue, league=3).settings.league == 3
+
+
+def test_games_without_a_trained_policy_are_no_part_of_the_mean():
+    mapping = {"a": ["x", "random"], "b": "random"}
+    row = small_runs.train(Timetable, mapping=mapping, eval_every=1).metrics[-1]
+    assert (row["return_mean"], row["eval_return_mean"], "random/steps" in row) == (3, 3, False)
+    with pytest.raises(ValueError, match="uses no trained policy"):
+        train("ppo", Sides, policies=["x"], mapping=dict.fromkeys(APART, "random"))
+
+
+def test_a_path_gives_the_policy_of_that_name_and_is_recorded():
+    first = small_runs.train(Sides, mapping=APART, out="first")
+    small_runs.train(Sides, mapping=APART, policies={"x": None, "y": first.folder})
+    assert weights(small_runs.resume(iterations=5).policies["y"]) == weights(first.policies["y"])
+
+
+def test_evaluation_follows_a_mapping_that_has_moved_on():
+    def mapping(agent, episode):
+        return np.random.choice(["new", "newer"] if episode >= 8 else ["old"])
+
+    def retire(run, metrics, episodes):
+        if metrics["iteration"] == 1:
+            run.remove_policy("old")
+
+    how = {"policies": ["new", "newer", "old"], "episodes_per_iteration": 8, "eval_every": 2}
+    assert (
+        "eval_return_mean"
+        in small_runs.train(Sides, mapping=mapping, callbacks=[retire], **how).metrics[-1]
+    )
+
+
+@pytest.mark.parametrize("masked", [0, 1])
+def test_each_agent_has_a_mask_or_not(masked):
+    class OneMask(Nim):
+        def reset(self, seed=None, options=None):
+            super().reset(seed)
+            self.stones = 8
+
+        def show_moves(self):
+            self.infos = {masked: {"action_mask": [1, 0]}, 1 - masked: {}}
+
+        def step(self, action):
+            assert not (action and self.agent_selection == masked)
+            super().step(action and int(self.stones > 1))
+
+    assert len(small_runs.train(OneMask).policies) == 2
+
+
+def test_a_game_that_ignores_its_seed_is_warned_of(caplog):
+    class Drifting(Sides):
+        def reset(self, seed=None, options=None):
+            self.bonus += 1
+            return super().reset(seed)
+
+    small_runs.train(Sides, out="steady")
+    assert "repeat itself" not in caplog.text
+    small_runs.train(Drifting)
+    assert caplog.text.count("did not repeat itself") == 1
+
+
+def test_a_snapshot_of_dqn_has_done_exploring():
+    run = train("dqn", Nim, league=True, episodes_per_iteration=4, epsilon=0.25)
+    assert run.policies["main@0"]._weights["actor.epsilon"] == 0.25

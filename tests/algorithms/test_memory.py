@@ -92,3 +92,21 @@ def test_a_loaded_policy_remembers_until_it_is_reset():
     first, second = (policy.act(observation, deterministic=True) for _ in range(2))
     policy.reset()
     assert policy.act(observation, deterministic=True) == first != second
+
+
+class MidRecall(LateRecall):
+    """Shows the side at step 3, and pays for naming it at step 6, across a multiple of 4."""
+
+    def reset(self, *, seed=None, options=None):
+        return 2, super().reset(seed=seed)[1]
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return self.side if self.t == 3 else 2, *rest
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "r2d2"])
+def test_gradients_cross_every_step(algorithm):
+    how = RECALL[algorithm] | {"memory_size": 16, "sequence": 4, "hidden": [16], "lr": 0.01}
+    run = train(algorithm, MidRecall, memory="gru", **how)
+    assert flame_rl.evaluate(run.policy, MidRecall, 40, workers=0).mean == 1

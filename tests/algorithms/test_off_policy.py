@@ -14,6 +14,7 @@ from drivers import drive
 from flame_rl.algorithms import dqn
 from flame_rl.algorithms.replayed import Replayer, ReplaySettings
 from flame_rl.connectors import FrameStack
+from flame_rl.training.settings_file import merge_with_file
 from recording import train
 from toy_envs import Counter, Cue, FewLegal, ImageCue, Noise, collect_episode
 
@@ -124,6 +125,7 @@ def test_dqn_resumed_halfway_through_exploring_goes_on_as_it_was():
         ("sac", Cue, {"importance": 0.5}, "applies only with prioritized=true"),
         ("r2d2", Cue, {"sequence": 80, "capacity": 50}, "capacity is 50. Raise capacity"),
         ("r2d2", Cue, {"sequence": 80, "minibatch": 64}, "Raise minibatch"),
+        ("dqn", Cue, {"capacity": 8, "connectors": [FrameStack(12)]}, "lookback.*Raise capacity"),
         ("sac", Cue, {"target_entropy": -1}, "a share of the most entropy"),
         ("sac", lambda: Noise(None, spaces.MultiBinary(2)), {}, "Use ppo"),
         ("dqn", ImageCue, {"capacity": 10**11}, r"needs [\d,.]+ GB"),
@@ -156,3 +158,26 @@ def test_sac_reaches_goals_within_any_bounds():
     how = {"iterations": 25, "intensity": 48, "minibatch": 64, "hidden": [48], "lr": 0.01}
     how |= {"temperature": 0.5, "target_entropy": 0}
     assert score(train("sac", Reach, **QUICK | how), Reach) > -0.4
+
+
+def test_settings_that_do_not_apply_are_left_out_of_the_record():
+    config = train("dqn", "toy_envs:Cue", **QUICK).folder / "config.toml"
+    changed = merge_with_file({"algorithm": "dqn", "prioritized": True, "memory": "gru"}, config)
+    settings = flame_rl.train(**changed, workers=0).settings
+    assert (settings.priority_exponent, settings.burn_in) == (0.6, 8)
+
+
+def test_squared_errors_value_a_rare_large_reward_by_its_mean():
+    class Gamble(Cue):
+        def pay(self, action):
+            return 10.0 * (self.np_random.random() < 0.3) if action else 1.0
+
+    how = QUICK | {"huber": 0, "compress_values": False, "iterations": 30, "lr": 0.01}
+    assert train("dqn", Gamble, **how).policy.act(0, deterministic=True) == 1
+
+
+def test_sac_from_another_run_keeps_its_temperature():
+    first = train("sac", Cue, **QUICK, iterations=5, lr=0.05)
+    after = train("sac", Cue, **QUICK, init=first.folder, lr=0).metrics[0]["temperature"]
+    assert after == pytest.approx(first.metrics[-1]["temperature"], rel=0.2)
+    assert after != pytest.approx(0.2, rel=0.2)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flame_rl.episodes.batch import Batch
-from flame_rl.replay.buffer import Replay
+from flame_rl.replay.buffer import Replay, phase
 from flame_rl.replay.priorities import SumTree
 from flame_rl.replay.ring import RingRows
 
@@ -91,7 +91,7 @@ def test_what_is_drawn_is_what_happened(iterations, shape):
     expected = {
         (seed, t)
         for seed, t in held
-        if t < ends[seed] and t % length == 0
+        if t < ends[seed] and (t == 0 or t % length == phase(np.int64(seed), length))
         if all((seed, max(0, t - back)) in held for back in range(lookback + 1))
     }
     assert replay.is_empty == (not expected)

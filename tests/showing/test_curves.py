@@ -21,7 +21,9 @@ def plot(*arguments):
 
 
 def test_runs_that_differ_only_by_seed_become_one_curve_with_a_band():
-    runs = [small_runs.train(Noise, out=f"a{seed}", seed=seed) for seed in range(3)]
+    runs = [
+        small_runs.train(Noise, out=f"a{seed}", seed=seed, eval_every=seed) for seed in range(3)
+    ]
     small_runs.train(Noise, out="b", lr=0.5)
     folders = [Path(name) for name in ("a0", "b", "a1", "a2", "./a2")]
     seeds, other = read_curves(folders, "return_mean", "steps")
@@ -52,6 +54,8 @@ def test_a_run_in_progress_is_drawn():
         (["--metric", "entropi"], "Did you mean 'entropy'"),
         (["--against", "step"], "Did you mean 'steps'"),
         (["--out", "a.jpg"], r"ends in \.png or \.svg"),
+        (["a.png"], "--out a.png"),
+        (["--metric", "eval_return_mean"], "eval_every"),
         (["elsewhere"], "is not a run folder"),
     ],
 )
@@ -74,3 +78,16 @@ def test_tensorboard_has_each_row_once_with_the_users_own_metrics():
         (36 * n, 2 * n) for n in (1, 2, 3, 4)
     ]
     assert [events.Scalars(f"info/t_{kind}")[-1].value for kind in ("mean", "final")] == [2, 3]
+
+
+def test_events_given_to_a_finished_run_keep_its_times_and_follow_its_extension():
+    small_runs.train(Counter)
+    small_runs.resume(tensorboard=True)
+    rows = small_runs.resume(iterations=6).metrics
+    times = [e.wall_time for e in EventAccumulator("run/tensorboard").Reload().Scalars("kl")]
+    assert np.diff(times) == pytest.approx(np.diff([row["seconds"] for row in rows]), abs=1e-4)
+
+
+def test_an_info_key_that_never_comes_is_warned_of(caplog):
+    small_runs.train(Counter, info_keys=["t", "sucess"])
+    assert [record.args for record in caplog.records] == [("sucess",)]

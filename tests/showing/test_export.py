@@ -1,6 +1,7 @@
 """An exported graph, run in onnxruntime, acts as the loaded policy does."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -14,12 +15,13 @@ from flame_rl.cli import app
 from flame_rl.connectors import FrameStack, ObservationConnector, PreviousAction, PreviousReward
 from flame_rl.envs import trees
 from flame_rl.envs.factory import EnvFactory
+from flame_rl.showing import export as exporting
 from recording import train
 from toy_envs import FewLegal, ImageCue, Noise
 from toy_games import Sides
 
 NESTED = spaces.Dict(
-    state=spaces.Box(-50, 200, (3,), np.float64),
+    linear=spaces.Box(-50, 200, (3,), np.float64),
     parts=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)]),
     secret=spaces.Box(0, 1),
 )
@@ -40,6 +42,7 @@ def export(folder, *flags):
     result = CliRunner().invoke(app, ["export", str(folder), "out/policy.onnx", *flags])
     if result.exception:
         raise result.exception
+    assert b".py" not in Path("out/policy.onnx").read_bytes()
     return onnxruntime.InferenceSession("out/policy.onnx")
 
 
@@ -56,7 +59,7 @@ def named(tree, name=""):
         (
             *("ppo", functools.partial(Noise, NESTED, MIXED, [2, 3])),
             {"connectors": PAST, "critic_keys": ["secret"]},
-            "state parts.0 parts.1 action_mask previous_reward policy_state",
+            "linear parts.0 parts.1 action_mask previous_reward policy_state",
         ),
         ("r2d2", functools.partial(FewLegal, "observation"), REPLAY, "action_mask t policy_state"),
         (
@@ -113,7 +116,6 @@ def test_a_connector_that_cannot_be_exported_is_named(tmp_path):
     run = train("ppo", Noise, envs=2, horizon=4, connectors=[Doubled()])
     with pytest.raises(ValueError, match="Doubled"):
         export(run.folder)
-    from flame_rl.showing import export as exporting
 
     with pytest.raises(ValueError, match=r"Doubled\(\) cannot be exported"):
         exporting.export(run.policy, tmp_path / "policy.onnx")

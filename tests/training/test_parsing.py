@@ -87,6 +87,7 @@ def test_a_file_gives_settings_at_its_top_or_in_a_table_and_flags_win(encoding):
     [
         ("lr: 0.1", "not valid TOML.*line 1"),
         ("lr = 1\n[settings]\nlr = 2", "lr is given twice"),
+        ("lr = 1\nlr = 2", "lr is given twice"),
         ("settings = 3", "must be a table"),
         ('algorithm = "reinforce"', "is for reinforce, not ppo"),
         ("workers = 2", "Give it as a flag"),
@@ -98,6 +99,12 @@ def test_a_file_gives_settings_at_its_top_or_in_a_table_and_flags_win(encoding):
 def test_a_file_that_cannot_be_used_says_why(content, message):
     with pytest.raises(InputError, match=message):
         merge(content)
+
+
+def test_a_count_needs_no_quotes_but_a_small_m_is_no_rate():
+    assert merge("steps = 1M  # enough\n")["steps"] == "1M"
+    with pytest.raises(InputError, match="milli or million"):
+        flame_rl.train("ppo", "CartPole-v1", lr="3m", workers=0)
 
 
 def test_a_name_from_another_library_is_translated():

@@ -10,36 +10,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flame_rl.algorithms import Algorithm
-from flame_rl.algorithms.settings import Settings
-from flame_rl.algorithms.task import Task
 from flame_rl.rollout.heads import Weights
-from flame_rl.rollout.orders import Probe
-from flame_rl.training.learner import Learner
+from flame_rl.training.collection import results_of
+from flame_rl.training.learner import Learner, Recipe
 from flame_runner.objects import ObjectRef, copy_object
+from flame_sdk import ResourceRequirement, Runner
 
 _LONGEST_LOG = 32
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to build a learner, anywhere."""
+class LearnerPool:
+    """Executors that serve learners and nothing else. Each learner keeps to one of them."""
 
-    algorithm: type[Algorithm]
-    settings: Settings
-    probe: Probe
-    device: Any
-    network: Any
-    connectors: Any
-    seed: int
+    def __init__(self, runner: Runner, executors: int, gpu: float) -> None:
+        self._runner, self.put = runner, runner.put_object
+        needs = ResourceRequirement(gpu=gpu)
+        self.service = runner.service(LearnerService(), False, warmup=executors, resreq=needs)
+        self.keys: set[int] = set()
+        """Of the learners that are still wanted."""
 
-    def build(self) -> Learner:
-        task = Task(self.probe, self.settings, self.device, self.network, self.connectors)
-        return Learner(self.algorithm, self.settings, task, self.seed)
+    def submit(self, key: int, *arguments: Any) -> Callable[[], Any]:
+        call = set(self.keys), key, *arguments
+        future = self._runner.submit(self.service, call, affinity=key, label="an update")
+        return lambda: results_of(self._runner, [future])[0]
 
 
-class Desk:
+class LocalLearner:
     """A learner in the driver."""
 
     def __init__(self, learner: Learner) -> None:
@@ -55,20 +52,20 @@ class Desk:
         return self._learner.state()
 
 
-class RemoteDesk(Desk):
-    """It starts as a copy of `learner`. `office` is a `collection.Office` that serves a Host."""
+class RemoteLearner(LocalLearner):
+    """It starts as a copy of `learner`."""
 
-    def __init__(self, learner: Learner, recipe: Recipe, office: Any) -> None:
-        self._office, self._key, self._recipe = office, next(_numbers), office.put(recipe)
+    def __init__(self, learner: Learner, recipe: Recipe, pool: LearnerPool) -> None:
+        self._pool, self._key, self._recipe = pool, next(_numbers), pool.put(recipe)
         self._done = 0
         self._rebase(learner.weights, learner.state())
-        office.keys.add(self._key)
+        pool.keys.add(self._key)
 
     def __del__(self) -> None:
-        self._office.keys.discard(self._key)
+        self._pool.keys.discard(self._key)
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
-        self._log.append(self._office.put((method, arguments)))
+        self._log.append(self._pool.put((method, arguments)))
         self._done += 1
         return self._ask(with_state=len(self._log) >= _LONGEST_LOG)
 
@@ -79,7 +76,7 @@ class RemoteDesk(Desk):
 
     def _ask(self, with_state: bool) -> Callable[[], Any]:
         refs = [self._recipe, self._base, *self._log]
-        wait = self._office.submit(self._key, self._done, refs, with_state)
+        wait = self._pool.submit(self._key, self._done, refs, with_state)
 
         def finish() -> Any:
             result, self.weights, state = wait()
@@ -90,12 +87,12 @@ class RemoteDesk(Desk):
         return finish
 
     def _rebase(self, weights: Weights, state: dict[str, Any]) -> None:
-        self.weights, self._base = weights, self._office.put({"weights": weights, "learner": state})
+        self.weights, self._base = weights, self._pool.put({"weights": weights, "learner": state})
         self._log: list[ObjectRef] = []
 
 
 @dataclass
-class Host:
+class LearnerService:
     """The service on a learners' executor."""
 
     _kept: dict[int, tuple[Learner, int]] = dataclasses.field(default_factory=dict)

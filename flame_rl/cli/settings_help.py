@@ -1,0 +1,59 @@
+"""What `flame train ALGORITHM --help` says of each setting."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from flame_rl.algorithms.settings import Settings
+from flame_rl.training.parsing import details_of
+from flame_rl.training.run_settings import RunSettings
+
+_CODE = [
+    ("device=cpu", "Where the learner runs."),
+    ("eval_env=", "Another env to evaluate on."),
+    ("network=, collect=, callbacks=", "Your own code, as module:name."),
+    ("connectors=", "One such as FrameStack(4), a list of those, or module:name."),
+]
+
+
+def sections(kind: type[Settings]) -> dict[str, list[tuple[str, str]]]:
+    shared = {field.name for field in dataclasses.fields(Settings)}
+    rows = _describe(kind, _variants(kind))
+    return {
+        "Settings for --set": sorted(rows, key=lambda row: row[0].partition("=")[0] in shared),
+        "Settings of any run": _CODE + _describe(RunSettings, {}),
+    }
+
+
+def _variants(kind: type[Settings]) -> dict[str, dict[str, Any]]:
+    """The defaults for each kind of env that the algorithm takes."""
+    vector, image = spaces.Box(-1, 1, (4,)), spaces.Box(0, 255, (64, 64, 3), np.uint8)
+    envs: dict[str, Any] = {
+        "discrete actions": (vector, spaces.Discrete(2)),
+        "continuous actions": (vector, vector),
+        "images": (image, spaces.Discrete(2)),
+    }
+    variants = {}
+    for words, both in envs.items():
+        with contextlib.suppress(Exception):  # It may raise anything to refuse one.
+            variants[words] = kind.defaults(*both)
+    return variants
+
+
+def _describe(kind: type, variants: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+    rows, defaults = [], kind()
+    for name in (field.name for field in dataclasses.fields(kind)):
+        meaning = details_of(kind, name).get("meaning", "")
+        others = [f"{_shown(v[name])} for {words}" for words, v in variants.items() if name in v]
+        meaning += f" ({'; '.join(others)})" if others else ""
+        rows.append((f"{name}={_shown(getattr(defaults, name))}", meaning))
+    return rows
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, tuple | dict):
+        return ",".join(map(str, value or ()))
+    return str(value).lower() if isinstance(value, bool) else str(value)
