@@ -81,7 +81,7 @@ class PPO:
         for epoch in range(settings.epochs):
             advantages, targets = self._estimate(experience, sequences, first=epoch == 0)
             reports = [
-                self._descend(experience, rows, seen, advantages[rows], targets[rows], rate)
+                self._descend(experience, rows, seen, advantages, targets, rate)
                 for rows, *seen in _minibatches(experience, sequences, count)
             ]
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
@@ -116,8 +116,11 @@ class PPO:
     ) -> tuple[Tensor, ...]:
         settings, (inputs, critic_inputs) = self.settings, seen
         masks = None if experience.masks is None else experience.masks[rows]
-        log_probs, entropies = self.actor(inputs, experience.samples[rows], masks)
-        log_ratios = log_probs - experience.log_probs[rows]
+        samples, before, advantages, targets = _pick(
+            rows, experience.samples, experience.log_probs, advantages, targets
+        )
+        log_probs, entropies = self.actor(inputs, samples, masks)
+        log_ratios = log_probs - before
         policy_loss = clipped_loss(log_ratios, advantages, settings.clip)
         value_loss = torch.nn.functional.mse_loss(self.critic(critic_inputs), targets)
         loss = policy_loss.add(value_loss, alpha=settings.value_weight)
@@ -137,6 +140,11 @@ def _minibatches(
             rows, features = sequences.features(chosen)
             yield rows, features, features
         else:
-            inputs = trees.take(experience.inputs, chosen)
+            (inputs,) = _pick(chosen, experience.inputs)
             shared = experience.critic_inputs is experience.inputs
             yield chosen, inputs, inputs if shared else trees.take(experience.critic_inputs, chosen)
+
+
+def _pick(rows: Tensor, *columns: Tree) -> list[Tree]:
+    """`index_select` takes a third of the time of `[rows]`."""
+    return [x.index_select(0, rows) if type(x) is Tensor else trees.take(x, rows) for x in columns]

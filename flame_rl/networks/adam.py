@@ -51,8 +51,9 @@ class FlatAdam:
         self.step(self.gradient(loss), rate)
 
     def gradient(self, loss: Tensor) -> Tensor:
-        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return torch.cat([part.reshape(-1) for part in parts])
+        parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        pairs = zip(parts, self.parameters, strict=True)
+        return torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs])
 
     def step(self, gradient: Tensor, rate: float) -> None:
         """One step down a flat gradient, which is first scaled to at most `max_norm`."""

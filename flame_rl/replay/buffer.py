@@ -40,7 +40,7 @@ class Sample:
 
 def phase(seeds: Array, length: int) -> Array:
     """A hash of each seed, since a run's seeds are all even and evenly spaced."""
-    return (seeds % 2**31 * 2654435761 % 2**32 * length) >> 32
+    return np.asarray(seeds % 2**31 * 2654435761 % 2**32 * length >> 32)
 
 
 class Replay:

@@ -146,7 +146,7 @@ def _write(path: Path, frames: Iterator[Array], rate: float, is_gif: bool) -> in
     how: Any = {"duration": 1000 * every / rate, "loop": 0}
     if not is_gif:
         how = {"fps": rate, "macro_block_size": 1}
-    count, shapes = 0, set()
+    count, shapes = 0, set[tuple[int, ...]]()
     with imageio.get_writer(path, **how) as writer:
         for count, frame in enumerate(frames, 1):
             if len(shapes := shapes | {frame.shape}) > 1:
