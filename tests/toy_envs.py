@@ -179,9 +179,10 @@ class NestedCue(Cue):
 
 
 class Recall(Cue):
-    """Shows the side only at the reset, and pays for naming it at the third step."""
+    """Shows the side only at the reset, and pays for naming it at the last step."""
 
     observation_space = spaces.Discrete(3)
+    length = 3
 
     def reset(self, *, seed=None, options=None):
         self.t = 0
@@ -189,4 +190,4 @@ class Recall(Cue):
 
     def step(self, action):
         self.t += 1
-        return 2, self.pay(action) * (self.t == 3), self.t == 3, False, {}
+        return 2, self.pay(action) * (self.t == self.length), self.t == self.length, False, {}

@@ -3,7 +3,7 @@
 from pettingzoo.classic.connect_four.connect_four import raw_env
 
 SETTINGS = {
-    "steps": 600_000,
+    "steps": 1_500_000,
     "league": True,
     "envs": 128,
     "groups": 2,
@@ -14,7 +14,7 @@ SETTINGS = {
     "epochs": 4,
     "lr": 2e-3,
     "lam": 0.8,
-    "entropy": 0.05,
+    "entropy": 0.1,
 }
 
 

@@ -35,13 +35,13 @@ def evaluate(
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
     from flame_rl.showing import video as filming
-    from flame_rl.storage import checkpoints
+    from flame_rl.storage import checkpoints, policies
 
-    checkpoints.choose(run, checkpoint)
+    agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
     env, settings = _env_of(run.expanduser(), env, allow_imports)
     if video:
         filming.prepare(env, video)
-    policy = _players(run, checkpoint, allow_imports)
+    policy = _players(run, checkpoint, agents, allow_imports)
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
     )
@@ -77,14 +77,11 @@ def evaluate(
             print(f"  {agent}: {mean:,.2f}")
 
 
-def _players(run: Path, checkpoint: str | None, allow_imports: bool) -> Any:
+def _players(run: Path, checkpoint: str | None, agents: dict[str, str], allow_imports: bool) -> Any:
     """The run's policy, or with many agents the policy of each."""
-    from flame_rl.storage import checkpoints, policies
-
-    agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
     loaded = {
         name: flame_rl.load_policy(run, checkpoint, name=name, allow_imports=allow_imports)
-        for name in set(agents.values()) or [None]
+        for name in set(agents.values()) or {None}
     }
     return {agent: loaded[name] for agent, name in agents.items()} or loaded[None]
 

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from torch import nn
 
 import flame_rl
@@ -13,21 +12,11 @@ from flame_rl.algorithms.sequences import Sequences
 from flame_rl.algorithms.settings import SequenceSettings
 from flame_rl.connectors import PreviousAction
 from recording import train
-from toy_envs import Cue, ImageCue, Noise, collect_episode
+from toy_envs import ImageCue, Noise, Recall, collect_episode
 
 
-class LateRecall(Cue):
-    """Shows the side only at the reset, and pays for naming it five steps later."""
-
-    observation_space = spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        self.t = 0
-        return super().reset(seed=seed)
-
-    def step(self, action):
-        self.t += 1
-        return 2, self.pay(action) * (self.t == 6), self.t == 6, False, {}
+class LateRecall(Recall):
+    length = 6
 
 
 REPLAY = {"warm_up": 0, "minibatch": 128, "intensity": 6, "iterations": 30}
