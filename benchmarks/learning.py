@@ -45,6 +45,7 @@ def until(score, every):
 ZOO_HOPPER = {"population": 16, "lr": 0.01, "sigma": 0.025, "survival_bonus": 1}
 PGPE_HOPPER = {"population": 32, "survival_bonus": 1}
 ES_SWIMMER = {"population": 32, "sigma": 0.5, "lr": 0.2}
+LSTM = {"memory": "lstm", "sequence": 32}
 LIGHT = {"epochs": 4, "hidden": 64}
 RUNS = [
     Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
@@ -59,7 +60,8 @@ RUNS = [
     Run("dqn", "CartPole-v1", 100_000, 475),
     Run("sac", "Pendulum-v1", 10_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
-    Run("ppo", BLIND, 150_000, 475, {"memory": "lstm", "sequence": 32} | LIGHT),
+    Run("ppo", BLIND, 150_000, 475, LSTM | LIGHT | until(500, every=10)),
+    Run("ppo", BLIND, 150_000, "", LSTM | LIGHT),
     Run("ppo", BLIND, 150_000, "under 100", LIGHT),
     Run("r2d2", BLIND, 30_000, 150),
     Run("r2d2", BLIND, 30_000, "under 100", {"memory": "none"}),

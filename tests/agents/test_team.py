@@ -15,7 +15,7 @@ import pytest
 import flame_rl
 import small_runs
 from flame_rl.rollout import arena
-from flame_sdk import Runner
+from flame_sdk import FlameError, Runner
 from recording import train
 from small_runs import outcome, signal_after
 from toy_envs import Cue, collect_episode
@@ -231,3 +231,10 @@ def test_a_game_that_ignores_its_seed_is_warned_of(caplog):
 def test_a_snapshot_of_dqn_has_done_exploring():
     run = train("dqn", Nim, league=True, episodes_per_iteration=4, epsilon=0.25)
     assert run.policies["main@0"]._weights["actor.epsilon"] == 0.25
+
+
+def test_learners_reserve_shares_of_a_gpu(monkeypatch):
+    """The GPU is only declared, so the learners stay on the CPU."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(FlameError, match=r"needs gpu=1\.5, but there is 1"):
+        small_runs.train(Sides, learners=3, learner_gpu=0.5, workers=1)

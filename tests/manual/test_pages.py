@@ -20,13 +20,13 @@ def program(page):
             parts.append(block)
         for line in block.splitlines() if language in ("sh", "bash") else ():
             if line.startswith("flame ") and not NEEDS_A_CLUSTER.search(line):
-                short = re.sub(r"--steps (\d+M|\d{3}k)", "--steps 2k", line)
+                short = re.sub(r"--steps \d{3}k", "--steps 2k", line).replace(" 1M", " 20k")
                 call = f"shlex.split({f'{sys.executable} -m flame_rl{short[5:]}'!r}, comments=True)"
                 parts.append(f"import shlex, subprocess\nsubprocess.run({call}, check=True)\n")
     return "\n".join(parts)
 
 
-@pytest.mark.parametrize("page", filter(program, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page):
     Path("page.py").write_text(program(page))
     done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)

@@ -9,9 +9,11 @@ import time
 import psutil
 import pytest
 
+import toy_games
 from flame_sdk import Runner, SetupError
 from process_watch import is_gone, until
 from ray_clusters import Cluster
+from small_runs import outcome
 
 pytestmark = pytest.mark.xdist_group("connection")
 
@@ -175,3 +177,19 @@ Runner(backend="ray", address="127.0.0.1:%d" % server.getsockname()[1])
 def test_an_address_that_is_no_head_is_refused_and_starts_no_cluster(address):
     with pytest.raises(SetupError, match="HOST:PORT of the head"):
         Runner(backend="ray", address=address)
+
+
+def test_a_league_with_its_learners_on_ray_has_the_local_weights(start, tmp_path):
+    program = f"""
+import shutil
+shutil.copy({toy_games.__file__!r}, ".")
+open("requirements.txt", "w").write("flame-rl[multiagent]\\ntorch\\n")
+import flame_rl
+how = dict(league=dict(patience=2), iterations=3, envs=4, horizon=8, hidden=[8], quiet=True)
+flame_rl.train("ppo", "toy_games:Nim", **how, out="local", workers=0)
+flame_rl.train("ppo", "toy_games:Nim", **how, out="ray", backend="ray", workers=1, learners=1)
+"""
+    process = start(program)
+    output = process.stdout.read()
+    assert process.wait() == 0, output
+    assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
