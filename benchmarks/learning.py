@@ -1,4 +1,4 @@
-"""Trains with default settings, and reports the final policy's mean over 100 fresh episodes.
+"""Trains, and reports the final policy's mean over 100 fresh episodes.
 
     scripts/dev python benchmarks/learning.py [WORD ...] [--plot FILE]
 
@@ -58,6 +58,7 @@ RUNS = [
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
     Run("ppo", "Ant-v5", 1_000_000, 2000),
     Run("dqn", "CartPole-v1", 100_000, 475),
+    Run("dqn", "CartPole-v1", 50_000, ""),
     Run("sac", "Pendulum-v1", 10_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
     Run("ppo", BLIND, 150_000, 475, LSTM | LIGHT | until(500, every=10)),

@@ -17,9 +17,9 @@ def main():
     scores = {}
     for memory in ("none", "lstm"):
         settings = {"memory": memory, "steps": args.steps, "seed": args.seed, "hidden": 64}
-        if args.algorithm == "ppo":  # Fewer passes keep the stored states fresher.
+        if args.algorithm == "ppo":
             settings |= {"epochs": 4} | ({"sequence": 32} if memory == "lstm" else {})
-        run = flame_rl.train(args.algorithm, BlindPole, **settings)
+        run = flame_rl.train(args.algorithm, BlindPole, stop_return=500, eval_every=10, **settings)
         scores[memory] = flame_rl.evaluate(run.policy, BlindPole, episodes=100).mean
     print(f"Mean return: {scores['none']:.0f} with no memory, {scores['lstm']:.0f} with an LSTM")
 

@@ -1,7 +1,9 @@
 """What off-policy algorithms share: their replay, its settings, and minibatches as tensors."""
 
+import copy
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,6 +25,8 @@ from flame_rl.networks.bodies import to_tensors
 from flame_rl.networks.memory import Memory
 from flame_rl.replay.buffer import Replay, Sample
 from flame_rl.replay.ring import RingRows
+
+_STEPS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,10 +87,17 @@ class Replayer:
         rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
         importance = settings.importance + (1 - settings.importance) * progress
         count, due = settings.minibatch // self._length, self.collected - settings.warm_up
-        while self.replayed < settings.intensity * due and not self._replay.is_empty:
-            sample = self._replay.sample(count, settings.n_step, settings.gamma, importance, rng)
+        # Small steps whose chances do not change are read many minibatches at a time.
+        network = self._task._blueprint.network
+        is_plain = not (settings.prioritized or network.memory_size or network.needs_torch)
+        while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
+            times = max(1, min(math.ceil(owed / count), _STEPS_AT_ONCE // count)) if is_plain else 1
+            sample = self._replay.sample(
+                count, settings.n_step, settings.gamma, importance, rng, times
+            )
             self.replayed += int(sample.real.sum())
-            yield Minibatch(self._replay, sample, settings, self._task)
+            steps = Minibatch(self._replay, sample, settings, self._task)
+            yield from steps.split(count) if times > 1 else [steps]
 
     def report(self, names: tuple[str, ...], figures: list[tuple[Tensor, ...]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""
@@ -130,6 +141,17 @@ class Minibatch:
             allowed = self._tensors(masks | ~masks.any(axis=1, keepdims=True))
             self.masks, self.later_masks = allowed.chunk(2)
 
+    def split(self, size: int) -> Iterator["Minibatch"]:
+        """Views of its single steps, `size` at a time."""
+        names = ["returns", "discounts", "weights", "samples", "_inputs"]
+        names += ["masks", "later_masks"] * (self.masks is not None)
+        names += ["critic_inputs"] * bool(self._settings.critic_keys)
+        columns = {name: getattr(self, name) for name in names}
+        for start in range(0, len(self.returns), size):
+            part = copy.copy(self)
+            vars(part).update(trees.take(columns, slice(start, start + size)))
+            yield part
+
     def seen_through(self, memory: Memory | None) -> tuple[Tree, Tree]:
         """What a network takes for the steps, and for their later observations."""
         if memory is None:
@@ -137,7 +159,7 @@ class Minibatch:
         features = memory(self._window, self._warm_states(memory))[0]
         return features.index_select(0, self._tensors(self._places)).chunk(2)  # type: ignore[no-any-return]
 
-    @property
+    @functools.cached_property
     def critic_inputs(self) -> tuple[Tree, Tree]:
         """As `seen_through`, with the keys that only a critic sees."""
         return self._halves(self._task._for_critic)

@@ -79,11 +79,20 @@ class Replay:
             self._priorities.set(rows[self._readable(rows, 0) < 0], 0.0)
 
     def sample(
-        self, count: int, n: int, gamma: float, importance: float, rng: np.random.Generator
+        self,
+        count: int,
+        n: int,
+        gamma: float,
+        importance: float,
+        rng: np.random.Generator,
+        times: int = 1,
     ) -> Sample:
-        """With `n`-step returns. `importance` is the exponent of the weights, from 0 to 1."""
+        """With `n`-step returns. `importance` is the exponent of the weights, from 0 to 1.
+
+        `times` joins that many samples of `count`, which costs little more than one.
+        """
         table, length = self.ring.table, self._length
-        firsts = self._draw(count, rng)
+        firsts = np.concatenate([self._draw(count, rng) for _ in range(times)])
         window = self.ring.walk(firsts, length + n - 1)
         is_step = window[1:] != window[:-1]
         rewards = table["rewards"][window[:-1]] * is_step
