@@ -1,5 +1,6 @@
 """flame eval"""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -79,11 +80,9 @@ def evaluate(
 
 def _players(run: Path, checkpoint: str | None, agents: dict[str, str], allow_imports: bool) -> Any:
     """The run's policy, or with many agents the policy of each."""
-    loaded = {
-        name: flame_rl.load_policy(run, checkpoint, name=name, allow_imports=allow_imports)
-        for name in set(agents.values()) or {None}
-    }
-    return {agent: loaded[name] for agent, name in agents.items()} or loaded[None]
+    load = functools.partial(flame_rl.load_policy, run, checkpoint, allow_imports=allow_imports)
+    loaded = {name: load(name=name) for name in set(agents.values())}
+    return {agent: loaded[name] for agent, name in agents.items()} or load()
 
 
 def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:
