@@ -18,6 +18,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("FLAME_")]:
             patch.delenv(name)
+        patch.setenv("UV_PYTHON_DOWNLOADS", "never")
         patch.setenv("FLAME_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.chdir(tmp_path_factory.mktemp("session"))
         yield

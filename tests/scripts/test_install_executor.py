@@ -97,7 +97,8 @@ def test_preferred_versions_hold_unless_a_requirement_forbids(wheels, needs, exp
 
 
 def test_no_requirements_and_a_bare_python_version_will_do(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    ours = Path(sys.executable)  # uv passes over a virtual environment's Python, so add its base.
+    monkeypatch.setenv("PATH", f"{ours.parent}:{ours.resolve().parent}:{os.environ['PATH']}")
     Path("my needs.txt").write_text("")
     finish(start(python="{}.{}".format(*sys.version_info)))
     version = subprocess.check_output([FOLDER / "bin/python", "-V"], text=True)
