@@ -34,3 +34,13 @@ def open_files(pid="self"):
         with contextlib.suppress(FileNotFoundError):
             targets.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
     return targets
+
+
+def own_megabytes(pid):
+    """Resident memory, less the pages of Ray's store that the process has ever touched.
+
+    Those count as resident even once they are free, and how many there are depends on when Ray
+    gets round to freeing objects.
+    """
+    mappings = psutil.Process(pid).memory_maps()
+    return sum(mapping.rss for mapping in mappings if "/plasma" not in mapping.path) >> 20

@@ -75,6 +75,25 @@ except SetupError as error:
     assert output.endswith("all free\n")
 
 
+def test_objects_leave_rays_store_with_their_last_ref(start):
+    program = """
+def wait_for(condition):
+    deadline, name = time.monotonic() + 60, "object_store_memory"
+    while not condition(used := ray.cluster_resources()[name] - ray.available_resources()[name]):
+        assert time.monotonic() < deadline, used
+        time.sleep(0.05)
+
+with Runner(backend="ray", workers=1) as runner:
+    size = runner.service(len)
+    refs = [runner.put_object(bytes(1_000_000)) for _ in range(60)]
+    print({size(ref).get() for ref in refs})
+    wait_for(lambda used: used > 55e6)
+    refs.clear()
+    wait_for(lambda used: used < 10e6)
+"""
+    assert start(program).communicate()[0] == "{1000000}\n"
+
+
 def test_two_runs_share_a_cluster_and_leave_no_connection(start):
     program = """
 with Runner("same name", True, backend="ray", workers=1) as runner:

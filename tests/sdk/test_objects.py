@@ -2,7 +2,6 @@ import gc
 import os
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +16,7 @@ from flame_sdk import (
     put_object,
     update_object,
 )
-from process_watch import open_files, until
+from process_watch import open_files, own_megabytes, until
 
 
 def everything(base, deltas):
@@ -178,8 +177,7 @@ def test_memory_descriptors_and_the_store_level_off_under_changing_weights(open_
             names.append(bare(weights))
             futures = [episode(weights, seed) for seed in range(volume(10))]
             assert set(runner.get(futures)) == {iteration}
-        processes = [psutil.Process(), psutil.Process(pid)]
-        return np.array([(p.memory_info().rss >> 20, len(open_files(p.pid))) for p in processes])
+        return np.array([(own_megabytes(p), len(open_files(p))) for p in (os.getpid(), pid)])
 
     before = usage_after(20)
     megabytes, descriptors = (usage_after(200) - before).max(axis=0)
