@@ -1,6 +1,7 @@
 """Each batched engine, stepped beside the real Gymnasium env."""
 
 import gymnasium
+import mujoco
 import numpy as np
 import pytest
 from hypothesis import given
@@ -58,6 +59,25 @@ def test_an_engine_plays_whole_episodes_as_gymnasium_does(name):
         seeds = list(range(first, first + size))
         endings += compare_episodes(name, seeds, engine, lambda _: space.sample())
     assert ("truncated" if never_falls else "terminated") in endings
+
+
+@pytest.mark.parametrize("name", BATCHED[1:])
+def test_a_lean_model_steps_as_gymnasiums_does_from_any_pose(name):
+    """Random play leaves most pairs of geoms apart, so bodies are twisted and sunk in the floor."""
+    env, rng, touched = gymnasium.make(name).unwrapped, np.random.default_rng(0), set()
+    models = env.model, open_engine(name)._model
+    theirs, ours = bodies = [mujoco.MjData(model) for model in models]
+    for _ in range(400):
+        pose = env.init_qpos + rng.uniform(-1, 1, env.model.nq) * rng.choice([0.1, 1, 3])
+        control = rng.uniform(-1, 1, env.model.nu)
+        for model, body in zip(models, bodies, strict=True):
+            mujoco.mj_resetData(model, body)
+            body.qpos, body.ctrl = pose, control
+            mujoco.mj_step(model, body, 2)
+        assert ours.contact.geom.tolist() == theirs.contact.geom.tolist()
+        assert ours.qvel.tolist() == theirs.qvel.tolist()
+        touched |= set(map(frozenset, theirs.contact.geom.tolist()))
+    assert len(touched) >= models[1].npair
 
 
 def test_a_balanced_pole_is_truncated_and_a_drifting_cart_terminates():

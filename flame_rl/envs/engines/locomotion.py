@@ -31,6 +31,9 @@ class Locomotion:
     contact_cost: float = 0.0
     contact_force_limit: float = math.inf
     contact_cost_limit: float = math.inf
+    list_pairs: bool = True
+    """Whether the geoms that can touch may be listed ahead. Where two bodies of several geoms meet,
+    a list gives their contacts in another order, and so other bits."""
 
     @property
     def is_planar(self) -> bool:
@@ -78,6 +81,7 @@ TASKS = {
         upright_reward=5.0,
         contact_cost=5e-7,
         contact_cost_limit=10.0,
+        list_pairs=False,
     ),
 }
 """By entry point, less the package."""

@@ -1,6 +1,5 @@
 """Steps MuJoCo directly, and works out a whole group's observations and rewards at once."""
 
-import copy
 import math
 from collections.abc import Sequence
 from itertools import repeat
@@ -10,11 +9,9 @@ import mujoco
 import numpy as np
 
 from flame_rl.envs.engine import Engine, Outcome
+from flame_rl.envs.engines.lean_model import lean_model
 from flame_rl.envs.engines.locomotion import Locomotion
 from flame_rl.envs.trees import Array
-
-_SAME_WITHOUT_ISLANDS = ("4.2.",)
-"""Versions in which one body's steps have the same bits without the search for separate ones."""
 
 
 class MujocoEngine(Engine):
@@ -25,9 +22,7 @@ class MujocoEngine(Engine):
     def __init__(self, name: str, size: int, template: Any, limit: int, task: Locomotion) -> None:
         super().__init__(name, size, template.observation_space, template.action_space, limit)
         self._task = task
-        self._model = model = copy.copy(template.model)
-        if mujoco.__version__.startswith(_SAME_WITHOUT_ISLANDS):
-            model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
+        self._model = model = lean_model(template, task.list_pairs)
         self._substeps, self._seconds = template.frame_skip, template.dt
         self._rest = template.init_qpos
         self._data = [mujoco.MjData(model) for _ in range(size)]
