@@ -1,8 +1,8 @@
 """PettingZoo envs, parallel and turn-based, behind one interface. Agents go by their names."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from flame_rl.envs import trees
 from flame_rl.envs.boundary import Misfit, as_flag
@@ -22,6 +22,8 @@ class Game(abc.ABC):
     """After `reset` and `step`, `waiting` has the agents that must act, and `endings` those whose
     episodes have just ended. The game is over when the env has no agents left."""
 
+    kind = "PettingZoo"
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.ids = {str(agent): agent for agent in env.possible_agents}
@@ -31,6 +33,10 @@ class Game(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, seed: int) -> None: ...
+
+    @classmethod  # noqa: B027
+    def work_ahead(cls, games: Sequence[Self], actions: Sequence[Mapping[str, Any]]) -> None:
+        """Comes before these games' steps, so that an engine can work them out together."""
 
     @abc.abstractmethod
     def step(self, actions: dict[str, Any]) -> Mapping[Any, Any]:

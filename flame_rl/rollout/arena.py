@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from flame_rl.envs import factory as factories
 from flame_rl.envs.boundary import Misfit
 from flame_rl.envs.engine import EnvCall, EnvOptions
+from flame_rl.envs.engines import game_engine
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.games import Game, View, as_game
-from flame_rl.envs.spaces import check_supported, plain
+from flame_rl.envs.spaces import check_supported
 from flame_rl.errors import ContractError
 from flame_rl.rollout.blueprint import Blueprint, random_blueprint
 from flame_rl.rollout.decider import Decider
-from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.matches import Matches
 from flame_rl.rollout.orders import Order, Probe, Result, TeamParcel
 from flame_rl.rollout.policy import Policy
@@ -43,7 +42,12 @@ class Arena:
     def play(
         self, factory: EnvFactory, order: Order, options: EnvOptions, parcel: TeamParcel
     ) -> Result:
-        games, key = self._open(factory, order, options), (order.seed, order.purpose, order.group)
+        engine = None if parcel.env_calls else game_engine(factory, options)
+        if engine:  # Its games cost nothing to build.
+            games: Sequence[Game] = [engine() for _ in range(order.slots)]
+        else:
+            games = self._open(factory, order, options)
+        key = order.seed, order.purpose, order.group
         self._loaded = {name: self._loaded[name] for name in parcel.names if name in self._loaded}
         rng, sides = np.random.default_rng([*key, order.call, 1]), {}
         for name in dict.fromkeys(n for lineup in order.lineups for n in lineup.policies.values()):
@@ -90,9 +94,10 @@ class Arena:
         return loaded
 
 
-def probe_agents(factory: EnvFactory, seed: int, has_torch: bool) -> dict[str, Probe]:
+def probe_agents(factory: EnvFactory, options: EnvOptions, seed: int) -> dict[str, Probe]:
     """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
     game = as_game(factory(many_agents=True))
+    kind = (game_engine(factory, options) or game).kind
 
     def probe(name: str, in_info: bool) -> Probe:
         seen, acts = (
@@ -101,11 +106,7 @@ def probe_agents(factory: EnvFactory, seed: int, has_torch: bool) -> dict[str, P
         )
         check_supported(seen, f"The observation space of {name}")
         check_supported(acts, f"The action space of {name}")
-        mask = "info" if in_info else ""
-        if isinstance(seen, spaces.Dict) and "action_mask" in seen.spaces:
-            mask = "observation"
-        mask = mask if ActionLayout(acts).choices else ""
-        return Probe(plain(seen), plain(acts), mask, 0, "PettingZoo", has_torch)
+        return Probe.of(seen, acts, in_info, 0, kind)
 
     found: dict[str, Probe] = {}
     try:

@@ -1,7 +1,6 @@
 """The service that executors run. Its calls are pure: the live envs that it keeps are a cache."""
 
 import dataclasses
-import importlib.util
 import os
 import pickle
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.envs import spaces, trees
+from flame_rl.envs import trees
 from flame_rl.envs.engine import Engine, EnvOptions
 from flame_rl.envs.engines import open_engine, open_twin
 from flame_rl.envs.factory import EnvFactory, ManyAgents
@@ -22,7 +21,6 @@ from flame_rl.rollout import recovery
 from flame_rl.rollout.arena import Arena, probe_agents
 from flame_rl.rollout.decider import Decider
 from flame_rl.rollout.heads import under
-from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.lockstep import Lockstep
 from flame_rl.rollout.loops import Loop, Loops
 from flame_rl.rollout.orders import Cursor, Order, Parcel, Probe, Result, TeamParcel
@@ -58,7 +56,6 @@ class Collector:
 
     def probe(self, env: str, options: EnvOptions, seed: int) -> Probe:
         options = dataclasses.replace(options, info_keys=(*options.info_keys, "action_mask"))
-        has_torch = bool(importlib.util.find_spec("torch"))
         with isolated(derive(seed, Purpose.PROBE)):
             if options.one_env:
                 self.close()
@@ -66,31 +63,22 @@ class Collector:
             try:
                 engine = open_engine(self._envs[env], 1, options, seed)
             except ManyAgents:
-                agents = probe_agents(self._envs[env], seeds[0], has_torch)
+                agents = probe_agents(self._envs[env], options, seeds[0])
                 return dataclasses.replace(next(iter(agents.values())), agents=agents)
             try:
-                observations, infos = engine.reset(np.arange(1), seeds)
+                _, infos = engine.reset(np.arange(1), seeds)
             finally:
                 engine.close()
-        mask = ""
-        if ActionLayout(engine.action_space).choices:
-            mask = "info" if "action_mask" in infos else ""
-            if isinstance(observations, dict) and "action_mask" in observations:
-                mask = "observation"
-        seen, acts = spaces.plain(engine.observation_space), spaces.plain(engine.action_space)
-        return Probe(seen, acts, mask, engine.limit, engine.kind, has_torch)
+        seen, acts = engine.observation_space, engine.action_space
+        return Probe.of(seen, acts, "action_mask" in infos, engine.limit, engine.kind)
 
     def repeats(self, order: Order, options: EnvOptions, parcel: Parcel) -> bool:
         """Whether one env, given the same seeds and actions twice, does the same."""
         first, second = (self.collect(order, options, parcel, None) for _ in range(2))
         self.close()
         ours, theirs = (
-            [
-                (b.table["observations"], b.table["rewards"])
-                for b in (r.batch, *r.batches.values())
-                if b
-            ]
-            for r in (first, second)
+            [(b.table["observations"], b.table["rewards"]) for b in result.all_batches if b]
+            for result in (first, second)
         )
         if first.failures or second.failures or not (ours and theirs):
             return True

@@ -48,6 +48,8 @@ class Matches:
             self._start(slot)
         while self._live:
             actions = self._decide()
+            games = [match.game for match in self._live.values()]
+            games[0].work_ahead(games, list(actions.values()))
             over = [slot for slot in self._live if self._advance(slot, actions[slot])]
             for side, ended in self._ended.items():
                 self._ask(side.close, *zip(*ended, strict=True))

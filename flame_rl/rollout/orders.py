@@ -1,14 +1,16 @@
 """What the trainer asks of an executor, and what it gets back."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from flame_rl.envs.engine import EnvCall
-from flame_rl.envs.spaces import Space
+from flame_rl.envs.spaces import Space, as_tree, plain
 from flame_rl.envs.trees import Array
 from flame_rl.episodes.batch import Batch
 from flame_rl.rollout.heads import Weights
+from flame_rl.rollout.layout import ActionLayout
 from flame_rl.seeding import Purpose
 from flame_runner.objects import ObjectRef
 
@@ -90,6 +92,10 @@ class Result:
     scores: Any = None
     """From many agents: each one's return in each episode, or NaN where it took no part."""
 
+    @property
+    def all_batches(self) -> list[Batch]:
+        return [batch for batch in (self.batch, *self.batches.values()) if batch is not None]
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -104,3 +110,12 @@ class Probe:
     has_torch: bool
     agents: dict[str, "Probe"] = field(default_factory=dict)
     """For an env of many agents. The other fields are then those of the first."""
+
+    @classmethod
+    def of(cls, seen: Space, acts: Space, info_has_mask: bool, limit: int, engine: str) -> Self:
+        mask = "info" if info_has_mask else ""
+        if isinstance(parts := as_tree(seen), dict) and "action_mask" in parts:
+            mask = "observation"
+        mask = mask if ActionLayout(acts).choices else ""
+        has_torch = bool(importlib.util.find_spec("torch"))
+        return cls(plain(seen), plain(acts), mask, limit, engine, has_torch)

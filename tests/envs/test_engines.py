@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mpe2 import simple_spread_v4
 
 import flame_rl
 from flame_rl.envs import engines
 from flame_rl.envs.engine import EnvOptions
 from flame_rl.envs.engines.first_draws import first_draws
+from flame_rl.envs.engines.spread import Spread
 from flame_rl.envs.factory import EnvFactory
 from flame_rl.envs.stopwatch import mujoco_untimed
 
@@ -18,6 +20,7 @@ BATCHED = [
     "CartPole-v1",
     *(f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer")),
 ]
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
 
 
 def open_engine(env, size=1, kwargs=None, **options):
@@ -99,6 +102,46 @@ def test_collection_is_the_same_with_and_without_the_engine(name):
     for ours, theirs in zip(batched, ordinary, strict=True):
         np.testing.assert_array_equal(ours.observations, theirs.observations)
         np.testing.assert_allclose(ours.rewards, theirs.rewards, rtol=1e-9)
+
+
+def test_simple_spread_has_the_bits_of_mpes_own():
+    batched, ordinary = (
+        flame_rl.collect(SPREAD, episodes=80, workers=0, engine=engine)
+        for engine in ("auto", "gymnasium")
+    )
+    for ours, theirs in zip(batched, ordinary, strict=True):
+        np.testing.assert_array_equal(ours.observations, theirs.observations, strict=True)
+        assert ours.rewards.tolist() == theirs.rewards.tolist()
+        assert (ours.terminated, ours.truncated) == (theirs.terminated, theirs.truncated)
+    nearest = [np.hypot(*episode.observations[:, 10:12].T).min() for episode in batched]
+    assert sum(distance < 0.3 for distance in nearest) > 10  # Collisions are among them.
+
+
+@pytest.mark.parametrize(
+    ("how", "kind"),
+    [
+        ({}, "the simple_spread engine"),
+        ({"engine": "gymnasium"}, "PettingZoo"),
+        ({"env_kwargs": {"local_ratio": 0.1}}, "PettingZoo"),
+    ],
+)
+def test_a_run_names_and_uses_the_engine_for_plain_simple_spread(how, kind, capsys, monkeypatch):
+    steps, step = [], Spread.step
+    monkeypatch.setattr(Spread, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    flame_rl.train("ppo", SPREAD, iterations=1, episodes_per_iteration=4, workers=0, **how)
+    assert kind in " ".join("".join(capsys.readouterr()).split())
+    assert bool(steps) == (not how)
+
+
+def test_a_call_on_simple_spread_reaches_real_envs(monkeypatch):
+    def change(run, metrics, episodes):
+        run.call_envs("set_curriculum_stage", 1)
+
+    stages = []
+    monkeypatch.setattr(simple_spread_v4.raw_env, "set_curriculum_stage", stages.append)
+    how = {"envs": 4, "groups": 1, "episodes_per_iteration": 4, "callbacks": [change]}
+    flame_rl.train("ppo", SPREAD, iterations=2, workers=0, quiet=True, **how)
+    assert stages == [1] * 4
 
 
 @pytest.mark.parametrize(

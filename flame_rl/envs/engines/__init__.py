@@ -1,6 +1,7 @@
 """Chooses the engine for an env: a batched one wherever it would do just as the env does."""
 
 import contextlib
+import importlib.metadata
 import sys
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from flame_rl import extras
 from flame_rl.envs.engine import Engine, EnvOptions
-from flame_rl.envs.engines import cartpole
+from flame_rl.envs.engines import cartpole, spread
 from flame_rl.envs.engines.locomotion import TASKS, Locomotion
 from flame_rl.envs.factory import EnvFactory, brax_task
 from flame_rl.envs.ordinary import OrdinaryEngine
@@ -60,6 +61,14 @@ def open_twin(
     from flame_rl.envs.engines.physics import MujocoEngine
 
     return MujocoEngine(factory.name, len(engine.envs), template, engine.limit, task).as_twin()
+
+
+def game_engine(factory: EnvFactory, options: EnvOptions) -> type[spread.Spread] | None:
+    """The batched form of an env of many agents, if it has one."""
+    if factory.name != spread.NAME or factory.kwargs or not _needs_no_envs(options):
+        return None
+    is_reproduced = importlib.metadata.version("mpe2").startswith(spread.REPRODUCED_VERSIONS)
+    return spread.Spread if is_reproduced else None
 
 
 def _identify(factory: EnvFactory) -> tuple[str, Locomotion | None]:
