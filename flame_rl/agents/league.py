@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.agents.mapping import difference
-from flame_rl.agents.payoffs import Payoffs
+from flame_rl.agents.payoffs import Payoffs, share_kept
 from flame_rl.agents.roster import Roster
 from flame_rl.algorithms.settings import setting
 from flame_rl.envs.trees import Array
@@ -111,7 +111,7 @@ class League:
             self.payoffs.record(name, other, sum(outcomes), len(outcomes))
             if self._counts_for_form(name, other):
                 form = self._forms[name]
-                kept = min(1, max(0, self._settings.games - len(outcomes)) / max(form[1], 1))
+                kept = share_kept(form[1], len(outcomes), self._settings.games)
                 form[:2] = kept * form[0] + sum(outcomes), kept * form[1] + len(outcomes)
         metrics: dict[str, Any] = {}
         for name, (wins, games, since) in self._forms.items():

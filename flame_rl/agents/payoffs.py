@@ -11,6 +11,11 @@ _MEMORY = 200
 """The games of one pair that count. Earlier ones fade, since a trained policy changes."""
 
 
+def share_kept(earlier: float, new: int, memory: int) -> float:
+    """How much of the earlier games still counts, so that with the new they fit in the memory."""
+    return min(1, max(0, memory - new) / max(earlier, 1))
+
+
 class Payoffs:
     """A draw is half a win. Rows and columns follow `names`."""
 
@@ -38,7 +43,7 @@ class Payoffs:
         if name == other:
             return
         pair = self.names.index(name), self.names.index(other)
-        kept = min(1, max(0, _MEMORY - games) / max(self._games[pair], 1))
+        kept = share_kept(self._games[pair], games, _MEMORY)
         self._games[pair] = self._games[pair[::-1]] = kept * self._games[pair] + games
         self._wins[pair] = kept * self._wins[pair] + wins
         self._wins[pair[::-1]] = self._games[pair] - self._wins[pair]

@@ -208,7 +208,7 @@ class Team(Course):
 
     def _start_from(self, source: Path) -> None:
         """Each trained policy takes the source's policy of its name, or else the source's first."""
-        stored = checkpoints.latest(source) or policies.read(checkpoints.choose(source, None))
+        stored = policies.read_start(source)
         for name in self._trained:
             theirs = stored.get("policies", {}).get(name, stored)
             saved = stored.get("learner", {})

@@ -9,6 +9,7 @@ from flame_rl.algorithms.settings import setting
 from flame_rl.algorithms.task import Task
 from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
+from flame_rl.networks.adam import flatten
 
 
 def shares_of_best(fitness: Array, top: int) -> Array:
@@ -37,7 +38,8 @@ class ARS:
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor, self.weights = make_centre(task, settings.sigma)
+        self.actor = make_centre(task, settings.sigma)
+        self.weights = flatten(list(self.actor.parameters()))
 
     def update(self, generation: Generation, progress: float) -> dict[str, float]:
         shares = shares_of_best(generation.fitness, self.settings.top)

@@ -17,7 +17,7 @@ class ES:
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor, _ = make_centre(task, settings.sigma)
+        self.actor = make_centre(task, settings.sigma)
         self.optimizer = FlatAdam(self.actor.parameters())
 
     def update(self, generation: Generation, progress: float) -> dict[str, float]:

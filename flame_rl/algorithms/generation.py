@@ -13,7 +13,6 @@ from flame_rl.connectors import NormalizeObservations, ObservationConnector
 from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
 from flame_rl.networks.actor import Acting
-from flame_rl.networks.adam import flatten
 from flame_rl.networks.bodies import to_tensors
 
 _UNUSED = "Does not apply."
@@ -55,13 +54,13 @@ class Centre(Acting):
         self.register_buffer("spread", torch.zeros(()))
 
 
-def make_centre(task: Task, spread: float) -> tuple[Centre, Tensor]:
-    """The policy, whose outputs start at 0, and all its weights as one tensor."""
+def make_centre(task: Task, spread: float) -> Centre:
+    """The policy, whose outputs start at 0."""
     outputs = task._layout.continuous + task._layout.choices
     centre = task._make_policy(Centre, "likeliest", outputs, 0.0)
     _check_fit(task)
     centre.spread.fill_(spread)
-    return centre, flatten(list(centre.parameters()))
+    return centre
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from flame_rl.algorithms.generation import Generation, PopulationSettings, make_centre
 from flame_rl.algorithms.settings import setting
 from flame_rl.algorithms.task import Task
+from flame_rl.networks.adam import flatten
 
 _LARGEST_CHANGE = 0.2
 """Of a deviation in one generation, as a share of itself."""
@@ -34,7 +35,8 @@ class PGPE:
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor, self.weights = make_centre(task, 0.0)
+        self.actor = make_centre(task, 0.0)
+        self.weights = flatten(list(self.actor.parameters()))
         deviation = settings.radius * settings.max_speed / len(self.weights) ** 0.5
         self.actor.spread = torch.full_like(self.weights, deviation)
         self.velocity = torch.zeros_like(self.weights)

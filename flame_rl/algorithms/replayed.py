@@ -73,9 +73,9 @@ class Replayer:
     def __init__(self, settings: ReplaySettings, task: Task) -> None:
         self._settings, self._task = settings, task
         self._length = max(settings.sequence, 1)
-        lookback = max(each.lookback for each in task._preprocessors().values())
+        lookback = task._lookback
         settings.check_capacity(lookback)
-        row = _example_row(task, lookback)
+        row = _example_row(task)
         exponent = settings.priority_exponent
         self._replay = Replay(settings.capacity, row, lookback, self._length, exponent)
         self.collected = self.replayed = 0
@@ -122,12 +122,11 @@ class Minibatch:
         self, replay: Replay, sample: Sample, settings: ReplaySettings, task: Task
     ) -> None:
         self._replay, self._sample, self._settings, self._task = replay, sample, settings, task
-        self._lookback = max(each.lookback for each in task._preprocessors().values())
         count, now = sample.real.shape[1], np.flatnonzero(sample.real)
         self._places = np.concatenate([now, now + count * sample.spans.take(now)])
         """Where in the window each step is, and then where each one's later observation is."""
         rows = sample.window.take(self._places)
-        self._both = RingRows(replay.ring, rows, self._lookback)
+        self._both = RingRows(replay.ring, rows, task._lookback)
         columns = [
             sample.returns.take(now),
             sample.discounts.take(now),
@@ -200,19 +199,19 @@ class Minibatch:
         return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
 
     def _read(self, rows: Array) -> Tree:
-        source = RingRows(self._replay.ring, rows.reshape(-1), self._lookback)
+        source = RingRows(self._replay.ring, rows.reshape(-1), self._task._lookback)
         return self._tensors(self._task._for_actor.inputs(source))
 
     def _tensors(self, tree: Tree) -> Any:
         return to_tensors(tree, self._task.device)
 
 
-def _example_row(task: Task, lookback: int) -> Table:
+def _example_row(task: Task) -> Table:
     layout, network = task._layout, task._blueprint.network
     extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
     row = {"observations": Boundary(task.observation_space, "").zeros(1), "rewards": np.zeros(1)}
     if network.state_size:
         extras["memory"] = np.zeros((1, network.state_size), np.float32)
-    if lookback:
+    if task._lookback:
         row["actions"], extras["env_reward"] = Boundary(task.action_space, "").zeros(1), np.zeros(1)
     return row | {"extras": extras}

@@ -16,7 +16,6 @@ from flame_rl.errors import ContractError, InputError
 from flame_rl.networks.action_values import TwinCritics
 from flame_rl.networks.actor import Acting, Actor, Critic
 from flame_rl.networks.bodies import build_body
-from flame_rl.networks.memory import Memory
 from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder, default_pipelines
 from flame_rl.rollout.heads import Weights
 from flame_rl.rollout.layout import ActionLayout
@@ -58,6 +57,7 @@ class Task:
         self._blueprint = blueprint(settings.critic_keys)
         self._for_actor = self._blueprint.preprocessor()
         self._for_critic = blueprint(()).preprocessor() if settings.critic_keys else self._for_actor
+        self._lookback = max(self._for_actor.lookback, self._for_critic.lookback)
 
     def make_actor(self, log_std: float = -0.5) -> Actor:
         """The policy. `actor(inputs, samples, masks)` gives log-probabilities and entropies."""
@@ -76,10 +76,7 @@ class Task:
             raise ContractError("A task has one actor. For a second, use copy.deepcopy(actor).")
         space = self._for_actor.input_space
         network = self._blueprint.network = self._network(space, head, outputs)
-        actor = kind(build_body(*network.after_memory(space), gain), *arguments)
-        if network.memory_size:
-            actor.memory = Memory(network, space)
-        self._actor = actor.to(self.device)
+        actor = self._actor = kind.build(network, space, gain, *arguments).to(self.device)
         return actor
 
     def _make_twin_critics(self) -> TwinCritics:

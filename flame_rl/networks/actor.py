@@ -1,13 +1,17 @@
 """The stochastic policies and the value function, as the learner sees them."""
 
 import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flame_rl.envs.spaces import Space
 from flame_rl.envs.trees import Tree
+from flame_rl.networks.bodies import build_body
 from flame_rl.networks.memory import Memory
+from flame_rl.rollout.blueprint import Network
 from flame_rl.rollout.heads import LOG_SQRT_2PI, LOG_STD_RANGE
 from flame_rl.rollout.layout import ActionLayout
 
@@ -23,6 +27,14 @@ class Acting(nn.Module):
         super().__init__()
         self.body = body
         self.memory: Memory | None = None
+
+    @classmethod
+    def build(cls, network: Network, space: Space, gain: float, *arguments: Any) -> Self:
+        """For inputs of this space. `arguments` are those of a subclass, after its body."""
+        actor = cls(build_body(*network.after_memory(space), gain), *arguments)
+        if network.memory_size:
+            actor.memory = Memory(network, space)
+        return actor
 
 
 class Actor(Acting):

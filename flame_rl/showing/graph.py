@@ -17,8 +17,6 @@ from flame_rl.envs.spaces import as_tree
 from flame_rl.envs.trees import Tree, leaves, tree_map
 from flame_rl.errors import InputError
 from flame_rl.networks.actor import Acting, Groups
-from flame_rl.networks.bodies import build_body
-from flame_rl.networks.memory import Memory
 from flame_rl.rollout.heads import under
 from flame_rl.rollout.layout import ActionLayout
 from flame_rl.rollout.policy import Policy
@@ -65,11 +63,7 @@ class Graph(nn.Module):
                 )
         if network.kind == "none":
             raise InputError("That policy acts at random, so there is nothing to export.")
-        self.actor, self.groups = (
-            Acting(build_body(*network.after_memory(space), 1.0)),
-            Groups(self._layout),
-        )
-        self.actor.memory = Memory(network, space) if network.memory_size else None
+        self.actor, self.groups = Acting.build(network, space, 1.0), Groups(self._layout)
         self._state_size = network.state_size
         weights = under(policy._weights, "actor.")
         self.actor.load_state_dict({k: torch.tensor(weights[k]) for k in self.actor.state_dict()})

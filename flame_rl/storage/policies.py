@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flame_rl import import_paths
 from flame_rl.connectors import Pipelines, text
@@ -14,6 +14,11 @@ from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder
 from flame_rl.rollout.policy import Policy
 from flame_rl.storage import checkpoints, tensors
 from flame_runner.errors import suggest
+
+
+class Spaces(NamedTuple):
+    observation_space: spaces.Space
+    action_space: spaces.Space
 
 
 def load_policy(
@@ -68,13 +73,16 @@ def rebuild(
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
     return Blueprint(
-        spaces.from_data(data["observation_space"]),
-        spaces.from_data(data["action_space"]),
+        *spaces_of(data),
         defaults,
         pipelines,
         Network(**stored | {"builder": network}),
         data["info_keys"],
     )
+
+
+def spaces_of(data: dict[str, Any]) -> Spaces:
+    return Spaces(*(spaces.from_data(data[name]) for name in Spaces._fields))
 
 
 def needs_code(data: dict[str, Any]) -> bool:
@@ -92,6 +100,12 @@ def read(file: Path) -> dict[str, Any]:
     if "blueprint" not in content:
         raise InputError(f"{file} holds no policy. Name a run folder or its {checkpoints.POLICY}.")
     return content
+
+
+def read_start(source: Path) -> dict[str, Any]:
+    """What `init=` starts from: a run's last checkpoint, which has its critics, or a policy."""
+    file = checkpoints.choose(source, None)
+    return checkpoints.latest(source) or read(file)
 
 
 def describe(blueprint: Blueprint) -> dict[str, Any]:

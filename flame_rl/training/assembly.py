@@ -18,7 +18,7 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_rl.rollout.orders import Probe
 from flame_rl.seeding import Purpose
-from flame_rl.storage import checkpoints, policies
+from flame_rl.storage import policies
 from flame_rl.training import playing
 from flame_rl.training.collection import Collection
 from flame_rl.training.courses import Course, Evolution, Solo
@@ -107,7 +107,6 @@ def assemble(
         learner.check_fits(checkpoint["blueprint"], folder, bounds=True)
         learner.restore(checkpoint)
     elif init:
-        policy = checkpoints.choose(init, None)
-        learner.start_from(checkpoints.latest(init) or policies.read(policy), init)
+        learner.start_from(policies.read_start(init), init)
     evolving = isinstance(recipe.settings, PopulationSettings)
     return (Evolution if evolving else Solo)(schedule, collection, learner)

@@ -20,7 +20,7 @@ class InfoMetrics:
 
     def measure(self, results: Sequence[Result]) -> dict[str, float]:
         """Each key's mean over the steps, and over the last steps of the episodes that ended."""
-        batches = [b for r in results for b in (r.batch, *r.batches.values()) if b is not None]
+        batches = [batch for result in results for batch in result.all_batches]
         found: dict[str, list[Array]] = defaultdict(list)
         for batch in batches:
             self._seen = {*(self._seen or ()), *batch.table["infos"]}

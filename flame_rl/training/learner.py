@@ -135,12 +135,8 @@ class Learner:
                     )
 
     def check_fits(self, described: dict[str, Any], source: Path, *, bounds: bool) -> None:
-        for name in ("observation_space", "action_space"):
-            stored, ours = spaces.from_data(described[name]), getattr(self.blueprint, name)
-            if problem := spaces.difference(stored, ours, name, bounds=bounds):
-                raise InputError(
-                    f"{source} is for another env: {problem}. Use one with its spaces."
-                )
+        if problem := spaces.mismatch(policies.spaces_of(described), self.blueprint, bounds=bounds):
+            raise InputError(f"{source} is for another env: {problem}. Use one with its spaces.")
         policies.check_connectors(described, self.blueprint.pipelines, source)
         own = described["network"]["kind"] == "own"
         for name in (

@@ -122,8 +122,7 @@ def collect(
     how = {"deterministic": deterministic, "own_loop": loop is not None}
     results = _play(env, policy, episodes, seed, Purpose.DATASET, loop, placement, settings, how)
     with contextlib.closing(results):
-        parts = (part for result in results for part in (result.batch, *result.batches.values()))
-        batches = (part for part in parts if part is not None)
+        batches = (batch for result in results for batch in result.all_batches)
         if out is None:
             whole = list(batches)
             return Episodes(whole) if "agent" in whole[0].table["extras"] else Batch.join(whole)

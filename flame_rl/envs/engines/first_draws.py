@@ -1,4 +1,4 @@
-"""`default_rng(seed).random(count)` for many seeds at once, and fifty times as quickly.
+"""`default_rng(seed).random(count)` for many seeds at once, with no generator for each.
 
 NumPy keeps the streams of SeedSequence and PCG64 (O'Neill, 2014) the same in every release.
 """
