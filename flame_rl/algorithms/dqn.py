@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.replayed import Minibatch, Replayer, ReplaySettings
@@ -27,6 +26,11 @@ def best_values(choosing: Tensor, valuing: Tensor, masks: Tensor | None) -> Tens
     """[n]: what `valuing` [n, choices] gives the allowed choice that `choosing` rates highest."""
     allowed = choosing if masks is None else choosing.where(masks, -torch.inf)
     return valuing.gather(1, allowed.argmax(dim=1, keepdim=True)).squeeze(1)
+
+
+def huber_slopes(errors: Tensor, threshold: float) -> Tensor:
+    """[n]: of a loss that is half the square, and linear beyond any threshold."""
+    return errors.clamp(-threshold, threshold) if threshold else errors
 
 
 def compress(values: Tensor) -> Tensor:
@@ -98,16 +102,14 @@ class DQN:
             self.target.load_state_dict(self.actor.state_dict())
         self.updates += 1
         now, later = steps.seen_through(self.actor.memory)
-        values = self.actor(now).gather(1, steps.samples.long()).squeeze(1)
         targets, mean = self._targets(steps, later)
-        if threshold := self.settings.huber:
-            losses = functional.huber_loss(values, targets, reduction="none", delta=threshold)
-        else:
-            losses = 0.5 * (values - targets).square()
-        loss = losses.dot(steps.weights) / len(losses)
-        self.optimizer.minimize(loss, rate)
-        steps.reprioritize(targets - values.detach())
-        return loss.detach(), mean
+        values, gradient = self.actor.chosen(now, steps.samples.long(), self.optimizer)
+        errors = values - targets
+        slopes = huber_slopes(errors, self.settings.huber)
+        weighted = slopes * (steps.weights * (1 / len(errors)))
+        self.optimizer.step(gradient(weighted), rate)
+        steps.reprioritize(errors)
+        return errors.sub(slopes, alpha=0.5).dot(weighted), mean
 
     @torch.no_grad()
     def _targets(self, steps: Minibatch, later: Any) -> tuple[Tensor, Tensor]:

@@ -146,5 +146,5 @@ def _minibatches(
 
 
 def _pick(rows: Tensor, *columns: Tree) -> list[Tree]:
-    """`index_select` takes a third of the time of `[rows]`."""
+    """`index_select` is quicker than `[rows]`."""
     return [x.index_select(0, rows) if type(x) is Tensor else trees.take(x, rows) for x in columns]

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from flame_rl.envs.trees import Tree
 from flame_rl.networks.actor import Acting
-from flame_rl.networks.bodies import ACTIVATIONS
+from flame_rl.networks.adam import FlatAdam
+from flame_rl.networks.bodies import ACTIVATIONS, MLP
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -29,7 +30,32 @@ class QNetwork(Acting):
 
     def forward(self, inputs: Tree) -> Tensor:
         """Values [n, choices]."""
-        outputs: Tensor = self.body(inputs)
+        return self._values(self.body(inputs))
+
+    def chosen(
+        self, inputs: Tree, choices: Tensor, optimizer: FlatAdam
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The values [n] of choices [n, 1], and a function from a loss's slopes [n] at those to
+        its flat gradient. A plain MLP goes without autograd, for speed, and gets the same bits."""
+        body = self.body
+        if self.memory or not isinstance(body, MLP):
+            values = self(inputs).gather(1, choices).squeeze(1)
+            return values.detach(), lambda slopes: optimizer.gradient(values.dot(slopes))
+        with torch.no_grad():
+            trace = body.trace(inputs)
+        every = self._values(trace[-1])
+
+        def gradient(slopes: Tensor) -> Tensor:
+            column = slopes.unsqueeze(1)
+            slopes = torch.zeros_like(every).scatter_(1, choices, column)
+            if self._dueling:
+                slopes = torch.cat([slopes - column / every.shape[1], column], dim=1)
+            body.backward(trace, slopes, optimizer.scratch_parts)
+            return optimizer.scratch
+
+        return every.gather(1, choices).squeeze(1), gradient
+
+    def _values(self, outputs: Tensor) -> Tensor:
         if not self._dueling:
             return outputs
         advantages, value = outputs.split([outputs.shape[1] - 1, 1], dim=1)

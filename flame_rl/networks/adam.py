@@ -14,16 +14,22 @@ from torch import Tensor
 from flame_rl.errors import ContractError
 
 _BETAS = (0.9, 0.999)
+_LEAST_SQUARE = 1e-37
+"""Its root is lost in `eps`. Torch takes several times as long over roots of 0, which every idle
+unit has, and tens of times as long over those of subnormal numbers."""
 
 
 def flatten(parameters: Sequence[Tensor]) -> Tensor:
     """One new tensor, of which the parameters become views."""
     flat = torch.cat([p.detach().reshape(-1) for p in parameters])
-    for parameter, part in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
-        parameter.data = part.view_as(parameter)
+    for parameter, part in zip(parameters, _parts(flat, parameters), strict=True):
+        parameter.data = part
     return flat
+
+
+def _parts(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = flat.split([tensor.numel() for tensor in like])
+    return [piece.view_as(tensor) for piece, tensor in zip(pieces, like, strict=True)]
 
 
 class FlatAdam:
@@ -38,6 +44,9 @@ class FlatAdam:
         self._max_norm, self._eps = max_norm, eps
         self.flat = flatten(self.parameters)
         self._mean, self._square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self.scratch = torch.zeros_like(self.flat)
+        """Room for a gradient, which `step` uses up."""
+        self.scratch_parts = _parts(self.scratch, self.parameters)
         self._steps = 0
         self._brakes: Tensor | None = None
 
@@ -51,19 +60,21 @@ class FlatAdam:
         self.step(self.gradient(loss), rate)
 
     def gradient(self, loss: Tensor) -> Tensor:
-        parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-        pairs = zip(parts, self.parameters, strict=True)
-        return torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs])
+        """In `scratch`."""
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts], out=self.scratch)
 
     def step(self, gradient: Tensor, rate: float) -> None:
         """One step down a flat gradient, which is first scaled to at most `max_norm`."""
         if self._max_norm:
-            gradient = gradient / (gradient.norm() / self._max_norm).clamp_(min=1.0)
+            excess = torch.linalg.vector_norm(gradient).div_(self._max_norm).clamp_(min=1.0)
+            gradient = torch.div(gradient, excess, out=self.scratch)
         self._steps += 1
         self._mean.lerp_(gradient, 1 - _BETAS[0])
         self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
         first, second = 1 - _BETAS[0] ** self._steps, math.sqrt(1 - _BETAS[1] ** self._steps)
-        scale = self._square.sqrt().add_(self._eps * second)
+        scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=self.scratch)
+        scale.sqrt_().add_(self._eps * second)
         if self._brakes is not None:
             scale.mul_(self._brakes)
         self.flat.addcdiv_(self._mean, scale, value=-rate * second / first)

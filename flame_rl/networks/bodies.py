@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,10 @@ from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+_SLOPES_BEFORE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "tanh": torch.ops.aten.tanh_backward.default,
+    "relu": lambda slopes, outputs: torch.ops.aten.threshold_backward.default(slopes, outputs, 0),
+}
 
 
 class MLP(nn.Module):
@@ -29,13 +33,28 @@ class MLP(nn.Module):
             _initialize(layer, gain if layer is layers[-1] else math.sqrt(2))
         self.layers = nn.ModuleList(layers)
         self._layers = layers  # A plain list is quicker to go through.
-        self._activate = ACTIVATIONS[activation]
+        self._activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
-        for index, layer in enumerate(self._layers):
-            x = functional.linear(self._activate(x) if index else x, layer.weight, layer.bias)
-        return x
+        return self.trace(x)[-1]
+
+    def trace(self, x: Tensor) -> list[Tensor]:
+        """What goes into each layer, and then the outputs."""
+        trace, activate = [x.float()], ACTIVATIONS[self._activation]
+        for layer in self._layers:
+            x = functional.linear(trace[-1], layer.weight, layer.bias)
+            trace.append(x if layer is self._layers[-1] else activate(x))
+        return trace
+
+    @torch.no_grad()
+    def backward(self, trace: Sequence[Tensor], slopes: Tensor, out: Sequence[Tensor]) -> None:
+        """From a loss's slopes at the outputs, writes its gradient for each parameter in `out`."""
+        for index in reversed(range(len(self._layers))):
+            torch.mm(slopes.t(), trace[index], out=out[2 * index])
+            torch.sum(slopes, dim=0, out=out[2 * index + 1])
+            if index:
+                slopes = slopes.mm(self._layers[index].weight)
+                slopes = _SLOPES_BEFORE[self._activation](slopes, trace[index])
 
 
 class ImageEncoder(nn.Module):

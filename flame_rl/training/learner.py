@@ -54,7 +54,7 @@ class Learner:
                 _rewrite(connector, rewritten)
             metrics = self._algorithm.update(Experience(rewritten, task), progress)
             task._observe(batch)  # Only now: the update had to see what the policy saw.
-        return self._accept(metrics, iteration)
+            return self._accept(metrics, iteration)
 
     def evolve(
         self, generation: Any, moments: list[Any], iteration: int, progress: float
@@ -64,7 +64,7 @@ class Learner:
             metrics = self._algorithm.update(generation, progress)
             for measured in moments:
                 self._task._for_actor.absorb(measured)
-        return self._accept(metrics, iteration)
+            return self._accept(metrics, iteration)
 
     @property
     def actor_size(self) -> int:
