@@ -17,7 +17,7 @@ from contestants.protocol import CORES
 from heats import Contestant, heat, spread
 from records import kept, table
 
-ROUNDS, SEEDS = 7, (0, 1, 2)
+ROUNDS, SEEDS = 15, (0, 1, 2)
 PATIENCE = 5.2
 """A peer that has not reached a return in this many times our median time is stopped."""
 
@@ -38,8 +38,11 @@ WITHOUT_ENGINE = [
     Contestant("flame-rl", "ours", ORDINARY),
     Contestant("bare step loop", "bare", ORDINARY, CORES),
 ]
+NO_ENGINE = Contestant("flame-rl, no engine", "ours", ORDINARY)
 ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
-LEARNERS = [Contestant("flame-rl", "ours", [{}, {"learner_threads": CORES}]), SB3_RACER]
+INLINE = {"workers": 0, "groups": 1}
+PLACES = [{}, {"learner_threads": CORES}, INLINE, INLINE | {"learner_threads": CORES}]
+LEARNERS = [Contestant("flame-rl", "ours", PLACES), SB3_RACER]
 EVOTORCH = Contestant("EvoTorch", "with_evotorch", [{"vectorized": True}, {"vectorized": False}])
 SB3_ARS = Contestant("sb3-contrib", "with_sb3_contrib")
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
@@ -74,7 +77,7 @@ HEATS = {
         *("off_policy", "HalfCheetah-v5", None, LEARNERS),
         {"algorithm": "sac"},
     ),
-    "Many agents, simple_spread": ("many_agents", SPREAD, 32, [OURS, RLLIB]),
+    "Many agents, simple_spread": ("many_agents", SPREAD, 32, [OURS, RLLIB, NO_ENGINE]),
     "League of 200, tic-tac-toe": ("league", TIC_TAC_TOE, None, LEAGUES),
     "Evolution, HalfCheetah": ("evolution", "HalfCheetah-v5", None, [OURS, EVOTORCH, SB3_ARS]),
 }

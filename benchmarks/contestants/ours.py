@@ -97,9 +97,9 @@ def evolution(env):
     timed("ars", env, population=POPULATION, groups=CORES)
 
 
-def many_agents(env, envs):
+def many_agents(env, envs, **settings):
     """Four episodes of 25 steps for each env."""
-    collection(env, envs, episodes_per_iteration=4 * envs)
+    collection(env, envs, episodes_per_iteration=4 * envs, **settings)
 
 
 def league(env, frozen):

@@ -3,6 +3,7 @@
 With a memory it is R2D2 (Kapturowski et al., 2019): the same loss, on replayed sequences.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from flame_rl.algorithms.replayed import Minibatch, Replayer, ReplaySettings
 from flame_rl.algorithms.settings import setting
 from flame_rl.algorithms.task import Task
 from flame_rl.envs.spaces import Space, has_image
+from flame_rl.envs.trees import Tree
 from flame_rl.errors import InputError
 from flame_rl.networks.action_values import QNetwork, frozen_copy
 from flame_rl.networks.adam import FlatAdam
@@ -91,32 +93,49 @@ class DQN:
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings = self.settings
         rate = settings.lr * (1 - progress if settings.decay_lr else 1)
-        figures = [self._descend(s, rate) for s in self.replay.minibatches(experience, progress)]
+        every = settings.target_every
+        figures: list[tuple[Tensor, ...]] = []
+        for stack in self.replay.stacks(experience, progress, lambda: every - self.updates % every):
+            if self.updates % every == 0:
+                self.target.load_state_dict(self.actor.state_dict())
+            figures += self._learn(stack, rate)
         unexplored = max(0, 1 - progress / settings.explore_for) if settings.explore_for else 0
         epsilon = settings.epsilon + (1 - settings.epsilon) * unexplored
         self.actor.epsilon.fill_(epsilon)
         return self.replay.report(("value_loss", "value_mean"), figures) | {"epsilon": epsilon}
 
-    def _descend(self, steps: Minibatch, rate: float) -> tuple[Tensor, ...]:
-        if self.updates % self.settings.target_every == 0:
-            self.target.load_state_dict(self.actor.state_dict())
+    def _learn(self, stack: Minibatch, rate: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """What the target network alone decides is worked out once for a whole stack."""
+        parts = list(stack.split())
+        with torch.no_grad():
+            valuing = self.target(stack.seen_through(self.target.memory)[1])
+        if self.settings.double:
+            for steps, values in zip(parts, valuing.chunk(len(parts)), strict=True):
+                now, later = steps.seen_through(self.actor.memory)
+                with torch.no_grad():
+                    targets, mean = self._targets(steps, self.actor(later), values)
+                yield self._descend(steps, now, targets, rate), mean
+        else:
+            all_targets, mean = self._targets(stack, valuing, valuing)
+            for steps, targets in zip(parts, all_targets.chunk(len(parts)), strict=True):
+                now = steps.seen_through(self.actor.memory)[0]
+                yield self._descend(steps, now, targets, rate), mean
+
+    def _descend(self, steps: Minibatch, now: Tree, targets: Tensor, rate: float) -> Tensor:
         self.updates += 1
-        now, later = steps.seen_through(self.actor.memory)
-        targets, mean = self._targets(steps, later)
         values, gradient = self.actor.chosen(now, steps.samples.long(), self.optimizer)
         errors = values - targets
         slopes = huber_slopes(errors, self.settings.huber)
         weighted = slopes * (steps.weights * (1 / len(errors)))
         self.optimizer.step(gradient(weighted), rate)
         steps.reprioritize(errors)
-        return errors.sub(slopes, alpha=0.5).dot(weighted), mean
+        return errors.sub(slopes, alpha=0.5).dot(weighted)
 
-    @torch.no_grad()
-    def _targets(self, steps: Minibatch, later: Any) -> tuple[Tensor, Tensor]:
+    def _targets(
+        self, steps: Minibatch, choosing: Tensor, valuing: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The targets in the network's units, and their mean in units of reward."""
         settings = self.settings
-        valuing = self.target(steps.seen_through(self.target.memory)[1])
-        choosing = self.actor(later) if settings.double else valuing
         futures = best_values(choosing, valuing, steps.later_masks)
         futures = expand(futures) if settings.compress_values else futures
         targets = steps.returns.addcmul(steps.discounts, futures)

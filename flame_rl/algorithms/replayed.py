@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -81,23 +81,28 @@ class Replayer:
         self.collected = self.replayed = 0
 
     def minibatches(self, experience: Experience, progress: float) -> Iterator["Minibatch"]:
+        for stack in self.stacks(experience, progress, lambda: _STEPS_AT_ONCE):
+            yield from stack.split()
+
+    def stacks(
+        self, experience: Experience, progress: float, most: Callable[[], int]
+    ) -> Iterator["Minibatch"]:
+        """Up to `most()` minibatches as one, where steps are small and their chances are fixed."""
         settings = self._settings
         self._replay.add(experience._batch)
         self.collected += len(experience)
         rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
         importance = settings.importance + (1 - settings.importance) * progress
         count, due = settings.minibatch // self._length, self.collected - settings.warm_up
-        # Small steps whose chances do not change are read many minibatches at a time.
         network = self._task._blueprint.network
         is_plain = not (settings.prioritized or network.memory_size or network.needs_torch)
         while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
-            times = max(1, min(math.ceil(owed / count), _STEPS_AT_ONCE // count)) if is_plain else 1
+            times = min(math.ceil(owed / count), _STEPS_AT_ONCE // count, most()) if is_plain else 1
             sample = self._replay.sample(
-                count, settings.n_step, settings.gamma, importance, rng, times
+                count, settings.n_step, settings.gamma, importance, rng, max(times, 1)
             )
             self.replayed += int(sample.real.sum())
-            steps = Minibatch(self._replay, sample, settings, self._task)
-            yield from steps.split(count) if times > 1 else [steps]
+            yield Minibatch(self._replay, sample, settings, self._task)
 
     def report(self, names: tuple[str, ...], figures: list[tuple[Tensor, ...]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""
@@ -140,15 +145,19 @@ class Minibatch:
             allowed = self._tensors(masks | ~masks.any(axis=1, keepdims=True))
             self.masks, self.later_masks = allowed.chunk(2)
 
-    def split(self, size: int) -> Iterator["Minibatch"]:
-        """Views of its single steps, `size` at a time."""
+    def split(self) -> Iterator["Minibatch"]:
+        """Each minibatch of a stack, as views."""
+        if (count := len(self.returns) // self._settings.minibatch) <= 1:
+            yield self
+            return
         names = ["returns", "discounts", "weights", "samples", "_inputs"]
         names += ["masks", "later_masks"] * (self.masks is not None)
         names += ["critic_inputs"] * bool(self._settings.critic_keys)
         columns = {name: getattr(self, name) for name in names}
-        for start in range(0, len(self.returns), size):
+        pieces = trees.tree_map(lambda column: iter(column.chunk(count)), columns)
+        for _ in range(count):
             part = copy.copy(self)
-            vars(part).update(trees.take(columns, slice(start, start + size)))
+            vars(part).update(trees.tree_map(next, pieces))
             yield part
 
     def seen_through(self, memory: Memory | None) -> tuple[Tree, Tree]:

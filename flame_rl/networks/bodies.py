@@ -17,6 +17,7 @@ from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+_IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
 _SLOPES_BEFORE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "tanh": torch.ops.aten.tanh_backward.default,
     "relu": lambda slopes, outputs: torch.ops.aten.threshold_backward.default(slopes, outputs, 0),
@@ -40,7 +41,7 @@ class MLP(nn.Module):
 
     def trace(self, x: Tensor) -> list[Tensor]:
         """What goes into each layer, and then the outputs."""
-        trace, activate = [x.float()], ACTIVATIONS[self._activation]
+        trace, activate = [x.float()], _IN_PLACE[self._activation]
         for layer in self._layers:
             x = functional.linear(trace[-1], layer.weight, layer.bias)
             trace.append(x if layer is self._layers[-1] else activate(x))

@@ -11,9 +11,12 @@ from gymnasium import spaces
 import flame_rl
 import small_runs
 from drivers import drive
-from flame_rl.algorithms import dqn
+from flame_rl.algorithms import dqn, replayed
 from flame_rl.algorithms.replayed import Replayer, ReplaySettings
 from flame_rl.connectors import FrameStack
+from flame_rl.networks.action_values import QNetwork
+from flame_rl.networks.adam import FlatAdam
+from flame_rl.networks.bodies import MLP
 from flame_rl.training.settings_file import merge_with_file
 from recording import train
 from toy_envs import Counter, Cue, FewLegal, ImageCue, Noise, collect_episode
@@ -49,6 +52,36 @@ def test_a_masked_action_is_no_part_of_the_target():
 
 def test_double_targets_choose_by_one_network_and_value_by_the_other():
     assert dqn.best_values(torch.tensor([[2.0, 1]]), torch.tensor([[5.0, 7]]), None) == 5
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize("hidden", [(), (5, 7)])
+@pytest.mark.parametrize("threshold", [0, 0.5])
+def test_dqns_own_gradient_is_autograds(activation, dueling, hidden, threshold):
+    torch.manual_seed(0)
+    network = QNetwork(MLP([4, *hidden, 3 + dueling], activation, 1.0), dueling)
+    optimizer = FlatAdam(network.parameters())
+    inputs, choices, targets = torch.randn(20, 4), torch.randint(3, (20, 1)), torch.randn(20)
+    values = network(inputs).gather(1, choices).squeeze(1)
+    loss = torch.nn.functional.huber_loss(values, targets, "sum", threshold or 1e9)
+    expected = optimizer.gradient(loss).clone()
+    optimizer.scratch.fill_(torch.nan)
+    values, gradient = network.chosen(inputs, choices, optimizer)
+    torch.testing.assert_close(gradient(dqn.huber_slopes(values - targets, threshold)), expected)
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
+    """An iteration has 8 gradient steps, so the target's copies fall inside them."""
+    how = QUICK | {"double": double, "target_every": 5, "intensity": 8, "iterations": 4}
+    stacked = train("dqn", FewLegal, **how)
+    monkeypatch.setattr(replayed, "_STEPS_AT_ONCE", 1)
+    single = train("dqn", FewLegal, **how)
+    for name, weights in single.policy._weights.items():
+        np.testing.assert_allclose(stacked.policy._weights[name], weights, atol=1e-5)
+    for name in ("value_loss", "value_mean"):
+        assert stacked.metrics[-1][name] == pytest.approx(single.metrics[-1][name], rel=1e-4)
 
 
 def test_compressed_values_expand_to_what_they_were():
