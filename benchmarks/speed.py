@@ -40,6 +40,7 @@ WITHOUT_ENGINE = [
 ]
 NO_ENGINE = Contestant("flame-rl, no engine", "ours", ORDINARY)
 ONE_EXECUTOR = Contestant("1 executor", "ours", [{"workers": 1}])
+PPO_LEARNER = Contestant("flame-rl", "ours", [{}, {"groups": CORES}])
 INLINE = {"workers": 0, "groups": 1}
 PLACES = [{}, {"learner_threads": CORES}, INLINE, INLINE | {"learner_threads": CORES}]
 LEARNERS = [Contestant("flame-rl", "ours", PLACES), SB3_RACER]
@@ -71,7 +72,7 @@ HEATS = {
     "Collection, Ant, beside Ray": ("collection", "Ant-v5", 64, [OURS, RLLIB]),
     "No engine, HalfCheetah": (*CHEETAHS, WITHOUT_ENGINE),
     "No engine, Acrobot": ("collection", "Acrobot-v1", 64, WITHOUT_ENGINE),
-    "PPO training, HalfCheetah": ("ppo", "HalfCheetah-v5", None, [OURS, SB3]),
+    "PPO training, HalfCheetah": ("ppo", "HalfCheetah-v5", None, [PPO_LEARNER, SB3]),
     "DQN training, CartPole": ("off_policy", "CartPole-v1", None, LEARNERS, {"algorithm": "dqn"}),
     "SAC training, HalfCheetah": (
         *("off_policy", "HalfCheetah-v5", None, LEARNERS),

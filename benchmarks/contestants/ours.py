@@ -80,8 +80,8 @@ def own_loop(env, envs, episodes):
     collection(env, envs, collect=collect_episode, episodes_per_iteration=episodes)
 
 
-def ppo(env):
-    timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64, activation="tanh")
+def ppo(env, **settings):
+    timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64, activation="tanh", **settings)
 
 
 def off_policy(env, algorithm, **settings):
