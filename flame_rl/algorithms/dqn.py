@@ -84,7 +84,8 @@ class DQN:
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
         outputs = task._layout.choices + settings.dueling
-        self.actor = task._make_policy(QNetwork, "greedy", outputs, 0.1, settings.dueling)
+        form = settings.dueling, task._builder is None
+        self.actor = task._make_policy(QNetwork, "greedy", outputs, 0.1, *form)
         self.target = frozen_copy(self.actor)
         self.optimizer = FlatAdam(self.actor.parameters(), settings.max_grad_norm)
         self.replay = Replayer(settings, task)

@@ -23,9 +23,9 @@ class QNetwork(Acting):
 
     epsilon: Tensor
 
-    def __init__(self, body: nn.Module, dueling: bool) -> None:
+    def __init__(self, body: nn.Module, dueling: bool, is_built_in: bool) -> None:
         super().__init__(body)
-        self._dueling = dueling
+        self._dueling, self._is_built_in = dueling, is_built_in
         self.register_buffer("epsilon", torch.tensor(1.0))
 
     def forward(self, inputs: Tree) -> Tensor:
@@ -38,7 +38,7 @@ class QNetwork(Acting):
         """The values [n] of choices [n, 1], and a function from a loss's slopes [n] at those to
         its flat gradient. A plain MLP goes without autograd, for speed, and gets the same bits."""
         body = self.body
-        if self.memory or not isinstance(body, MLP):
+        if self.memory or not (self._is_built_in and isinstance(body, MLP)):
             values = self(inputs).gather(1, choices).squeeze(1)
             return values.detach(), lambda slopes: optimizer.gradient(values.dot(slopes))
         with torch.no_grad():

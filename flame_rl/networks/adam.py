@@ -61,8 +61,10 @@ class FlatAdam:
 
     def gradient(self, loss: Tensor) -> Tensor:
         """In `scratch`."""
-        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts], out=self.scratch)
+        parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        pairs = zip(parts, self.parameters, strict=True)
+        pieces = [(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs]
+        return torch.cat(pieces, out=self.scratch)
 
     def step(self, gradient: Tensor, rate: float) -> None:
         """One step down a flat gradient, which is first scaled to at most `max_norm`."""

@@ -60,7 +60,7 @@ def test_double_targets_choose_by_one_network_and_value_by_the_other():
 @pytest.mark.parametrize("threshold", [0, 0.5])
 def test_dqns_own_gradient_is_autograds(activation, dueling, hidden, threshold):
     torch.manual_seed(0)
-    network = QNetwork(MLP([4, *hidden, 3 + dueling], activation, 1.0), dueling)
+    network = QNetwork(MLP([4, *hidden, 3 + dueling], activation, 1.0), dueling, True)
     optimizer = FlatAdam(network.parameters())
     inputs, choices, targets = torch.randn(20, 4), torch.randint(3, (20, 1)), torch.randn(20)
     values = network(inputs).gather(1, choices).squeeze(1)
@@ -75,6 +75,7 @@ def test_dqns_own_gradient_is_autograds(activation, dueling, hidden, threshold):
 def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
     """An iteration has 8 gradient steps, so the target's copies fall inside them."""
     how = QUICK | {"double": double, "target_every": 5, "intensity": 8, "iterations": 4}
+    how["n_step"] = 1  # With more, every return would reach its episode's end, and take no value.
     stacked = train("dqn", FewLegal, **how)
     monkeypatch.setattr(replayed, "_STEPS_AT_ONCE", 1)
     single = train("dqn", FewLegal, **how)
@@ -82,6 +83,21 @@ def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
         np.testing.assert_allclose(stacked.policy._weights[name], weights, atol=1e-5)
     for name in ("value_loss", "value_mean"):
         assert stacked.metrics[-1][name] == pytest.approx(single.metrics[-1][name], rel=1e-4)
+
+
+def test_a_users_network_with_frozen_and_unused_parts_learns_by_autograd():
+    def network(seen, outputs):
+        body = MLP([4, 8, outputs.shape[0]], "relu", 1.0)
+        body.layers[0].requires_grad_(False)
+        body.spare = torch.nn.Linear(1, 1)
+        return body
+
+    before, after = (
+        train("dqn", "CartPole-v1", **QUICK, network=network, lr=rate).policy._weights
+        for rate in (0, 0.01)
+    )
+    changed = {name for name in before if "body" in name and (before[name] != after[name]).any()}
+    assert changed == {"actor.body.layers.1.weight", "actor.body.layers.1.bias"}
 
 
 def test_compressed_values_expand_to_what_they_were():

@@ -104,9 +104,10 @@ def test_collection_is_the_same_with_and_without_the_engine(name):
         np.testing.assert_allclose(ours.rewards, theirs.rewards, rtol=1e-9)
 
 
-def test_simple_spread_has_the_bits_of_mpes_own():
+@pytest.mark.parametrize("cap", [0, 12])
+def test_simple_spread_has_the_bits_of_mpes_own(cap):
     batched, ordinary = (
-        flame_rl.collect(SPREAD, episodes=80, workers=0, engine=engine)
+        flame_rl.collect(SPREAD, episodes=80, workers=0, engine=engine, max_episode_steps=cap)
         for engine in ("auto", "gymnasium")
     )
     for ours, theirs in zip(batched, ordinary, strict=True):

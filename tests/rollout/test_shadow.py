@@ -17,7 +17,8 @@ def loop_with(begin=None, before_step=None):
             if before_step:
                 before_step(env, seed, len(episode))
             obs, reward, terminated, truncated, info = env.step(action)
-            extras = info | {"reward is NumPy's": isinstance(reward, np.generic)}
+            extras = {f"{place} {key}": info[key] for place, key in enumerate(info)}
+            extras["reward is NumPy's"] = isinstance(reward, np.generic)
             episode.add(action, obs, reward, terminated, truncated, extras=extras)
         return episode
 
@@ -75,7 +76,7 @@ def kick(env, seed, step):
 
 def start_with_info(env, seed):
     obs, info = env.reset(seed=seed)
-    return obs + sum(len(key) * value for key, value in sorted(info.items()))
+    return obs + sum(place * value for place, value in enumerate(info.values(), 1))
 
 
 def halve_in_secret(env, policy, seed):

@@ -1,7 +1,6 @@
 """Chooses the engine for an env: a batched one wherever it would do just as the env does."""
 
 import contextlib
-import importlib.metadata
 import sys
 from collections.abc import Iterator
 
@@ -67,8 +66,7 @@ def game_engine(factory: EnvFactory, options: EnvOptions) -> type[spread.Spread]
     """The batched form of an env of many agents, if it has one."""
     if factory.name != spread.NAME or factory.kwargs or not _needs_no_envs(options):
         return None
-    is_reproduced = importlib.metadata.version("mpe2").startswith(spread.REPRODUCED_VERSIONS)
-    return spread.Spread if is_reproduced else None
+    return spread.Spread if spread.is_reproduced() else None
 
 
 def _identify(factory: EnvFactory) -> tuple[str, Locomotion | None]:

@@ -77,27 +77,28 @@ class MujocoEngine(Engine):
         readings, progress = self._read(chosen)
         speeds = (progress - self._progress[slots]) / self._seconds
         rewards = task.speed_reward * speeds
-        parts = {"x_velocity": speeds, "reward_forward": rewards}
+        parts, bonus = {"x_velocity": speeds, "reward_forward": rewards}, {}
         self._progress[slots] = progress
         fallen = np.zeros(len(slots), bool)
         if task.is_upright:
             upright = task.is_upright(readings[:, : self._state_size])
-            parts["reward_survive"] = task.upright_reward * upright
-            rewards = rewards + parts["reward_survive"]
+            bonus["reward_survive"] = task.upright_reward * upright
+            rewards = rewards + bonus["reward_survive"]
             fallen = ~upright
         observations = self._observe(readings)
         costs = task.control_cost * np.square(actions).sum(axis=1)
         if task.contact_cost:
             forces = np.square(observations[:, -self._force_size :]).sum(axis=1)
             costs = costs + np.minimum(task.contact_cost * forces, task.contact_cost_limit)
-        infos = self._infos(readings, reward_ctrl=-costs, **parts)
+        infos = self._infos(readings, **parts, reward_ctrl=-costs, **bonus)
         return Outcome(observations, infos, rewards - costs, fallen, self.out_of_time(slots))
 
     def _infos(self, readings: Array, **more: Array) -> dict[str, Array]:
+        """In the order of Gymnasium's keys."""
         if not self._gives_infos:
             return {}
         if self._task.is_upright:
-            more["z_distance_from_origin"] = readings[:, 1] - self._rest[1]
+            more = {"z_distance_from_origin": readings[:, 1] - self._rest[1], **more}
         return {"x_position": readings[:, 0], **more}
 
     def _read(self, slots: list[int]) -> tuple[Array, Array]:

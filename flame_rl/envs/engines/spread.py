@@ -1,5 +1,7 @@
 """MPE's simple_spread in array operations: three agents that are to cover three landmarks."""
 
+import functools
+import importlib.metadata
 import itertools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -11,9 +13,8 @@ from flame_rl.envs.games import Ending, Game, View
 from flame_rl.envs.trees import Array
 
 NAME = "mpe2.simple_spread_v4:parallel_env"
-REPRODUCED_VERSIONS = ("1.2.",)
-"""Of mpe2."""
 
+_REPRODUCED_VERSIONS = ("1.2.",)
 _AGENTS = ("agent_0", "agent_1", "agent_2")
 _PAIRS = tuple(itertools.combinations(range(3), 2))
 _OBSERVED = np.array([[3, 4, 5, 1, 2], [3, 4, 5, 0, 2], [3, 4, 5, 0, 1]])
@@ -21,6 +22,15 @@ _OBSERVED = np.array([[3, 4, 5, 1, 2], [3, 4, 5, 0, 2], [3, 4, 5, 0, 1]])
 _PUSHES = 5.0 * np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])
 _STEPS, _SECONDS, _DAMPING = 25, 0.1, 0.25
 _DIAMETER, _STIFFNESS, _SOFTNESS = 0.3, 100.0, 1e-3
+
+
+@functools.cache
+def is_reproduced() -> bool:
+    """Whether the installed mpe2 is one that this has been compared with."""
+    try:
+        return importlib.metadata.version("mpe2").startswith(_REPRODUCED_VERSIONS)
+    except importlib.metadata.PackageNotFoundError:  # A copy in the user's project.
+        return False
 
 
 class Spread(Game):
