@@ -21,7 +21,7 @@ _flame_append() {
 
 # Prints a folder that only this user can write, for links that have no home of their own.
 _flame_link_cache() {
-    local cache=${FLAME_CACHE_DIR:-${XDG_CACHE_HOME:-${HOME:-}/.cache}/flame}/libraries
+    local cache=${FLAME_CACHE_DIR:-${XDG_CACHE_HOME:-${HOME:-/dev/null}/.cache}/flame}/libraries
     [[ $cache == /* ]] || cache=$PWD/$cache
     # The loader splits its path at colons and semicolons.
     if [[ $cache == *[:\;]* ]] || ! (umask 077 && mkdir -p "$cache") 2>/dev/null ||

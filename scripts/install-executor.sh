@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Builds a Python environment for executors with uv, and marks it ready once it imports.
 #
-#   install-executor.sh FOLDER PYTHON REQUIREMENTS [PREFERRED]
+#   install-executor.sh FOLDER PYTHON REQUIREMENTS [PREFERRED [-- ARGUMENT...]]
 #
 # PYTHON is an interpreter's path or a version such as 3.11. REQUIREMENTS is a requirements file.
-# PREFERRED lists name==version lines to keep to wherever the requirements allow.
+# PREFERRED lists name==version lines to keep to wherever the requirements allow. An ARGUMENT is
+# one more file for uv to read, such as a pyproject.toml, or an --option=value of `uv pip`.
 # Any number of copies may run at once. A ready environment is left alone, and a half-built one is
 # built again. uv reads its usual settings: UV_* variables, and uv.toml from the working folder up.
 set -euo pipefail
@@ -12,16 +13,23 @@ set -euo pipefail
 say() { printf 'install-executor: %s\n' "$*" >&2; }
 fail() { say "$@"; exit 1; }
 
-if (($# < 3 || $# > 4)); then
-    say "usage: install-executor.sh FOLDER PYTHON REQUIREMENTS [PREFERRED]"
+if (($# < 3)) || [[ ${5:---} != -- ]]; then
+    say "usage: install-executor.sh FOLDER PYTHON REQUIREMENTS [PREFERRED [-- ARGUMENT...]]"
     exit 2
 fi
 folder=${1%/} python=$2 requirements=$3 preferred=${4:-/dev/null}
+options=(--quiet) files=("$requirements" "$preferred") to_compile=(-) to_install=(--requirements=-)
+for argument in "${@:6}"; do
+    case $argument in
+    -*) options+=("$argument") ;;
+    *) files+=("$argument") to_compile+=("$argument") to_install+=("--requirements=$argument") ;;
+    esac
+done
 [[ $folder == /* ]] || folder=$PWD/$folder
 [[ -r $requirements ]] || fail "cannot read the requirements file $requirements"
 [[ -r $preferred ]] || fail "cannot read the preferred versions in $preferred"
 
-wanted="$python $(cat -- "$requirements" "$preferred" | cksum)"
+wanted="$python $(cat -- "${files[@]}" | cksum)"
 is_ready() {
     [[ -x $folder/bin/python && -f $folder/flame-ready && $(<"$folder/flame-ready") == "$wanted" ]]
 }
@@ -51,8 +59,10 @@ rm -f "$folder/flame-ready"
 find "$folder" -mindepth 1 -maxdepth 1 ! -name flame-owned -exec rm -rf {} +
 
 scratch=$folder/flame-scratch
-mkdir "$scratch"
-trap 'rm -rf "$scratch"' EXIT
+# uv's resolution may hold a URL's password, so it stays out of the folder, which is kept.
+private=${TMPDIR:-/tmp}/flame-install-$$-$RANDOM
+mkdir -m 700 "$scratch" "$private"
+trap 'rm -rf "$scratch" "$private"' EXIT
 
 uv=${FLAME_UV:-$(command -v uv || true)}
 if [[ -z $uv ]]; then
@@ -72,35 +82,46 @@ fi
 "$uv" venv --quiet --no-project --allow-existing --python "$python" "$folder" >&2
 
 # uv keeps to the versions that it finds in the output file, unless a requirement forbids them.
-# Both files go by standard input or a bare name, since uv splits some paths at their spaces.
+resolved=$private/resolved.txt
+resolve() {
+    cat -- "$preferred" >"$resolved"
+    "$uv" pip compile --python "$folder/bin/python" --no-header --no-universal --annotate \
+        --annotation-style=line --emit-index-url --emit-find-links --output-file "$resolved" \
+        "${options[@]}" "${to_compile[@]}" <"$requirements" >/dev/null
+}
+# From the same files, since they say where each package comes from. The resolution adds versions.
 install() {
-    cat -- "$preferred" >"$folder/flame-resolved.txt"
-    "$uv" pip compile --quiet --python "$folder/bin/python" --no-header --no-annotate \
-        --emit-index-url --emit-find-links --output-file "$folder/flame-resolved.txt" "$@" \
-        - <"$requirements" >/dev/null || return
-    grep -x -e --no-index -- "$requirements" >>"$folder/flame-resolved.txt" || true  # uv drops it.
-    # uv rebuilds a local folder whose code has changed only when it is named on the command line.
     local line local_folders=()
     while IFS= read -r line; do
+        line=${line#-e } line=${line%%  *# via*}
+        # uv rebuilds a folder whose code has changed only when it is named on the command line.
         case $line in /* | ./* | ../* | file:* | *" @ file:"*) local_folders+=("$line") ;; esac
-    done <"$folder/flame-resolved.txt"
-    "$uv" pip install --quiet --python "$folder/bin/python" "$@" \
-        ${local_folders[@]+"${local_folders[@]}"} --requirements - <"$folder/flame-resolved.txt"
+    done <"$resolved"
+    "$uv" pip install --python "$folder/bin/python" --no-editable --no-verify-hashes \
+        --constraints <(grep -Eo '^[[:alnum:]._-]+==[^ ;]+' "$resolved" || true) \
+        "${options[@]}" "${to_install[@]}" ${local_folders[@]+"${local_folders[@]}"} <"$requirements"
 }
-# The cache goes first: it is quicker, and needs no network. A git branch may have moved, though.
-if grep -q 'git+' -- "$requirements" || ! install --offline 2>/dev/null; then
-    install >&2 || install --offline 2>/dev/null ||
-        fail "uv could not install the requirements, for the reason above."
+# Offline, uv takes an index that it has not cached for one that lacks the package, and goes on to
+# the next: a public package could stand in for a private one. A git branch may have moved, too.
+cache_will_do() {
+    local kinds='(extra-)?index-url|find-links'
+    ! grep -qx -e --no-index "$requirements" || kinds=find-links
+    (($(grep -Ec "^--($kinds) https?:" "$resolved") < 2)) && ! grep -q 'git+' "$resolved"
+}
+if ! (export UV_OFFLINE=1 && resolve && cache_will_do && install) 2>/dev/null; then
+    { resolve && install; } >&2 || fail "uv could not install the requirements, for the reason above."
 fi
+"$uv" pip list --quiet --python "$folder/bin/python" --format=freeze >"$folder/flame-resolved.txt"
 
-"$folder/bin/python" -I - "$requirements" >&2 <<'PYTHON' || fail "the environment does not import."
+"$folder/bin/python" -I - "$requirements" "$resolved" >&2 <<'PYTHON' || fail "the environment does not import."
 """Imports the module that each named requirement is known by."""
 import importlib, importlib.metadata, re, sys
 
 def canonical(name):
     return re.sub(r"[-_.]+", "_", name).lower()
 
-lines = open(sys.argv[1], encoding="utf-8").read().splitlines()
+lines = open(sys.argv[1], encoding="utf-8", errors="replace").read().splitlines()
+lines += [x for x in open(sys.argv[2], encoding="utf-8") if re.search(r"# via.*(-r |\.toml\))", x)]
 named = {canonical(match[0]) for line in lines if (match := re.match(r"\w[\w.-]*", line))}
 for module, owners in sorted(importlib.metadata.packages_distributions().items()):
     if canonical(module) in named & {canonical(owner) for owner in owners}:

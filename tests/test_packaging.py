@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flame_runner.provision.job import EXTRAS, Job
 from flame_runner.provision.project import Project
-from flame_runner.provision.requirements import name_of
+from flame_runner.provision.references import name_of
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 
@@ -18,7 +18,7 @@ def test_a_requirement_on_an_extra_brings_that_extras_packages():
         declared = set(map(name_of, lines)) - {"ray", "torch"}
         assert set(map(name_of, EXTRAS.get(extra, ()))) == declared
     job = Job.of(Project(None, None), ["flame-rl[plot, onnx]>=0.1"], False)
-    assert job.requirements == ["matplotlib", "onnx", "onnxscript"]
+    assert job.requirements.lines == ["matplotlib", "onnx", "onnxscript"]
 
 
 def test_the_shell_completes_verbs():

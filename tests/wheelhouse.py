@@ -19,6 +19,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
         for path, text in {records!r}.items():
             wheel.writestr(path, text)
     return name
+build_editable = build_wheel
 """
 
 
@@ -49,14 +50,14 @@ def build_wheel(folder, name, version="1", files=None, requires=()):
     return path
 
 
-def write_source_package(folder, name, version):
+def write_source_package(folder, name, version, more=""):
     """A folder that uv can build, into a module whose VERSION is `version`."""
     system = 'requires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     project = f'name = "{name}"\nversion = "1"'
     write_files(
         folder,
         {
-            "pyproject.toml": f"[project]\n{project}\n[build-system]\n{system}",
+            "pyproject.toml": f"[project]\n{project}\n{more}\n[build-system]\n{system}",
             "backend.py": _BACKEND.format(name=name, records=_records(name, "1")),
             f"{name}.py": f"VERSION = {version!r}",
         },
@@ -98,7 +99,7 @@ def wheels(tmp_path_factory, monkeypatch):
     """
     home = tmp_path_factory.mktemp("index")
     folder = home / "wheels"
-    for name in ("cloudpickle", "packaging", "pathspec"):
+    for name in ("cloudpickle", "pathspec"):
         paths = [path for path in metadata.files(name) if path.suffix == ".py"]
         build_wheel(folder, name, metadata.version(name), {str(p): p.read_binary() for p in paths})
     build_wheel(folder, "numpy")

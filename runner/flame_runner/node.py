@@ -17,8 +17,7 @@ from typing import IO, Any
 
 from flame_runner import processes
 from flame_runner.errors import describe_exit
-from flame_runner.provision import building, cache, workspace
-from flame_runner.provision.indexes import index_variables
+from flame_runner.provision import building, cache, relocation, workspace
 from flame_runner.provision.site import Layout, Site
 
 Event = tuple[str, Any]
@@ -40,6 +39,7 @@ def unpack(cargo: dict[str, Any]) -> tuple[Path, IO[bytes]]:
             with tarfile.open(fileobj=io.BytesIO(cargo["files"])) as files:
                 files.extraction_filter = lambda member, _: member  # It is the driver's own.
                 files.extractall(folder)
+            relocation.arrange(cargo, folder)
             workspace.mark_copied(folder)
     return folder, lock
 
@@ -121,25 +121,10 @@ class Node(logging.Handler):
         theirs = cargo["driver_prefix"], cargo["driver_packages"]
         built = theirs != (sys.prefix, building.fingerprint())
         if built:
-            recipe = building.Recipe(**cargo["recipe"])
-            recipe.lines = [x.replace("{workspace}", self._folder.as_uri()) for x in recipe.lines]
-            python, lock = building.build(recipe, self._folder / "code", self._index_variables())
+            python, lock = building.build(*relocation.inputs_of(cargo, self._folder))
             self._locks.append(lock)
         layout = Layout(**cargo["layout"])
         return Site(python, built, self._folder, layout, self._folder / "code")
-
-    def _index_variables(self) -> dict[str, str]:
-        """The node's own settings, or else the driver's, less folders that are not here."""
-        variables = dict(self._cargo["index_variables"])
-        links = variables.pop("UV_FIND_LINKS", "").split(",")
-        paths = {link: link.removeprefix("file://") for link in links}
-        usable = [link for link, path in paths.items() if "://" in path or os.path.exists(path)]
-        if usable:
-            variables["UV_FIND_LINKS"] = ",".join(usable)
-        own = index_variables() | {k: v for k, v in os.environ.items() if k.startswith("UV_")}
-        if own.keys() & {"UV_INDEX_URL", "UV_DEFAULT_INDEX"}:
-            variables = {k: v for k, v in variables.items() if "INDEX" not in k}
-        return variables | own
 
     def _read(self) -> bool:
         """Output is read after the socket and told before it, so a result follows its prints."""

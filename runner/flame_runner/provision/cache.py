@@ -12,12 +12,18 @@ from typing import IO
 from flame_runner.errors import SetupError
 
 
+def home_folder() -> Path | None:
+    """None for a user with no HOME and no passwd entry, as under `docker run --user`."""
+    home = Path(os.path.expanduser("~"))
+    return home if home.is_absolute() else None
+
+
 def cache_folder() -> Path:
-    """FLAME_CACHE_DIR or the user's cache folder; a private temporary one if that is read-only."""
+    """FLAME_CACHE_DIR or the user's cache folder; a private temporary one if that is unusable."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flame")
-    chosen = Path(os.environ.get("FLAME_CACHE_DIR") or usual)
+    chosen = os.path.expanduser(os.environ.get("FLAME_CACHE_DIR") or usual)
     fallback = Path(tempfile.gettempdir(), f"flame-{os.getuid()}")
-    for folder in (Path(os.path.expanduser(chosen)).absolute(), fallback):
+    for folder in [fallback] if chosen.startswith("~") else [Path(chosen).absolute(), fallback]:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError:
@@ -38,7 +44,7 @@ def section(name: str) -> Path:
 def use(entry: Path) -> IO[bytes]:
     """Marks an entry as in use, until the returned file is closed or this process dies."""
     while True:
-        lock = _lock_path(entry).open("ab")
+        lock = _open_lock(_lock_path(entry))
         fcntl.flock(lock, fcntl.LOCK_SH)
         if os.fstat(lock.fileno()).st_nlink:  # Else it was removed while we waited.
             os.utime(lock.fileno())
@@ -49,14 +55,14 @@ def use(entry: Path) -> IO[bytes]:
 @contextlib.contextmanager
 def alone(entry: Path) -> Iterator[None]:
     """Lets one process at a time fill an entry that it has in use."""
-    with Path(f"{entry}.filling").open("ab") as lock:
+    with _open_lock(Path(f"{entry}.filling")) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
 def is_in_use(entry: Path) -> bool:
     try:
-        with _lock_path(entry).open("rb") as lock:
+        with _lock_path(entry).open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -72,7 +78,7 @@ def last_used(entry: Path) -> float:
 
 def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -> bool:
     """Removes an entry unless it is in use, and says whether it did. `first` may rescue files."""
-    with _lock_path(entry).open("ab") as lock:
+    with _open_lock(_lock_path(entry)) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -86,6 +92,11 @@ def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -
             Path(f"{entry}.{suffix}").unlink(missing_ok=True)
         _lock_path(entry).unlink(missing_ok=True)
     return True
+
+
+def _open_lock(path: Path) -> IO[bytes]:
+    """NFS gives a shared lock only to a reader, and an exclusive one only to a writer."""
+    return path.open("a+b")
 
 
 def _lock_path(entry: Path) -> Path:

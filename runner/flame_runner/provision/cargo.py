@@ -3,10 +3,8 @@
 import dataclasses
 import io
 import os
-import re
 import sys
 import tarfile
-import urllib.parse
 import uuid
 import zipfile
 from pathlib import Path
@@ -14,9 +12,10 @@ from typing import Any
 
 from flame_runner.provision import environments
 from flame_runner.provision.building import fingerprint, script
-from flame_runner.provision.indexes import index_variables
+from flame_runner.provision.indexes import pip_settings
 from flame_runner.provision.job import Job
 from flame_runner.provision.launch import layout_of
+from flame_runner.provision.references import files_of
 from flame_runner.provision.workspace import own_packages
 
 _INDEX_SETTINGS = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
@@ -24,25 +23,24 @@ _INDEX_SETTINGS = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIN
 
 def pack(job: Job) -> dict[str, Any]:
     """Plain data, which a node can unpickle before it has our code. `Node` reads it."""
-    recipe = environments.recipe_of(job)
-    files = {}
+    references, files = job.requirements.references, {}
     if snapshot := job.snapshot:
         names = [*snapshot.folders, *snapshot.files]
         files = {f"code/{name}": snapshot.root / name for name in names}
-    lines = recipe.lines
-    for index, (url, path) in enumerate(environments.local_sources(lines).items()):
-        home = f"sources/{index}/{path.name}"
-        files |= {str(Path(home, name)): path / name for name in environments.files_of(path)}
-        moved = "{workspace}/" + urllib.parse.quote(home)
-        lines = [re.sub(re.escape(url) + r"(?![^\s\[#])", moved, line) for line in lines]
+    # These keep their places relative to each other, so that relative paths hold.
+    packaged = [package / name for package in references.packages for name in files_of(package)]
+    files |= {f"sources{path}": path for path in [*references.files, *packaged]}
     ours = {name: value for name, value in os.environ.items() if name.startswith(_INDEX_SETTINGS)}
     return {
         "id": uuid.uuid4().hex[:16],
         "own_code": _zip_own_code(),
         "files": _tar(files),
         "layout": dataclasses.asdict(layout_of(job.snapshot)),
-        "recipe": dataclasses.asdict(dataclasses.replace(recipe, lines=lines)),
-        "index_variables": index_variables() | ours,
+        "recipe": dataclasses.asdict(environments.recipe_of(job)),
+        "declarations": list(map(str, references.files)),
+        "packages": list(map(str, references.packages)),
+        "pip_settings": pip_settings(),
+        "variables": references.variables | ours,
         "driver_prefix": sys.prefix if environments.is_met(job) else None,
         "driver_packages": fingerprint(),
     }

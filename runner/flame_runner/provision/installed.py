@@ -1,21 +1,11 @@
-"""What the running interpreter has installed."""
+"""What the running interpreter has installed, anywhere on its import path."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from importlib import metadata
+from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-
-from flame_runner.provision.requirements import name_of
-
-
-def satisfies(lines: Iterable[str]) -> bool:
-    """Whether this interpreter already meets every line of a requirements file."""
-    try:
-        wanted = [Requirement(line) for line in lines if not line.startswith("-")]
-    except InvalidRequirement:
-        return False  # A bare path or URL, or a mistake for uv to explain.
-    return all(_meets(requirement, "", frozenset()) for requirement in wanted)
+from flame_runner.provision.references import name_of
 
 
 def versions() -> list[str]:
@@ -24,36 +14,47 @@ def versions() -> list[str]:
     With only torch==2.13.0, uv would pass over a local 2.13.0+cpu for gigabytes of CUDA. With only
     the suffixed one, a node that cannot get it would take the newest release.
     """
-    pins: dict[str, str] = {}
-    for distribution in metadata.distributions():
-        details = distribution.metadata
-        if "Name" in details and "Version" in details:
-            pins.setdefault(name_of(details["Name"]), details["Version"])
     return [
         f"{name}=={version}"
-        for name, exact in sorted(pins.items())
-        for version in dict.fromkeys([exact, exact.partition("+")[0]])
+        for name, distribution in sorted(_distributions().items())
+        for version in dict.fromkeys([distribution.version, distribution.version.partition("+")[0]])
     ]
 
 
-def _meets(requirement: Requirement, extra: str, above: frozenset[str]) -> bool:
-    if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
-        return True
-    try:
-        distribution = metadata.distribution(requirement.name)
-    except metadata.PackageNotFoundError:
-        return False
-    if requirement.url:
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        vcs = origin.get("vcs_info", {})
-        url = ("git+" if vcs else "") + origin.get("url", "")
-        url += f"@{vcs['requested_revision']}" if "requested_revision" in vcs else ""
-        if url.rstrip("/") != requirement.url.partition("#")[0].rstrip("/"):
-            return False
-    elif requirement.specifier and not requirement.specifier.contains(distribution.version, True):
-        return False
-    if not requirement.extras or str(requirement) in above:
-        return True
-    optional = [Requirement(line) for line in distribution.requires or () if "extra" in line]
-    above |= {str(requirement)}
-    return all(_meets(part, name, above) for name in requirement.extras for part in optional)
+def describe_in(folder: Path) -> None:
+    """Writes a record of each package into a folder that uv can check requirements against.
+
+    uv itself would see one site-packages, and miss system packages and PYTHONPATH. The records
+    name only the requirements of extras: a clash among other packages is no reason for a rebuild.
+    """
+    for name, distribution in _distributions().items():
+        details = distribution.metadata
+        fields = [("Metadata-Version", "2.1"), ("Name", name), ("Version", details["Version"])]
+        fields += [("Provides-Extra", extra) for extra in details.get_all("Provides-Extra") or ()]
+        fields += [("Requires-Dist", x) for x in distribution.requires or () if "extra ==" in x]
+        record = folder / f"{name.replace('-', '_')}-{details['Version']}.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text("".join(f"{key}: {value}\n" for key, value in fields))
+        for file in ("direct_url.json", "uv_cache.json"):
+            if text := distribution.read_text(file):
+                (record / file).write_text(text)
+
+
+def installed_from(packages: Collection[Path]) -> list[str]:
+    """The names of the packages that came from one of these local folders or archives."""
+    urls = {path.as_uri() for package in packages for path in (package, package.resolve())}
+    return [
+        name
+        for name, distribution in (_distributions() if urls else {}).items()
+        if json.loads(distribution.read_text("direct_url.json") or "{}").get("url") in urls
+    ]
+
+
+def _distributions() -> dict[str, metadata.Distribution]:
+    """By canonical name. Of two with one name, the one that would be imported."""
+    found: dict[str, metadata.Distribution] = {}
+    for distribution in metadata.distributions():
+        details = distribution.metadata
+        if "Name" in details and "Version" in details:
+            found.setdefault(name_of(details["Name"]), distribution)
+    return found

@@ -36,6 +36,8 @@ def prune(days: float) -> tuple[list[Entry], list[Entry]]:
     for entry in entries():
         if entry.path.parent.name == "environments" and time.time() - entry.used >= days * 86400:
             (removed if cache.remove_unused(entry.path) else busy).append(entry)
+    for verdict in cache.section("checks").iterdir():
+        verdict.unlink(missing_ok=True)
     return removed, busy
 
 

@@ -3,19 +3,20 @@
 import functools
 import linecache
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from flame_runner.provision.cache import cache_folder
 from flame_runner.provision.project import Project
-from flame_runner.provision.requirements import gather, name_of
+from flame_runner.provision.references import name_of
+from flame_runner.provision.requirements import Requirements, gather
 from flame_runner.provision.snapshot import Snapshot, take_snapshot
 
 # This project's code travels with the job, so a requirement on it means only what that code needs.
 EXECUTOR_NEEDS = ("cloudpickle", "numpy")
 COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
-RUNNER_NEEDS = (*EXECUTOR_NEEDS, "packaging", "pathspec", "uv")
+RUNNER_NEEDS = (*EXECUTOR_NEEDS, "pathspec", "uv")
 TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
 EXTRAS = {
     "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
@@ -34,20 +35,19 @@ _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    
 @dataclass
 class Job:
     project: Project
-    requirements: list[str]
-    """The user's own, less flame-rl."""
+    dependencies: Sequence[str]
+    """Those given to the Runner."""
+    requirements: Requirements
+    """Those and the project's, less flame-rl."""
     uses_rl: bool
     isolated: bool
     """Whether to build an environment even if the driver's own would do."""
 
     @classmethod
-    def of(cls, project: Project, dependencies: Iterable[str], isolated: bool) -> "Job":
-        lines = gather(project, dependencies)
-        others = [line for line in lines if name_of(line) != "flame-rl"]
-        for line in [line for line in lines if line not in others]:
-            asked = re.findall(r"\w+", "".join(re.findall(r"^[\w.-]+\s*\[(.*?)\]", line)))
-            others += [need for extra in asked for need in EXTRAS.get(extra.lower(), ())]
-        return cls(project, others, any(name_of(line) == "flame-rl" for line in lines), isolated)
+    def of(cls, project: Project, dependencies: Sequence[str], isolated: bool) -> "Job":
+        requirements = requirements_of(project, dependencies)
+        uses_rl = "flame-rl" in map(name_of, requirements.references.lines)
+        return cls(project, dependencies, requirements, uses_rl, isolated)
 
     @functools.cached_property
     def snapshot(self) -> Snapshot | None:
@@ -70,6 +70,19 @@ class Job:
                         f"it, add the line !{name} to .flameignore."
                     )
         return trace
+
+
+def requirements_of(project: Project, dependencies: Sequence[str]) -> Requirements:
+    """With the packages of the extras that are asked of flame-rl."""
+    requirements = gather(project, dependencies)
+    ours = [line for line in requirements.references.lines if name_of(line) == "flame-rl"]
+    asked = re.findall(
+        r"\w+", " ".join(re.findall(r"(?m)^\s*[\w.-]+\s*\[(.*?)\]", "\n".join(ours)))
+    )
+    needs = list(dict.fromkeys(need for extra in asked for need in EXTRAS.get(extra.lower(), ())))
+    requirements.lines += needs
+    requirements.about += needs
+    return requirements
 
 
 def _add_source(frame: re.Match[str]) -> str:

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from flame_runner.provision import building, environments
-from flame_runner.provision.indexes import index_variables
+from flame_runner.provision import environments
 from flame_runner.provision.job import Job
 from flame_runner.provision.site import Layout, Site
 from flame_runner.provision.snapshot import Snapshot
@@ -21,10 +20,7 @@ class Launch:
         snapshot = job.snapshot if copy_project else None
         python, self._environment_lock = Path(sys.executable), None
         if built := not environments.is_met(job):
-            recipe = environments.recipe_of(job, needs)
-            python, self._environment_lock = building.build(
-                recipe, job.project.root, index_variables()
-            )
+            python, self._environment_lock = environments.build(job, needs)
         self._workspace = workspace = Workspace()
         try:
             workspace.link_own_code()

@@ -22,9 +22,8 @@ def become(path: Path, arguments: Sequence[str], isolated: bool) -> NoReturn:
     if os.environ.get("FLAME_BACKEND") == "ray":
         needs.append("ray")
     launch = Launch(job, copy_project=False, needs=needs)
-    variables = launch.site.variables | {
-        "FLAME_REQUIREMENTS_MET": "\n".join([launch.site.prefix, *job.requirements])
-    }
+    met = f"{launch.site.prefix}\n{job.requirements.digest}"
+    variables = launch.site.variables | {"FLAME_REQUIREMENTS_MET": met}
     launch.hand_down()
     command = launch.site.command("-P", "-m", "flame_runner.program", str(script), *arguments)
     sys.stdout.flush()

@@ -6,6 +6,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from flame_runner.provision.cache import home_folder
+
 _MARKERS = ("pyproject.toml", "requirements.txt", ".flameignore", ".git")
 
 
@@ -37,7 +39,7 @@ def project_of(script: Path | None) -> Project:
 
 
 def is_too_broad(folder: Path) -> bool:
-    home = Path(os.path.expanduser("~")).resolve()
+    home = (home_folder() or Path("/")).resolve()
     return home.is_relative_to(folder) or folder == Path(tempfile.gettempdir()).resolve()
 
 
@@ -45,7 +47,7 @@ def _is_installed(script: Path) -> bool:
     """Whether this is a tool such as pytest or a notebook's kernel, and not the user's script."""
     prefixes = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
     folders = [prefix / name for prefix in prefixes for name in ("bin", "lib")]
-    folders.append(Path(os.path.expanduser("~/.local/bin")))
+    folders += [home / ".local" / "bin"] if (home := home_folder()) else []
     return any(script.is_relative_to(folder) for folder in folders) or not {
         "site-packages",
         "dist-packages",

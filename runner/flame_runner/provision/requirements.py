@@ -1,128 +1,199 @@
-"""Gathers a project's requirements from every place that may state them."""
+"""Finds the places that state a project's requirements. What they mean is uv's to say."""
 
+import functools
+import json
+import os
 import re
-import shlex
-import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flame_runner.errors import SetupError
+from flame_runner.provision.indexes import digest, redact
 from flame_runner.provision.project import Project
+from flame_runner.provision.references import (
+    References,
+    Table,
+    local_path,
+    name_of,
+    parse_toml,
+    read_lines,
+    read_toml,
+    section,
+)
 
-_INLINE_METADATA = re.compile(r"^# /// script\s*$\n((?:^#(?: .*)?$\n)+?)^# ///\s*$", re.MULTILINE)
-_OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
-_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
-_ARCHIVES = (".whl", ".tar.gz", ".zip")
-
-
-def gather(project: Project, dependencies: Iterable[str] = ()) -> list[str]:
-    """Lines for a requirements file, with every path made absolute."""
-    lines: list[str] = []
-    if root := project.root:
-        if (pyproject := root / "pyproject.toml").is_file():
-            table = _toml(_text(pyproject), pyproject)
-            lines += _declared(_section(table, "project", pyproject), table, pyproject)
-        if (root / "requirements.txt").is_file():
-            lines += _requirements_file(root / "requirements.txt", frozenset())
-    if project.script and (match := _INLINE_METADATA.search(_text(project.script))):
-        table = _toml(re.sub(r"(?m)^# ?", "", match[1]), project.script)
-        lines += _declared(table, table, project.script)
-    lines += [_absolute(line.strip(), Path.cwd()) for line in dependencies]
-    return list(dict.fromkeys(filter(None, lines)))
+_SCRIPT_BLOCK = re.compile(r"^# /// script\s*$\n((?:^#(?: .*)?$\n)+?)^# ///\s*$", re.MULTILINE)
+_PATH_SETTINGS = ("path", "url", "find-links", "index-url", "extra-index-url")
 
 
-def name_of(line: str) -> str:
-    """The canonical name that a requirement starts with, if any."""
-    match = _NAME.match(line)
-    return re.sub(r"[-_.]+", "-", match[0]).lower() if match else ""
+@dataclass
+class Requirements:
+    """The inputs of one uv command."""
+
+    folder: Path
+    """Where uv runs, and so finds the project's settings."""
+    lines: list[str]
+    """Of a requirements file."""
+    has_pyproject: bool
+    """Whether the folder's pyproject.toml is an input."""
+    generated: str
+    """A pyproject.toml for what `uv pip` cannot read where it stands, or else empty."""
+    excluded: list[str]
+    """Packages whose code is on the import path already."""
+    references: References
+    about: list[str]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.lines or self.has_pyproject or self.generated)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all that the project contributes to an environment, less credentials."""
+        texts = [*self.lines, self.generated, *self.excluded, *self.references.contents()]
+        return digest(redact(os.path.expandvars(text)) for text in texts)
 
 
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    # PowerShell's `pip freeze >` writes UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+def gather(project: Project, dependencies: Iterable[str] = ()) -> Requirements:
+    folder = project.root or Path.cwd()
+    references = References(folder)
+    found = Requirements(folder, [], False, "", ["flame-rl"], references, [])
+    tables: list[tuple[Path, Table]] = []
+    if project.script and (block := _script_block(project.script)):
+        tables.append((project.script, {"project": block, "tool": block.get("tool", {})}))
+    if project.root and (pyproject := folder / "pyproject.toml").is_file():
+        table = read_toml(pyproject)
+        if _add_pyproject(found, pyproject, table):
+            tables.append((pyproject, table))
+    if project.root and (path := folder / "requirements.txt").is_file():
+        _add_requirements_file(found, path)
+    _add_generated(found, tables)
+    _add_lines(found, dependencies, Path.cwd())
+    return found
 
 
-def _toml(text: str, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"The TOML in {path} is not valid: {error}.") from None
+def _script_block(script: Path) -> Table:
+    match = _SCRIPT_BLOCK.search("\n".join(read_lines(script)) + "\n")
+    return parse_toml(re.sub(r"(?m)^# ?", "", match[1]), script) if match else {}
 
 
-def _section(table: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
-    for key in name.split("."):
-        inner = table.get(key, {})
-        if not isinstance(inner, dict):
-            raise SetupError(f"In {path}, {key} must be a table, as in [{name}].")
-        table = inner
-    return table
-
-
-def _declared(section: dict[str, Any], table: dict[str, Any], path: Path) -> Iterator[str]:
-    dependencies = section.get("dependencies", [])
-    if not isinstance(dependencies, list) or not all(isinstance(d, str) for d in dependencies):
+def _dependencies(table: Table, path: Path) -> list[str]:
+    lines = section(table, "project", path).get("dependencies", [])
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise SetupError(f'In {path}, dependencies must be a list of text, such as ["scipy"].')
-    sources = _section(table, "tool.uv.sources", path)
-    sources = {name_of(name): source for name, source in sources.items()}
-    for line in dependencies:
-        source = sources.get(name_of(line))
-        if isinstance(source, dict) and (url := _source_url(source, path.parent)):
-            requirement, _, marker = line.partition(";")
-            named = re.split(r"[\s<>=!~(@]", requirement.strip())[0]
-            yield f"{named} @ {url}" + (f" ; {marker}" if marker else "")
-        else:
-            yield _absolute(line.strip(), path.parent)
+    return lines
 
 
-def _source_url(source: dict[str, Any], folder: Path) -> str | None:
-    if "path" in source:
-        return str((folder / source["path"]).resolve().as_uri())
-    if "git" in source:
-        revision = source.get("rev") or source.get("tag") or source.get("branch")
-        url = "git+" + source["git"].removeprefix("git+") + (f"@{revision}" if revision else "")
-        inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-        return f"{url}{inside}"
-    return source.get("url")
+def _add_pyproject(found: Requirements, path: Path, table: Table) -> bool:
+    """Returns whether uv would refuse the file: for a bare path, or no name or version."""
+    lines, project = _dependencies(table, path), section(table, "project", path)
+    dynamic = project.get("dynamic", ())
+    if not {"name", "version"} <= {*project, *dynamic} or any(map(_path_of_line, lines)):
+        return True
+    found.excluded.append(name_of(str(project["name"])))
+    found.references.add_pyproject(path, table)
+    if "dependencies" in dynamic or any(name_of(line) != "flame-rl" for line in lines):
+        found.has_pyproject = True
+        found.about.append(path.name)
+    return False
 
 
-def _requirements_file(path: Path, including: frozenset[Path]) -> Iterator[str]:
-    if path in including:
+def _add_requirements_file(found: Requirements, path: Path) -> None:
+    found.references.add_file(path)
+    written, lines = read_lines(path), []
+    for line in written:
+        if local_path(line, path.parent) == path.parent and not re.match(r"\s*--?[fci]", line):
+            continue  # `-e .` would build the project, which goes on the import path as it is.
+        match = _path_of_line(line.partition(" #")[0])
+        if match and re.match(r"['\"~]|\w.* ", match["path"]):  # uv takes these only as URLs.
+            line = _with_url(match, path.parent)
+            found.references.add_line(line, path.parent)
+        lines.append(line)
+    if any(re.match(r"\s*[^\s#]", line) and name_of(line) != "flame-rl" for line in lines):
+        found.lines += [f"-r {path.name}"] if lines == written else lines
+        found.about.append(path.name)
+
+
+def _add_generated(found: Requirements, tables: list[tuple[Path, Table]]) -> None:
+    """`uv pip` ignores a script's sources and indexes, but follows them in a pyproject.toml."""
+    named: list[str] = []
+    settings: Table = {}
+    sources: Table = {}
+    for path, table in tables:
+        lines, own = _dependencies(table, path), section(table, "tool.uv", path)
+        _add_lines(found, filter(_path_of_line, lines), path.parent)
+        lines = [line for line in lines if not _path_of_line(line)]
+        found.references.add_pyproject(path, table | {"project": {"dependencies": lines}})
+        if lines := [line for line in lines if name_of(line) != "flame-rl"]:
+            named += lines
+            found.about.append(path.name)
+        wanted = set(map(name_of, lines))
+        used = {k: v for k, v in section(own, "sources", path).items() if name_of(k) in wanted}
+        sources = _anchored(used, path.parent) | sources
+        if path.name != "pyproject.toml":  # That one is among the project's settings.
+            settings = _anchored(own, path.parent)
+    if not named:
         return
-    for raw in _text(path).replace("\\\n", " ").splitlines():
-        line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", raw).strip()
-        option = _OPTION.fullmatch(line)
-        if option and option[1] in ("-r", "--requirement"):
-            included = (path.parent / _unquote(option[2])).resolve()
-            yield from _requirements_file(included, including | {path})
-        # The project itself goes on the import path, and is never built.
-        elif (line := _absolute(line, path.parent)).split("[")[0] != path.parent.as_uri():
-            yield line
+    for path, own in found.references.settings.items():
+        settings = _merged(settings, _anchored(own, path.parent))
+    settings.pop("workspace", None)
+    project = {"name": "your-program", "version": "0", "dependencies": named}
+    tool = {"uv": settings | {"sources": sources}}
+    found.generated = f"project = {_toml(project)}\ntool = {_toml(tool)}\n"
 
 
-def _unquote(text: str) -> str:
-    return shlex.split(text)[0] if re.fullmatch(r"(['\"]).+\1", text) else text
+def _add_lines(found: Requirements, lines: Iterable[str], folder: Path) -> None:
+    """Paths in these lines are relative to `folder`, which is not where uv runs."""
+    for line in filter(None, map(str.strip, lines)):
+        line = _with_url(match, folder) if (match := _path_of_line(line)) else line
+        found.references.add_line(line, folder)
+        if name_of(line) != "flame-rl":
+            found.lines.append(line)
+            found.about.append(line)
 
 
-def _absolute(line: str, folder: Path) -> str:
-    """Turns a local path into a file URL, which holds no spaces and means the same anywhere."""
-    if option := _OPTION.fullmatch(line):
-        flag, value = option[1], _unquote(option[2])
-        if flag in ("-e", "--editable"):
-            return _absolute(value, folder)
-        if flag in ("-f", "--find-links", "-c", "--constraint") and "://" not in value:
-            return f"{flag} {(folder / value).expanduser().resolve().as_uri()}"
-        return line
-    parts = re.fullmatch(r"([\w.\[\], -]+@\s*)?(.+?)(\[[\w, -]+\])?(\s*;.*)?", line)
-    if parts and "://" not in parts[2]:
-        location = _unquote(parts[2])
-        if location.startswith((".", "/", "~")) or "/" in location or location.endswith(_ARCHIVES):
-            url = (folder / Path(location).expanduser()).resolve().as_uri()
-            marker = f" {parts[4].strip()}" if parts[4] else ""
-            return f"{parts[1] or ''}{url}{parts[3] or ''}{marker}"
-    return line
+def _path_of_line(line: str) -> re.Match[str] | None:
+    match = re.fullmatch(
+        r"\s*(?P<before>--?[\w-]+[\s=]+|[\w.\[\], -]+@\s*|)(?P<path>[^:;#]+?)"
+        r"(?P<extras>\[[\w, -]+\])?\s*(?P<marker>;.*)?",
+        line,
+    )
+    is_path = match and re.search(r"^['\"]?[.~]|/|\.(whl|tar\.gz|zip)['\"]?$", match["path"])
+    return match if is_path else None
+
+
+def _with_url(line: re.Match[str], folder: Path) -> str:
+    path = (folder / os.path.expanduser(os.path.expandvars(line["path"].strip("'\"")))).resolve()
+    if not path.exists():
+        raise SetupError(f"The requirement {line[0]!r} names {path}, which does not exist.")
+    marker = f" {line['marker']}" if line["marker"] else ""
+    return f"{line['before']}{path.as_uri()}{line['extras'] or ''}{marker}"
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """uv's settings, with their paths made absolute."""
+    if isinstance(value, dict):
+        return {name: _anchored(part, folder, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_anchored(part, folder, key) for part in value]
+    is_path = key in _PATH_SETTINGS and isinstance(value, str) and "://" not in value
+    return os.path.normpath(folder / value) if is_path else value
+
+
+def _merged(first: Any, second: Any) -> Any:
+    """As uv merges its levels of settings: lists are joined, and otherwise the first wins."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        both = {key: _merged(first[key], second[key]) for key in first if key in second}
+        return second | first | both
+    if isinstance(first, list) and isinstance(second, list):
+        return first + [item for item in second if item not in first]
+    return first
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)

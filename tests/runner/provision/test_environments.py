@@ -1,4 +1,6 @@
 import ctypes
+import errno
+import fcntl
 import importlib
 import os
 import shutil
@@ -8,15 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from flame_runner.provision import inventory
 from flame_runner.provision.cache import cache_folder
 from flame_sdk import Runner, SetupError
 from wheelhouse import build_wheel, demo_libraries, write_files, write_source_package
-
-
-@pytest.fixture(autouse=True)
-def without_rl(wheels, monkeypatch):
-    """Once other tests have imported flame_rl, environments get its packages too."""
-    monkeypatch.delitem(sys.modules, "flame_rl.envs", raising=False)
 
 
 def on_executor(function, **options):
@@ -135,3 +132,30 @@ def test_an_unwritable_cache_gives_way_to_a_private_one(tmp_path, monkeypatch):
     monkeypatch.setenv("FLAME_CACHE_DIR", str(tmp_path / "file/cache"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert on_executor(lambda: os.environ["FLAME_CACHE_DIR"]) == f"{tmp_path}/flame-{os.getuid()}"
+
+
+def test_the_cache_works_where_locks_follow_the_rules_of_nfs(monkeypatch):
+    real = fcntl.flock
+
+    def flock(file, operation):
+        mode = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE
+        if mode == (os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with Runner(workers=1, isolated=True):
+        assert [entry.in_use for entry in inventory.entries()] == [True, True]
+        assert inventory.prune(0)[0] == []
+    assert len(inventory.prune(0)[0]) == 1
+
+
+def test_a_user_without_a_home_gets_a_private_cache(tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "FLAME_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.chdir(write_files("project", {".flameignore": "", "sibling.py": "VERSION = 5"}))
+    assert versions("sibling", isolated=True) == [5]
+    assert sorted(os.listdir()) == [".flameignore", "sibling.py"]
+    assert cache_folder() == tmp_path / f"flame-{os.getuid()}"
