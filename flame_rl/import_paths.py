@@ -51,3 +51,14 @@ def find(path: str) -> Any:
             raise InputError(f"{module} has no {name!r}. {suggest(part, known) if known else ''}")
         found = getattr(found, part)
     return found
+
+
+def check_stored(path: str, file: object, allow_imports: bool, remedy: str) -> None:
+    """Comes before any import that a stored file asks for, since an import runs code."""
+    if not is_importable(path):
+        raise InputError(f"{file} needs {path}, which has no import path. {remedy}.")
+    if not allow_imports:
+        raise InputError(
+            f"{file} needs {path}. {remedy}, or if you trust the file, pass allow_imports=True "
+            "(--allow-imports)."
+        )

@@ -3,8 +3,11 @@
 import contextlib
 import enum
 import functools
+import importlib
+import os
 import random
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,7 +67,7 @@ class EpisodeSeeds:
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
+    if torch := _loaded_torch():
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
@@ -72,12 +75,17 @@ def seed_globals(seed: int) -> None:
 
 @contextlib.contextmanager
 def isolated(seed: int, threads: int = 1) -> Iterator[None]:
-    """Seeds the global generators and fixes the thread count, then puts the caller's back."""
-    with contextlib.ExitStack() as undo:
+    """Seeds the global generators and fixes the thread count, then puts the caller's back.
+
+    Both belong to the whole process, so runs in different threads take turns in this block.
+    """
+    with _turn, contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
+        if torch := _loaded_torch():
             undo.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
             undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -85,6 +93,20 @@ def isolated(seed: int, threads: int = 1) -> Iterator[None]:
         undo.enter_context(_blas(len(sys.modules) // 100).limit(limits=threads))
         seed_globals(seed)
         yield
+
+
+def _loaded_torch() -> Any:
+    """None unless it has been imported. If another thread is importing it, this waits."""
+    return importlib.import_module("torch") if "torch" in sys.modules else None
+
+
+def _new_turn() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+_turn = threading.RLock()
+os.register_at_fork(after_in_child=_new_turn)  # Its holder may not have come along.
 
 
 @functools.lru_cache(maxsize=1)

@@ -65,9 +65,9 @@ mkdir -m 700 "$scratch" "$private"
 trap 'rm -rf "$scratch" "$private"' EXIT
 
 uv=${FLAME_UV:-$(command -v uv || true)}
-if [[ -z $uv ]]; then
-    say "uv was not found; getting it with pip"
-    "$any_python" -m pip install --quiet --quiet --target "$scratch/uv" uv >&2 ||
+if [[ -z $uv || (-z ${FLAME_UV:-} && $("$uv" --version) =~ ^uv\ 0\.([0-9]|1[0-2])\.) ]]; then
+    say "found no uv of version 0.13 or later; getting it with pip"
+    "$any_python" -m pip install --quiet --quiet --target "$scratch/uv" "uv>=0.13" >&2 ||
         fail "pip could not install uv. Install uv yourself, and put it on PATH or in FLAME_UV."
     uv=$scratch/uv/bin/uv
 fi

@@ -1,5 +1,7 @@
 """The `flame` command. Each verb imports what it needs only when it runs."""
 
+import contextlib
+import errno
 import os
 import sys
 from typing import Annotated
@@ -9,6 +11,13 @@ import typer
 from flame_rl.cli import cache, doctor, evaluate, export, plot, resume, run, train
 from flame_runner import __version__
 from flame_runner.program import plain_endings
+
+_REMEDIES = {
+    errno.EMFILE: "Raise `ulimit -n`, or use fewer workers.",
+    errno.ENOSPC: "Make room on that disk.",
+    errno.EDQUOT: "Make room on that disk.",
+    errno.ENOMEM: "Free some memory, or use fewer workers.",
+}
 
 app = typer.Typer(
     help="Distributed reinforcement learning from one plain collect_episode.",
@@ -43,5 +52,26 @@ def _options(
 
 
 def main() -> None:
-    with plain_endings():
-        app(prog_name="flame")
+    # After `>&-`, the next file to be opened would get all that native code prints.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    try:
+        with plain_endings(), contextlib.ExitStack() as ending:
+            if sys.stdout:
+                ending.callback(sys.stdout.flush)
+            app(prog_name="flame")
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(descriptor, 1)
+        sys.exit(1)
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        os.dup2(descriptor, 1)
+        place = f" ({error.filename})" if error.filename else ""
+        sys.exit(f"error: {error.strerror}{place}. {_REMEDIES[error.errno]}")
+    finally:
+        try:
+            if sys.stderr:
+                sys.stderr.flush()
+        except OSError:  # A warning that could not be written must not change the exit code.
+            os.dup2(descriptor, 2)

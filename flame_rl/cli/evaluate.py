@@ -11,6 +11,7 @@ import typer
 import flame_rl
 from flame_rl.cli import options
 from flame_rl.errors import InputError
+from flame_rl.import_paths import check_stored
 
 
 def evaluate(
@@ -106,6 +107,6 @@ def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dic
     env = config.get("eval_env", config["env"])
     if is_unrecorded([env, settings.get("env_kwargs")]):
         raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
-    if ":" in env and not (allow_imports or brax_task(env)):
-        raise InputError(f"The run names the env {env}. If you trust it, add --allow-imports.")
+    if ":" in env and not brax_task(env):
+        check_stored(env, f"The run in {run}", allow_imports, "Give the env with --env")
     return env, settings

@@ -21,11 +21,12 @@ from flame_rl.seeding import seed_globals
 from flame_runner import blobs
 from flame_runner.errors import describe_exit
 from flame_runner.keeper import PR_SET_CHILD_SUBREAPER, prctl
-from flame_runner.processes import KeptProcess
+from flame_runner.processes import ForkGuard, KeptProcess
 
 BUILD_SECONDS = 120.0
 """What building an env may take beyond `step_timeout`."""
 _CLOSE_SECONDS = 2.0
+_LONGEST_POLL = 2**31 / 1000
 
 _reported: set[str] = set()
 """The envs whose first failure this process has shown."""
@@ -112,7 +113,7 @@ class HostedEnv:
             self._unanswered += 1  # First, since a signal often lands as the send returns.
             self._connection.send_bytes(message)
             while self._unanswered:  # More than one only if a wait was interrupted.
-                if not self._connection.poll(timeout or None):
+                if not self._connection.poll(timeout if 0 < timeout < _LONGEST_POLL else None):
                     self._stop()
                     raise EnvFailure(f"took more than {timeout:g} s to {request}.")
                 self._unanswered -= 1
@@ -155,13 +156,19 @@ class HostedEnv:
     def _start(self) -> None:
         if self._process:
             return
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = KeptProcess(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
-            )
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._process = KeptProcess(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
+                )
+        except OSError as error:
+            raise InputError(
+                f"Cannot start a process for {self._name}: {error.strerror}. With step_timeout or "
+                "env_retries each env has its own, so lower envs, or raise `ulimit -n` and `-u`."
+            ) from None
         self._connection = Connection(ours.detach())
         self._unanswered = 0
 
@@ -227,7 +234,9 @@ def _serve(connection: Connection) -> None:
         while True:
             request, argument = connection.recv()
             try:
-                reply = pack(("value", getattr(host, request)(argument)))
+                with ForkGuard():
+                    value = getattr(host, request)(argument)
+                reply = pack(("value", value))
             except InputError as error:
                 reply = pack(("refused", str(error)))
             except Exception:

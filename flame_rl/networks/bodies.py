@@ -15,6 +15,7 @@ from flame_rl.envs.spaces import Space, as_tree, channels_first, is_image, unbou
 from flame_rl.envs.trees import Array, Tree, leaves, tree_map
 from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.blueprint import Network
+from flame_runner.resources import usable_memory
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 _IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
@@ -29,6 +30,7 @@ class MLP(nn.Module):
 
     def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
         super().__init__()
+        check_memory(sizes)
         layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
         for layer in layers:
             _initialize(layer, gain if layer is layers[-1] else math.sqrt(2))
@@ -120,6 +122,16 @@ def build_body(network: Network, space: Space, gain: float) -> nn.Module:
     body = network.builder(space, unbounded(network.outputs))
     _check_contract(body, space, network.outputs)
     return body  # type: ignore[no-any-return]
+
+
+def check_memory(sizes: Sequence[int]) -> None:
+    """Refuses layers that the kernel would kill the process for. Adam keeps four copies."""
+    count = sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
+    if count > 10**7 and (needed := 16 * count) > (room := usable_memory()):
+        raise InputError(
+            f"Layers of {', '.join(map(str, sizes))} units need {needed / 1e9:,.0f} GB to train, "
+            f"and this machine has {room / 1e9:,.0f} GB. Lower hidden, or the observation's size."
+        )
 
 
 def to_tensors(tree: Tree, device: Any = None) -> Tree:

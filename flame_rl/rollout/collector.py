@@ -76,6 +76,8 @@ class Collector:
         """Whether one env, given the same seeds and actions twice, does the same."""
         first, second = (self.collect(order, options, parcel, None) for _ in range(2))
         self.close()
+        assert first
+        assert second
         ours, theirs = (
             [(b.table["observations"], b.table["rewards"]) for b in result.all_batches if b]
             for result in (first, second)
@@ -87,25 +89,30 @@ class Collector:
 
     def collect(
         self, order: Order, options: EnvOptions, parcel: Parcel | TeamParcel, cursor: Cursor | None
-    ) -> Result:
+    ) -> Result | None:
+        """None asks for the call again, with a cursor that has the actions to replay."""
         start = time.perf_counter()
+        result: Result | None
         if isinstance(parcel, TeamParcel):
             result = self._arena.play(self._envs[order.env], order, options, parcel)
         else:
             result = self._play(order, options, parcel, cursor)
-        result.executor = os.environ.get("FLAME_EXECUTOR", "")
-        result.seconds = time.perf_counter() - start
+        if result:
+            result.executor = os.environ.get("FLAME_EXECUTOR", "")
+            result.seconds = time.perf_counter() - start
         return result
 
     def _play(
         self, order: Order, options: EnvOptions, parcel: Parcel, cursor: Cursor | None
-    ) -> Result:
+    ) -> Result | None:
         key = (order.seed, order.purpose, order.group, order.call)
         decider = self._load(parcel)
         live = self._open(order, options, parcel, decider)
         engine, restarted = live.engine, 0
         in_place, live.position = live.position == (order.group, order.call), None
         if cursor and not in_place:
+            if "actions" not in cursor:
+                return None
             with isolated(derive(*key, 1)):
                 restarted = recovery.replay(engine, cursor, order.replay_limit)
         rng = None if order.deterministic else np.random.default_rng([*key, 1])

@@ -5,7 +5,7 @@ import numpy as np
 from flame_rl.envs import trees
 from flame_rl.envs.boundary import Misfit
 from flame_rl.envs.engine import Engine
-from flame_rl.envs.trees import Array
+from flame_rl.envs.trees import Array, Tree
 from flame_rl.episodes.recorder import Recorder
 from flame_rl.errors import ContractError
 from flame_rl.rollout import recovery
@@ -28,6 +28,7 @@ class Lockstep:
         self._observations = engine.observations.zeros(order.slots)
         self._infos: dict[str, Array] = {}
         self._history = decider.history(order.slots)
+        self._actions: list[Tree] = []
 
     def play_episodes(self) -> Result:
         """Plays every episode of the order to its end. A slot takes the next as it comes free."""
@@ -65,7 +66,9 @@ class Lockstep:
         ended = np.ones(len(batch), bool)
         ended[self._pieces[is_open]] = False
         lengths, cut = batch.starts + batch.lengths, ~(batch.terminated | batch.truncated)
-        return Result(batch, cursor, batch.steps, returns[ended], lengths[ended], cut[ended])
+        result = Result(batch, cursor, batch.steps, returns[ended], lengths[ended], cut[ended])
+        result.actions = trees.tree_map(lambda *x: np.array(x).swapaxes(0, 1), *self._actions)
+        return result
 
     def _resume(self, cursor: Cursor) -> tuple[Array, Array]:
         """Returns the rows that need a new episode, and the others' returns so far."""
@@ -109,6 +112,7 @@ class Lockstep:
         except Misfit as misfit:
             raise cannot_act(self._engine, self._slots[misfit.row], misfit) from None
         outcome = self._engine.step(self._slots, step["actions"])
+        self._actions.append(step["actions"])
         step["rewards"] = outcome.rewards
         self._history.reward(outcome.rewards)
         self._observations, self._infos = outcome.observations, outcome.infos

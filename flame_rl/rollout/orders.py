@@ -85,6 +85,8 @@ class Result:
     failures: int = 0
     seconds: float = 0.0
     executor: str = ""
+    actions: Any = None
+    """Of a fragment, for the group's ActionLog: [slots, horizon]."""
     moments: Any = None
     """From candidates, in place of their steps: what the normalizers need to know of those."""
     batches: dict[str, Batch] = field(default_factory=dict)

@@ -1,6 +1,8 @@
 """Rebuilds unfinished episodes from their seeds and actions, so that no env is ever pickled."""
 
 import zlib
+from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -8,27 +10,63 @@ from flame_rl.envs import trees
 from flame_rl.envs.engine import Engine
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.envs.trees import Array, Tree
-from flame_rl.episodes.batch import Batch, ranges
+from flame_rl.episodes.batch import Batch
 from flame_rl.rollout.orders import Cursor, Order
+
+
+class ActionLog:
+    """The actions of a group's unfinished episodes. The driver keeps it, a fragment at a time."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._steps = limit, 0
+        self._fragments: deque[tuple[int, Tree]] = deque()
+        """Each with its number of steps. Arrays are [slots, steps], and end at the same step."""
+
+    def add(self, cursor: Cursor, actions: Tree) -> None:
+        self._fragments.append((steps := trees.leaves(actions)[0].shape[1], actions))
+        self._steps += steps
+        needed = self._lengths(cursor).max()
+        while len(self._fragments) > 1 and self._steps - self._fragments[0][0] >= needed:
+            self._steps -= self._fragments.popleft()[0]
+
+    def attach(self, cursor: Any) -> Cursor:
+        """The cursor as `replay` and checkpoints take it: with each episode's actions so far."""
+        lengths = self._lengths(cursor)
+
+        def from_start(*parts: Array) -> Array:
+            return _shifted(np.concatenate(parts, axis=1), lengths - self._steps, lengths.max())
+
+        fragments = (actions for _, actions in self._fragments)
+        return {**cursor, "actions": trees.tree_map(from_start, *fragments)}
+
+    def detach(self, cursor: Cursor) -> Cursor:
+        """Takes the actions out of a checkpoint's cursor."""
+        lengths = self._lengths(cursor)
+        width, rest = lengths.max(), dict(cursor)
+        logged = rest.pop("actions")
+        self.add(cursor, trees.tree_map(lambda x: _shifted(x, width - lengths, width), logged))
+        return rest
+
+    def _lengths(self, cursor: Cursor) -> Array:
+        return np.where(cursor["open"] & (cursor["elapsed"] <= self._limit), cursor["elapsed"], 0)
+
+
+def _shifted(rows: Array, offsets: Array, width: int) -> Array:
+    """Each row moved right by its offset, and cut or filled with zeros to `width`."""
+    moved = np.zeros((len(rows), width, *rows.shape[2:]), rows.dtype)
+    for target, row, offset in zip(moved, rows, offsets.tolist(), strict=True):
+        part = row[max(-offset, 0) :][: width - max(offset, 0)]
+        target[max(offset, 0) :][: len(part)] = part
+    return moved
 
 
 def record(
     engine: Engine, batch: Batch, pieces: Array, is_open: Array, before: Cursor | None, order: Order
 ) -> Cursor:
-    """The part of a cursor that `replay` reads. `pieces` is each slot's last one in the batch."""
+    """What `replay` reads, but for actions. `pieces` is each slot's last one in the batch."""
     starts, lengths = batch.starts[pieces], batch.lengths[pieces]
     slots = np.flatnonzero(is_open & (starts + lengths <= order.replay_limit))
     firsts = (batch.final_rows[pieces] - lengths)[slots]
-    rows, width = ranges(firsts, lengths[slots]), (starts + lengths)[slots].max(initial=0)
-    places = np.repeat(slots, lengths[slots]), batch.elapsed[rows]
-
-    def extend(column: Array, old: Array | None = None) -> Array:
-        log = np.zeros((len(pieces), width, *column.shape[1:]), column.dtype)
-        if old is not None:
-            log[:, : old.shape[1]] = old[:, :width]
-        log[places] = column[rows]
-        return log
-
     observations = trees.leaves(batch.table["observations"])
     digests = np.zeros((len(pieces), len(observations)), np.int64)
     if before:
@@ -36,9 +74,6 @@ def record(
     _digest(digests, slots, observations, firsts, firsts + lengths[slots])
     return {
         "seeds": batch.seeds[pieces],
-        "actions": trees.tree_map(
-            extend, batch.table["actions"], *([before["actions"]] if before else [])
-        ),
         "digests": digests,
         "applied": engine.applied if isinstance(engine, OrdinaryEngine) else np.zeros_like(pieces),
     }

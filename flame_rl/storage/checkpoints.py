@@ -1,13 +1,17 @@
 """A run's `checkpoints` folder, and the choice of a stored policy."""
 
+import itertools
 import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flame_rl.errors import InputError
 from flame_rl.storage import tensors
+from flame_rl.storage.files import CONFIG, write_atomically
 
 POLICY = "policy.safetensors"
 LEAGUE = "league.json"
@@ -35,7 +39,8 @@ def latest(run: Path, *, set_aside: bool = False) -> dict[str, Any] | None:
     damaged: list[Path] = []
     for iteration in reversed(iterations(run)):
         try:
-            content = tensors.read(path_of(run, iteration))
+            if "standing" not in (content := tensors.read(path_of(run, iteration))):
+                raise tensors.DamagedError(path_of(run, iteration), "it is no checkpoint")
         except tensors.DamagedError as error:
             log.warning("%s Trying the checkpoint before it.", error)
             damaged.append(path_of(run, iteration))
@@ -46,6 +51,29 @@ def latest(run: Path, *, set_aside: bool = False) -> dict[str, Any] | None:
     if damaged:
         raise InputError(f"Every checkpoint of {run} is damaged. Restore one from a backup.")
     return None
+
+
+def misfit(run: Path, problem: object) -> InputError:
+    return InputError(
+        f"The checkpoint in {run} does not fit the settings in its {CONFIG}: {problem}. Undo the "
+        "edits to that file, or start a new run from this one's policy with init= (--init)."
+    )
+
+
+def preserve_policies(run: Path, checkpoint: dict[str, Any]) -> None:
+    """Copies aside the policies that resuming from an older checkpoint would overwrite."""
+    best = checkpoint.get("standing", {}).get("best") or {}
+    for path, resumed in ((run / POLICY, checkpoint), (path_of(run, "best"), best)):
+        try:
+            stored = tensors.read(path)
+        except InputError:  # Missing or damaged, so there is nothing to lose.
+            continue
+        ours, theirs = stored.get("weights", {}), resumed.get("weights", {})
+        if not all(np.array_equal(ours[key], theirs.get(key, ())) for key in ours):
+            names = (run / f"{path.stem}-before-resume-{n}.safetensors" for n in itertools.count(1))
+            kept = next(name for name in names if not name.exists())
+            write_atomically(kept, path.read_bytes())
+            log.warning("%s is not that of the last checkpoint, so it is kept as %s.", path, kept)
 
 
 def prune(run: Path, keep: int) -> None:

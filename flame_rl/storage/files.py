@@ -1,7 +1,9 @@
 """Writes files so that a crash or a full disk leaves the old version whole, and locks folders."""
 
 import contextlib
+import errno
 import fcntl
+import logging
 import os
 import weakref
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ CONFIG, SHARDS = "config.toml", "episodes-*.safetensors"
 
 _locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
+log = logging.getLogger("flame")
+
 
 def write_atomically(path: Path, *chunks: bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name}.partial")
@@ -29,6 +33,9 @@ def write_atomically(path: Path, *chunks: bytes | memoryview) -> None:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+                raise
         finally:
             os.close(folder)
     except OSError as error:
@@ -49,6 +56,12 @@ def cannot_write(path: Path, error: OSError) -> FlameError:
 @contextlib.contextmanager
 def holding(folder: Path) -> Iterator[None]:
     """Makes and locks a folder. Undoes both if in the end it holds no run and no episodes."""
+    if "/runtime_resources/working_dir_files/" in f"{folder.resolve()}/":
+        log.warning(
+            "%s is in Ray's copy of the job's working folder, which Ray deletes when the job ends. "
+            "To keep it, give out= (--out) an absolute path on lasting storage.",
+            folder,
+        )
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     with _lock(folder):
         try:
@@ -75,6 +88,8 @@ def _lock(folder: Path) -> IO[bytes]:
         raise InputError(
             f"Another process is writing to {folder}. Wait for it, or choose another folder."
         ) from None
+    except OSError as error:  # Such as Lustre, when mounted without locking.
+        log.warning("Cannot lock %s (%s). Keep other writers out of it.", folder, error.strerror)
     _locks.add(lock)
     return lock
 

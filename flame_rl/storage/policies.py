@@ -58,17 +58,26 @@ def rebuild(
     allow_imports: bool = False,
 ) -> Blueprint:
     """The inverse of `describe`."""
-    defaults = _pipelines(data["defaults"])
+
+    def allow(keyword: str, path: str) -> None:
+        remedy = f"Pass {keyword}= as it was in training"
+        import_paths.check_stored(path, f"The policy in {file}", allow_imports, remedy)
+
+    def build(texts: dict[str, list[str]]) -> Pipelines:
+        for line in filter(_is_own, _lines(texts, *KINDS)):
+            allow("connectors", line)
+        chains: Any = {name: [text.from_text(line) for line in texts[name]] for name in KINDS}
+        return Pipelines(**chains)
+
+    defaults = build(data["defaults"])
     if connectors is None:
-        for line in _own_connectors(data):
-            _check_import(file, "connectors", line, allow_imports)
-        pipelines = _pipelines(data["connectors"] | {"learner": []})  # Acting needs none of those.
+        pipelines = build(data["connectors"] | {"learner": []})  # Acting needs none of those.
     else:
         pipelines = customize(defaults, connectors)
         check_connectors(data, pipelines, file)
     stored = data["network"]
     if stored["kind"] == "own" and network is None:
-        _check_import(file, "network", stored["builder"], allow_imports)
+        allow("network", stored["builder"])
         network = import_paths.find(stored["builder"])
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
@@ -87,12 +96,12 @@ def spaces_of(data: dict[str, Any]) -> Spaces:
 
 def needs_code(data: dict[str, Any]) -> bool:
     """Whether a described policy acts through a network or a connector of a user's."""
-    return data["network"]["kind"] == "own" or bool(_own_connectors(data))
-
-
-def _own_connectors(data: dict[str, Any]) -> list[str]:
     lines = _lines(data["connectors"], "env_to_policy", "policy_to_env")
-    return [x for x in lines if text.needs_import(x) or not import_paths.is_importable(x)]
+    return data["network"]["kind"] == "own" or any(map(_is_own, lines))
+
+
+def _is_own(connector: str) -> bool:
+    return text.needs_import(connector) or not import_paths.is_importable(connector)
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -138,23 +147,5 @@ def _texts(pipelines: Pipelines) -> dict[str, list[str]]:
     return {name: [text.to_text(c) for c in getattr(pipelines, name)] for name in KINDS}
 
 
-def _pipelines(texts: dict[str, list[str]]) -> Pipelines:
-    chains: Any = {name: [text.from_text(line) for line in texts[name]] for name in KINDS}
-    return Pipelines(**chains)
-
-
 def _lines(texts: dict[str, list[str]], *names: str) -> list[str]:
     return [line for name in names for line in texts[name]]
-
-
-def _check_import(file: Path, keyword: str, path: str, allowed: bool) -> None:
-    if not import_paths.is_importable(path):
-        raise InputError(
-            f"The policy in {file} needs {path}, which has no import path. Pass {keyword}= to "
-            "load_policy as it was in training."
-        )
-    if not allowed:
-        raise InputError(
-            f"The policy in {file} needs {path}. Pass {keyword}= as it was in training, or if you "
-            "trust the file, allow_imports=True (--allow-imports)."
-        )

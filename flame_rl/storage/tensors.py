@@ -60,7 +60,7 @@ def _open(path: Path, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Arr
             header = json.loads((file.metadata() or {}).get("flame", "{}"))
             names = file.keys() if with_tensors else []
             tensors = {name: file.get_tensor(name) for name in names}
-    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
         raise DamagedError(path, error) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from None

@@ -1,8 +1,10 @@
 """Builds the course that an algorithm and an env call for, new or from a checkpoint."""
 
+import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_rl.rollout.orders import Probe
 from flame_rl.seeding import Purpose
-from flame_rl.storage import policies
+from flame_rl.storage import checkpoints, policies
 from flame_rl.training import playing
 from flame_rl.training.collection import Collection
 from flame_rl.training.courses import Course, Evolution, Solo
@@ -91,7 +93,8 @@ def assemble(
             collection.adopt(pool.service)
         team = Team(schedule, collection, Roster(recipe, probe.agents, pool), extra)
         if checkpoint:
-            team.restore(checkpoint, folder)
+            with _fitting(folder):
+                team.restore(checkpoint, folder)
         else:
             team.found(init)
         if team.needs_torch():
@@ -105,8 +108,19 @@ def assemble(
         if "policies" in checkpoint:
             raise InputError(f"{folder} is for an env of many agents. Use that env.")
         learner.check_fits(checkpoint["blueprint"], folder, bounds=True)
-        learner.restore(checkpoint)
+        with _fitting(folder):
+            learner.restore(checkpoint)
     elif init:
         learner.start_from(policies.read_start(init), init)
     evolving = isinstance(recipe.settings, PopulationSettings)
     return (Evolution if evolving else Solo)(schedule, collection, learner)
+
+
+@contextlib.contextmanager
+def _fitting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, LookupError, TypeError) as error:
+        raise checkpoints.misfit(folder, " ".join(f"{error!r:.200}".split())) from error

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import importlib
 import math
+import os
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from flame_rl.rollout.collector import Collector
 from flame_rl.rollout.heads import Weights
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.orders import Cursor, Lineup, Order, Parcel, Probe, Result, TeamParcel
+from flame_rl.rollout.recovery import ActionLog
 from flame_rl.seeding import Purpose
 from flame_runner import blobs
 from flame_sdk import ObjectFuture, ObjectRef, Runner, RunnerService, TaskError
@@ -34,6 +36,8 @@ class Placement:
     workers: int | None = None
     backend: str | None = None
     address: str | None = None
+    gpus: int = 0
+    """What learners will reserve. A cluster is told, since its autoscaler may yet add them."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.runner, Runner | None):
@@ -50,6 +54,8 @@ class Placement:
             _most_workers = useful
 
         where: Any = {"workers": self.workers, "backend": self.backend, "address": self.address}
+        if self.gpus and (self.backend or os.environ.get("FLAME_BACKEND") or "local") != "local":
+            where["resources"] = {"gpu": self.gpus}
         return Bounded("flame-rl", dependencies=dependencies, **where)
 
 
@@ -124,16 +130,26 @@ class Collection:
         )
 
     def groups(
-        self, orders: Sequence[Order], parcel: ObjectRef, cursors: Sequence[Cursor | None]
+        self,
+        orders: Sequence[Order],
+        parcel: ObjectRef,
+        cursors: Mapping[int, Cursor | None],
+        logs: Mapping[int, ActionLog],
     ) -> list[Result]:
-        """Each group goes back to the executor that holds its envs."""
-        futures = []
-        for order, cursor in zip(orders, cursors, strict=True):
+        """Each group goes back to the executor that holds its envs.
+
+        Only an executor that turns out not to hold them is sent the actions to replay.
+        """
+
+        def submit(order: Order, cursor: Cursor | None) -> ObjectFuture:
             label = f"group {order.group} of iteration {order.call + 1}"
-            futures.append(
-                self._submit(label, order.group, "collect", order, self._options, parcel, cursor)
-            )
-        return self._get(futures)
+            return self._submit(label, order.group, "collect", order, self._options, parcel, cursor)
+
+        results = self._get([submit(order, cursors.get(order.group)) for order in orders])
+        lost = [order for order, result in zip(orders, results, strict=True) if result is None]
+        again = [submit(order, logs[order.group].attach(cursors[order.group])) for order in lost]
+        replayed = iter(self._get(again))
+        return [result or next(replayed) for result in results]
 
     def episodes(
         self,

@@ -23,7 +23,7 @@ class Events:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder = run / FOLDER
-        self._began = time.time() - (rows[-1].get("seconds", 0) if rows else 0)
+        self._began = time.time() - (rows[-1].get("seconds") or 0 if rows else 0)
         """As if the run had never stopped."""
         try:
             self.erase()
@@ -42,7 +42,7 @@ class Events:
         numbers = ((key, value) for key, value in row.items() if isinstance(value, int | float))
         values = [{"tag": key, "simple_value": float(value)} for key, value in numbers]
         self._write(
-            row.get("seconds", 0), step=int(row.get("env_steps", 0)), summary={"value": values}
+            row.get("seconds") or 0, step=int(row.get("env_steps") or 0), summary={"value": values}
         )
 
     def erase(self) -> None:

@@ -131,22 +131,32 @@ def read_config(folder: Path) -> dict[str, Any]:
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{folder} is not a run folder: for {CONFIG}, {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise tensors.DamagedError(path, error) from None
     tensors.check_format(path, config.get("format"))
     if missing := {"algorithm", "env", "settings"} - config.keys():
         raise tensors.DamagedError(path, f"it has no {missing.pop()}")
+    texts = dict.fromkeys(("algorithm", "env", "eval_env"), str)
+    for key, kind in (texts | {"settings": dict, "versions": dict}).items():
+        if not isinstance(config.get(key, kind()), kind):
+            wanted = "text in quotes" if kind is str else "a table"
+            raise InputError(f"In {path}, {key} is {config[key]!r:.60}. It must be {wanted}.")
     return config
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The whole rows, so that a run in progress can be read."""
     rows = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (folder / METRICS).read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "iteration" in row]
+    try:
+        lines = (folder / METRICS).read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / METRICS}: {error.strerror}.") from None
+    for line in lines:
+        with contextlib.suppress(ValueError, RecursionError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and type(row.get("iteration")) is int]
 
 
 def as_row(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """An algorithm at work: its updates, and all of its state as plain data."""
 
+import contextlib
 import copy
 import logging
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.storage import policies
 
 _TENSOR = "torch.Tensor"
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 _NOT_INHERITED = ("connectors.learner.", "actor.spread")
 
 log = logging.getLogger("flame")
@@ -39,7 +42,7 @@ class _NotData(Exception):
 class Learner:
     def __init__(self, kind: type[Algorithm], settings: Settings, task: Task, seed: int) -> None:
         self._task, self._seed, self._threads = task, seed, settings.learner_threads
-        with isolated(derive(seed, Purpose.LEARNING), self._threads):
+        with self._isolated():
             self._algorithm = kind(settings, task)
         self.weights = task._weights()
         """The present policy, in arrays that are replaced and never changed."""
@@ -71,8 +74,18 @@ class Learner:
         assert self._task._actor
         return sum(parameter.numel() for parameter in self._task._actor.parameters())
 
-    def _isolated(self, iteration: int) -> AbstractContextManager[None]:
-        return isolated(derive(self._seed, Purpose.LEARNING, iteration), self._threads)
+    @contextlib.contextmanager
+    def _isolated(self, *iteration: int) -> Iterator[None]:
+        try:
+            with isolated(derive(self._seed, Purpose.LEARNING, *iteration), self._threads):
+                yield
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            raise InputError(
+                f"The learner ran out of memory on {self._task.device}. Lower hidden, minibatch, "
+                "capacity, envs or horizon, or use a smaller network."
+            ) from error
 
     def _accept(self, metrics: Any, iteration: int) -> dict[str, Any]:
         task = self._task

@@ -35,6 +35,7 @@ _OTHER_LIBRARIES = {
     "vf_coef": "value_weight",
 }
 """Names that people bring with them, where the nearest of ours by spelling is the wrong one."""
+_TIME_LIMITS = ("step_timeout", "checkpoint_seconds")
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
@@ -117,7 +118,7 @@ def parse(
 def literal(text: str) -> Any:
     """The value that the text is in Python, JSON or TOML, or else the text."""
     for read in (ast.literal_eval, json.loads, lambda t: tomllib.loads(f"x = {t}")["x"]):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)
     return text
 
@@ -129,6 +130,8 @@ def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
             raise InputError(f"In {name} = {value!r}, m could be milli or million. Write e-3 or M.")
         with contextlib.suppress(decimal.DecimalException):
             number = decimal.Decimal(match[1]) * _MULTIPLES.get(match[2].lower(), 1)
+    if name in _TIME_LIMITS and str(value).strip().lower() in ("inf", "infinity"):
+        return math.inf
     fits = number is not None and abs(number) <= sys.float_info.max and low <= number <= high
     if not fits or (kind is int and number != int(number)):
         span = f" from {low:g} to {high:g}" if high < math.inf else f", {low:g} or more"

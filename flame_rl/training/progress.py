@@ -3,12 +3,38 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections import deque
 from typing import Any, Self
 
 _SECONDS_BETWEEN_LINES = 2.0
 _RATE_OVER_SECONDS = 10.0
+
+
+class Output:
+    """Standard output, for a writer that must outlive a full disk, `| head` or a lost terminal."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except UnicodeError:
+            self.write(text.encode("ascii", "backslashreplace").decode())
+        except OSError:  # What stays in its buffer would fail again at exit.
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        except (ValueError, AttributeError):  # Closed, or None.
+            pass
+
+    def flush(self) -> None:
+        """Every write has done that."""
+
+    def isatty(self) -> bool:
+        return bool(self._stream) and not self._stream.closed and self._stream.isatty()
 
 
 class Progress:
@@ -21,25 +47,32 @@ class Progress:
         self._shown_at = -_SECONDS_BETWEEN_LINES
 
     def say(self, line: str) -> None:
-        if self._quiet:
-            return
-        try:
-            print(line, flush=True)
-        except BrokenPipeError:  # As under `| head`. The run matters more than its report.
-            self._quiet = True
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not self._quiet:
+            Output().write(f"{line}\n")
 
     def begin(self, steps: int, done: float) -> None:
         self._marks.append((time.monotonic(), steps, done))
-        if self._quiet or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        output: Any = Output()
+        # A live line takes over sys.stdout, which only one run of a process can do.
+        may_redraw = output.isatty() and threading.current_thread() is threading.main_thread()
+        if self._quiet or not may_redraw or os.environ.get("TERM") == "dumb":
             return
-        from rich import progress, table
+        from rich import console, progress, table
 
+        # What the program prints meanwhile passes through this console, and must stay as it is.
+        plain = console.Console(
+            file=output, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
         text = progress.TextColumn(
             "{task.description}", markup=False, table_column=table.Column(no_wrap=True)
         )
         self._live = progress.Progress(
-            progress.BarColumn(12), text, transient=True, refresh_per_second=4
+            progress.BarColumn(12),
+            text,
+            console=plain,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stderr=bool(sys.stderr) and sys.stderr.isatty(),
         )
         self._task = self._live.add_task("collecting", total=1.0, completed=done)
         self._live.start()
@@ -72,8 +105,7 @@ class Progress:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._live:
-            with contextlib.suppress(OSError):
-                self._live.stop()
+            self._live.stop()
         if self._line != self._shown and not kind:
             self.say(self._line)
 

@@ -52,6 +52,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply. Flatten them.") from None
     except tomllib.TOMLDecodeError as error:
         keys = re.findall(r"(?m)^\s*([\w-]+)\s*=", text) if "overwrite" in str(error) else []
         for key in (key for key in keys if keys.count(key) > 1):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -156,7 +157,9 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
             config["settings"].setdefault(field.name, field.default)
     plan = asked.going_on_from(config, folder.path).with_defaults()
     checkpoint = checkpoints.latest(folder.path, set_aside=True)
-    if not checkpoint and folders.read_metrics(folder.path):
+    # Only a run that was killed as it began has a policy and an empty metrics file.
+    copied = (folder.path / checkpoints.POLICY).exists() > (folder.path / folders.METRICS).exists()
+    if not checkpoint and (copied or folders.read_metrics(folder.path)):
         raise InputError(f"{folder.path} has no checkpoints. Start from its policy with --init.")
     if checkpoint and plan.is_finished(standing := Standing(**checkpoint["standing"])):
         progress.say(f"The run in {folder.path} has finished. To extend it, give it more steps.")
@@ -170,6 +173,7 @@ def _go_on(asked: Plan, folder: RunFolder, placement: Placement, progress: Progr
         return run
     if checkpoint and standing.best and plan.record().get("eval_env") != config.get("eval_env"):
         standing.best["settled"] = False  # Its score is from another env.
+    checkpoints.preserve_policies(folder.path, checkpoint or {})
     then = config.get("versions", {})
     if changed := [name for name, now in folders.versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
@@ -203,8 +207,13 @@ def _train(
 ) -> Run:
     plan, seed = named.with_code(), named.seed or 0
     layout = {k: v for k, v in plan.settings.items() if k in ("groups", "envs", "one_env")}
+    learners = {k: v for k, v in plan.settings.items() if k in ("learners", "learner_gpu")}
     early = parse_settings(Settings, layout)
     useful = max(_USEFUL_WORKERS, early.get("envs" if early.get("one_env") else "groups", 0))
+    with contextlib.suppress(InputError):  # It is raised below, with the algorithm's own names.
+        wanted = RunSettings(**split_settings(Settings, learners)[1])
+        gpus = math.ceil(wanted.learners / int(1 / wanted.learner_gpu)) if wanted.learner_gpu else 0
+        placement = dataclasses.replace(placement, gpus=gpus)
     with Collection(placement, useful, requirements(plan.env)) as collection:
         kind = _load_algorithm(plan.algorithm)  # Only now, while the executors start.
         from flame_rl.training import assembly

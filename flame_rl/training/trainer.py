@@ -14,6 +14,7 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.ordinary import OrdinaryEngine
 from flame_rl.episodes.episode import Episode
 from flame_rl.rollout.orders import Probe, Result
+from flame_rl.rollout.recovery import ActionLog
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints, tensors
 from flame_rl.storage.files import write_atomically
@@ -46,6 +47,12 @@ class Trainer:
         self._plan, self._settings, self._folder = plan, settings, folder
         self._collection, self._probes = collection, probes
         self._course, self._standing = course, standing
+        orders = course.schedule.orders(0)
+        self._logs = {order.group: ActionLog(settings.recovery_steps) for order in orders}
+        stored = {group: cursor for group, cursor in standing.cursors.items() if cursor}
+        if stored and [len(c["open"]) for c in stored.values()] != [o.slots for o in orders]:
+            raise checkpoints.misfit(folder.path, "it has other envs or groups")
+        standing.cursors = {group: self._logs[group].detach(c) for group, c in stored.items()}
         rows = folder.open_metrics(standing.iteration)
         self.run = Run(folder.path, settings, rows, standing, course.policy)
         self.run._team = course if isinstance(course, Team) else None
@@ -120,8 +127,7 @@ class Trainer:
     def _collect(self) -> tuple[list[Result], dict[str, float]]:
         standing, start = self._standing, time.perf_counter()
         orders, parcel = self._course.assignments(standing.iteration, standing.env_calls)
-        cursors = [standing.cursors.get(order.group) for order in orders]
-        results = self._collection.groups(orders, parcel, cursors)
+        results = self._collection.groups(orders, parcel, standing.cursors, self._logs)
         busy: Counter[str] = Counter()
         for result in results:
             busy[result.executor] += result.seconds  # type: ignore[assignment]
@@ -137,7 +143,9 @@ class Trainer:
         ended: list[tuple[float, int]] = []
         standing.iteration += 1
         for group, result in enumerate(results):
-            standing.cursors[group] = result.cursor
+            if result.cursor:
+                standing.cursors[group] = result.cursor
+                self._logs[group].add(result.cursor, result.actions)
             standing.env_steps += result.steps
             standing.env_failures += result.failures
             counts = ~(result.cut | np.isnan(result.returns))
@@ -234,6 +242,7 @@ class Trainer:
 
     def _snapshot(self) -> dict[str, Any]:
         standing = {name: copy.copy(value) for name, value in vars(self._standing).items()}
+        standing["cursors"] = {g: self._logs[g].attach(c) for g, c in standing["cursors"].items()}
         return self._course.stored() | {
             "learner": self._course.state(),
             "standing": standing | {"state": copy.deepcopy(self._standing.state)},

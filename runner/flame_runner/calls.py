@@ -13,6 +13,7 @@ from flame_runner.errors import FlameError, FlameErrorCode, TaskError
 from flame_runner.resources import Amounts
 
 _finishing = threading.Lock()
+_call_ids = itertools.count()
 
 
 @dataclass(eq=False)
@@ -28,6 +29,12 @@ class Service:
     timeout: float | None
     retries: int
     id: int = field(default_factory=itertools.count().__next__)
+    calls: "dict[Call, None]" = field(default_factory=dict, repr=False)
+    """Those that have not ended, in order."""
+
+    def end_calls(self, error: FlameError) -> None:
+        for call in list(self.calls):
+            call.finish(error)
 
 
 class Call:
@@ -38,8 +45,10 @@ class Call:
         "affinity",
         "arguments",
         "attempts",
+        "awaited",
         "cause",
         "error",
+        "id",
         "inputs",
         "label",
         "method",
@@ -62,6 +71,9 @@ class Call:
         self.arguments: Blob | None = arguments
         self.inputs = inputs
         """The calls whose results are arguments, by position or keyword."""
+        self.awaited = 0
+        """How many of those the dispatcher has yet to see end."""
+        self.id = next(_call_ids)
         self.affinity = affinity
         self.label = label or (f"{service.name}.{method}" if method else service.name)
         self.attempts = 0
@@ -69,7 +81,8 @@ class Call:
         self.result: Blob | None = None
         self.error: FlameError | None = None
         self.cause: Blob | None = None
-        self._watchers: list[Callable[[Call], Any]] | None = []
+        self._watchers: dict[Callable[[Call], Any], None] | None = {}
+        service.calls[self] = None
 
     @property
     def done(self) -> bool:
@@ -79,14 +92,14 @@ class Call:
         """Calls `watcher` when this ends, at once if it has. A watcher must not block."""
         with _finishing:
             if self._watchers is not None:
-                self._watchers.append(watcher)
+                self._watchers[watcher] = None
                 return
         watcher(self)
 
     def unwatch(self, watcher: "Callable[[Call], Any]") -> None:
         with _finishing:
-            if self._watchers and watcher in self._watchers:
-                self._watchers.remove(watcher)
+            if self._watchers:
+                self._watchers.pop(watcher, None)
 
     def start(self, with_service: bool) -> Message | None:
         """The request that runs this call. None if it has ended, as it does if an input failed."""
@@ -102,7 +115,7 @@ class Call:
             blobs = [self.arguments, *(s.result for s in inputs.values() if s.result)]
         if with_service:
             blobs.append(self.service.blob)
-        return Message("call", (self.service.id, self.method, tuple(inputs)), blobs)
+        return Message("call", (self.id, self.service.id, self.method, tuple(inputs)), blobs)
 
     def finish(self, outcome: Blob | FlameError, cause: Blob | None = None) -> bool:
         return self._finish(outcome, cause, spare_running=False)
@@ -116,7 +129,7 @@ class Call:
         if reply.kind == "result":
             self.finish(reply.blobs[0])
             return
-        summary, kind, trace = reply.fields
+        _, summary, kind, trace = reply.fields
         trace = explain(trace)
         error = TaskError(f"{self.label} {summary}\n\nIn {where}:\n{trace}", kind, trace)
         self.finish(error, *reply.blobs)
@@ -154,6 +167,7 @@ class Call:
             else:
                 self.error, self.cause = outcome, cause
             self.arguments, self.inputs, self._watchers = None, {}, None
+            del self.service.calls[self]
         for watcher in watchers:
             watcher(self)
         return True

@@ -46,7 +46,6 @@ class Dispatcher:
             backend.close()
             raise
         self._pool_of: dict[Service, Pool] = {}
-        self._blocked: set[Call] = set()
         self._inbox: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
         self._woken = False
         self._closing: FlameError | None = None
@@ -126,10 +125,9 @@ class Dispatcher:
         if (pool := self._pool_of.pop(service, None)) is None:
             return
         error = CancelledError(f"The service {service.name} was closed before this call ended.")
-        for call in [*pool.calls(), *self._blocked]:
-            if call.service is service:
-                call.finish(error)
-        if pool.owner or pool not in (self._staff.pools[0], *self._pool_of.values()):
+        service.end_calls(error)
+        pool.services -= 1
+        if not pool.services and pool is not self._staff.pools[0]:
             pool.owner = service  # No new service may join a pool that is on its way out.
             pool.fail(error)
         for seat in pool.seats:
@@ -142,21 +140,21 @@ class Dispatcher:
     # Calls
 
     def _accept(self, call: Call) -> None:
-        waiting = [source for source in call.inputs.values() if not source.done]
-        if call.service.stateful or not waiting:
+        waiting = {source for source in call.inputs.values() if not source.done}
+        call.awaited = len(waiting)
+        if call.service.stateful or not waiting or call.service not in self._pool_of:
             self._enqueue(call)
-        if waiting:
-            self._blocked.add(call)
-            for source in waiting:
-                source.watch(lambda _: self._post(self._unblock, call))
+        for source in waiting:
+            source.watch(lambda _: self._post(self._unblock, call))
 
     def _unblock(self, call: Call) -> None:
-        if call in self._blocked and all(source.done for source in call.inputs.values()):
-            self._blocked.remove(call)
-            if not call.service.stateful:
-                self._enqueue(call)
-            elif pool := self._pool_of.get(call.service):
-                self._offer(pool)
+        call.awaited -= 1
+        if call.awaited:
+            return
+        if not call.service.stateful:
+            self._enqueue(call)
+        elif pool := self._pool_of.get(call.service):
+            self._offer(pool)
 
     def _enqueue(self, call: Call) -> None:
         pool = self._pool_of.get(call.service)
@@ -206,16 +204,23 @@ class Dispatcher:
     def _on_message(self, seat: Seat, message: Message) -> None:
         seat.loans.received(message)
         if message.kind in ("result", "error"):
-            call, seat.call = seat.call, None
-            self._feed(seat)
-            if call:
-                call.answer(message, seat.name, self._explain)
+            self._on_reply(seat, message)
         elif message.kind == "release":
             seat.loans.release(message.fields)
         elif message.kind == "hello":
             self._on_hello(seat, message.fields[0])
         elif seat.link:
             seat.link.send(seat.loans.answer(message))
+
+    def _on_reply(self, seat: Seat, reply: Message) -> None:
+        call = seat.call
+        if call and reply.fields[0] == call.id:
+            seat.call = None
+            self._feed(seat)
+            call.answer(reply, seat.name, self._explain)
+        elif not seat.stopping:
+            log.warning("%s answered a call that it was not running, so it is stopped.", seat.name)
+            seat.stop(at_once=True)
 
     def _on_hello(self, seat: Seat, version: tuple[int, ...]) -> None:
         if version[:2] != sys.version_info[:2]:
@@ -305,8 +310,8 @@ class Dispatcher:
 
     def _close(self, error: FlameError) -> None:
         self._closing = self._closing or error
-        for call in self._blocked:
-            call.finish(self._closing)
+        for service in self._pool_of:
+            service.end_calls(self._closing)
         for pool in self._staff.pools:
             pool.fail(self._closing)
         self._pool_of.clear()

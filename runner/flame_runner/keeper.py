@@ -64,6 +64,7 @@ def watch(child: int, owner: int, signals: int) -> int:
         if stopping and deadline is None:
             deadline = time.monotonic() + GRACE_SECONDS
             os.kill(child, signal.SIGTERM)
+            os.kill(child, signal.SIGCONT)
         if deadline is not None and time.monotonic() >= deadline:
             os.kill(child, signal.SIGKILL)
 
@@ -82,10 +83,13 @@ def end_orphans() -> None:
 
 
 def main(owner: int, command: list[str]) -> None:
+    prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # A stopped keeper would not see its owner die.
     if not owner:
-        owner = os.getpid()
+        stand_in = os.getpid()
         if keeper := os.fork():
+            signal.signal(signal.SIGCONT, lambda *_: os.kill(keeper, signal.SIGCONT))
             exit_with(os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1]))
+        main(stand_in, command)
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     child = start(command)

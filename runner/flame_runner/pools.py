@@ -58,6 +58,8 @@ class Pool:
     ) -> None:
         self.needs = needs
         self.owner = owner
+        self.services = 0
+        """How many open services use it."""
         self.seats = [Seat(self, name) for name in names]
         self.queue: deque[Call] = deque()
         self.kept_warm = len(names) if owner else 0
@@ -116,7 +118,7 @@ class Pool:
         for queue in (seat.queue, self.queue):
             while queue and queue[0].done:
                 queue.popleft()
-            if queue and all(source.done for source in queue[0].inputs.values()):
+            if queue and not queue[0].awaited:
                 return queue.popleft()
         return None
 

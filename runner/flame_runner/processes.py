@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ class KeptProcess:
         """Asks for the end: by SIGKILL, or by SIGTERM with a few seconds to clean up."""
         with contextlib.suppress(OSError):
             self.lifeline.send(b"k" if at_once else b"t")
+            if self.popen.returncode is None:  # After SIGSTOP, the keeper would never read that.
+                os.killpg(self.popen.pid, signal.SIGCONT)
 
     def wait(self) -> int:
         """Waits for the end, and returns the command's return code."""
@@ -49,3 +52,27 @@ class KeptProcess:
                 os.killpg(self.popen.pid, signal.SIGKILL)
         self.lifeline.close()
         return self.popen.wait()
+
+
+class ForkGuard:
+    """A process that is forked inside this `with` block exits where it leaves the block.
+
+    Otherwise it would go on as a second copy of its parent, and answer the parent's requests.
+    """
+
+    def __enter__(self) -> None:
+        self._pid = os.getpid()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if os.getpid() == self._pid:
+            return
+        code = error.code if isinstance(error, SystemExit) else error
+        try:
+            if isinstance(code, BaseException):
+                traceback.print_exception(code)
+            elif not isinstance(code, int | None):
+                print(code, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code & 255 if isinstance(code, int) else int(code is not None))

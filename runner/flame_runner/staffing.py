@@ -11,6 +11,7 @@ from flame_runner.backends import Backend, Events
 from flame_runner.calls import Service
 from flame_runner.errors import ExecutorLostError, SetupError
 from flame_runner.pools import Pool, Seat
+from flame_runner.resources import Amounts
 
 WAIT_SECONDS = 300.0
 """How long calls wait on a cluster that has no room at all, unless FLAME_WAIT_SECONDS is set."""
@@ -36,7 +37,9 @@ class Staff:
 
     def pool_for(self, service: Service) -> Pool:
         """Raises if its needs can never be met."""
-        if error := self._shortage(service, service.executors or 1):
+        # A cluster with no CPUs is a head alone, which says nothing of the nodes that will join.
+        is_empty = self._backend.is_elastic and not self._backend.capacity("cpu")
+        if not is_empty and (error := self._shortage(service, service.executors or 1)):
             raise error
         needs = service.needs or ({} if service.executors else self.pools[0].needs)
         shared = (pool for pool in self.pools if not pool.owner and pool.needs == needs)
@@ -45,6 +48,7 @@ class Staff:
             names = self._names(service.executors or self.workers)
             owner = service if service.executors else None
             self.pools.append(pool := Pool(needs, names, owner, self._backend.is_elastic))
+        pool.services += 1
         pool.kept_warm = max(pool.kept_warm, service.warmup)
         self.fill(pool)
         return pool
@@ -100,7 +104,7 @@ class Staff:
                     f"Runner(resources={{{name!r}: ...}})."
                 )
         if service.needs and not self._backend.has_node_for(service.needs):
-            needs = ", ".join(f"{name}={amount:g}" for name, amount in service.needs.items())
+            needs = _listed(service.needs)
             return SetupError(f"{service.name} needs {needs}, which no node has. Ask for less.")
         return None
 
@@ -140,12 +144,13 @@ class Staff:
         seconds = time.monotonic() - pool.starved_since
         # A place that is slow to open looks the same, so a short wait goes unremarked.
         certain = seconds > _SLOW_START_SECONDS or not self._backend.has_node_for(pool.needs)
+        wanted = f"an executor ({_listed(pool.needs)})" if pool.needs else "an executor"
         if certain and not pool.warned:
             pool.warned = True
-            log.warning("The cluster has no room for an executor. Waiting %g s.", self._patience)
+            log.warning("The cluster has no room for %s. Waiting %g s.", wanted, self._patience)
         elif certain and seconds > self._patience:
             error = ExecutorLostError(
-                f"The cluster had no room for an executor for {self._patience:g} s. Add a node, or "
+                f"The cluster had no room for {wanted} for {self._patience:g} s. Add a node, or "
                 "free one, or wait longer by setting FLAME_WAIT_SECONDS."
             )
             for call in list(pool.calls()):
@@ -154,6 +159,10 @@ class Staff:
 
 def is_gone(pool: Pool) -> bool:
     return bool(pool.failure) and not any(seat.link for seat in pool.seats)
+
+
+def _listed(needs: Amounts) -> str:
+    return ", ".join(f"{name}={amount:g}" for name, amount in needs.items())
 
 
 def _placed(pool: Pool) -> int:

@@ -9,6 +9,7 @@ from flame_runner import blobs
 from flame_runner.blobs import Blob
 from flame_runner.channel import Message
 from flame_runner.objects import ObjectRef, copy_object
+from flame_runner.processes import ForkGuard
 
 
 class Host:
@@ -23,31 +24,32 @@ class Host:
         self._built.pop(service, None)
 
     def run(self, request: Message, passing: tuple[type[BaseException], ...]) -> Message:
-        """Answers a "call" with a "result" or an "error". Only `passing` is raised.
+        """Answers a "call" with a "result" or an "error" that names it. Only `passing` is raised.
 
         The request's blobs are the arguments, the value of each future among them, and the
         service itself if this is its first call here.
         """
-        service, method, positions = request.fields[:3]
+        call, service, method, positions = request.fields
         if len(request.blobs) > 1 + len(positions):
             self._sent[service] = request.blobs[-1]
         doing = "could not be unpickled:"
         try:
-            if service not in self._built:
-                target = self._sent[service].load()
-                doing = "could not be built:"
-                self._built[service] = target() if isinstance(target, type) else target
-            target = self._built[service]
-            doing = "could not unpickle its arguments:"
-            args, kwargs = _arguments(request.blobs, positions)
-            doing = "raised"
-            result = (getattr(target, method) if method else target)(*args, **kwargs)
+            with ForkGuard():
+                if service not in self._built:
+                    target = self._sent[service].load()
+                    doing = "could not be built:"
+                    self._built[service] = target() if isinstance(target, type) else target
+                target = self._built[service]
+                doing = "could not unpickle its arguments:"
+                args, kwargs = _arguments(request.blobs, positions)
+                doing = "raised"
+                result = (getattr(target, method) if method else target)(*args, **kwargs)
             doing = "could not return its result:"
-            return Message("result", blobs=[blobs.dump(result, "the result")])
+            return Message("result", (call,), [blobs.dump(result, "the result")])
         except passing:
             raise
         except BaseException as error:
-            return _failure(doing, error)
+            return _failure(call, doing, error)
 
 
 def _arguments(
@@ -66,7 +68,7 @@ def _arguments(
     return args, kwargs
 
 
-def _failure(doing: str, error: BaseException) -> Message:
+def _failure(call: int, doing: str, error: BaseException) -> Message:
     report = traceback.TracebackException.from_exception(error)
     here = os.path.dirname(__file__) + os.sep
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(here)]
@@ -79,4 +81,4 @@ def _failure(doing: str, error: BaseException) -> Message:
         pickled = [blobs.dump(error, "the exception")]
     except Exception:
         pickled = []
-    return Message("error", (summary, kind, "".join(report.format()).rstrip()), pickled)
+    return Message("error", (call, summary, kind, "".join(report.format()).rstrip()), pickled)

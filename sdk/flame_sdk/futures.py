@@ -1,6 +1,8 @@
 """The results of calls that may not have ended yet."""
 
+import numbers
 import queue
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, Protocol
@@ -39,11 +41,12 @@ class ObjectFuture:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns when the call has succeeded, and raises if it has failed."""
+        timeout = as_seconds(timeout)
         if not self._call.done:
             ended: queue.SimpleQueue[Call] = queue.SimpleQueue()
             self._call.watch(ended.put)
             try:
-                ended.get(timeout=timeout if timeout is None else max(timeout, 0))
+                ended.get(timeout=timeout)
             except queue.Empty:
                 self._call.unwatch(ended.put)
                 raise _too_slow(self._call.label, timeout) from None
@@ -79,7 +82,7 @@ class ObjectFutureIterator(Iterator[ObjectFuture]):
     def __init__(self, futures: Iterable[ObjectFuture], timeout: float | None = None) -> None:
         self._ended: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._pending = {future._call: future for future in as_list(futures)}
-        self._timeout = timeout
+        self._timeout = timeout = as_seconds(timeout)
         self._deadline = None if timeout is None else time.monotonic() + timeout
         put = self._ended.put
         for call in self._pending:
@@ -107,6 +110,15 @@ def as_list(futures: Iterable[ObjectFuture]) -> list[ObjectFuture]:
             "For one future, call its .get(); for an ObjectRef, get_object(ref).",
         )
     return given
+
+
+def as_seconds(timeout: Any) -> float | None:
+    """A timeout as a lock takes it. One too long for that, such as `math.inf`, is none at all."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, numbers.Real) or timeout != timeout:
+        raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}.")
+    return max(float(timeout), 0) if timeout < threading.TIMEOUT_MAX / 2 else None
 
 
 def _too_slow(label: str, timeout: float | None) -> CallTimeoutError:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ from flame_runner import blobs
 from flame_runner.calls import Call, Service
 from flame_runner.errors import FlameError, FlameErrorCode, suggest
 from flame_runner.resources import ResourceRequirement
-from flame_sdk.futures import Dispatch, ObjectFuture
+from flame_sdk.futures import Dispatch, ObjectFuture, as_seconds
 
 
 class RunnerService:
@@ -117,7 +116,7 @@ def describe(
     for argument, value in (("warmup", warmup), ("retries", retries)):
         if not isinstance(value, int) or value < 0:
             raise ValueError(f"{argument} must be a whole number, 0 or more, not {value!r}.")
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+    if as_seconds(timeout) == 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
     if isinstance(resreq, str):
         resreq = ResourceRequirement.from_string(resreq)
@@ -139,6 +138,6 @@ def describe(
         executors=max(warmup, 1) if fixed else None,
         stateful=is_instance or (is_class and fixed),
         warmup=warmup,
-        timeout=timeout,
+        timeout=as_seconds(timeout),
         retries=retries,
     )

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 import site
 import subprocess
 import sys
@@ -53,11 +52,12 @@ def fingerprint(folders: Sequence[str] = ()) -> str:
 
 
 def find_uv() -> str | None:
-    with contextlib.suppress(ImportError):
+    """None on a bare node, where the install script finds or fetches one."""
+    with contextlib.suppress(ImportError, FileNotFoundError):
         import uv
 
         return os.environ.get("FLAME_UV") or str(uv.find_uv_bin())
-    return os.environ.get("FLAME_UV") or shutil.which("uv")
+    return os.environ.get("FLAME_UV")
 
 
 def build(
@@ -110,6 +110,8 @@ def uv_inputs(
 
 def run(command: Sequence[str], folder: str, variables: Mapping[str, str]) -> tuple[int, str]:
     """Its exit status and output. Neither it nor a build that it starts outlives this call."""
+    if not cache.home_folder():  # Else uv would put its cache in the working folder.
+        variables = {"UV_CACHE_DIR": str(cache.section("uv")), **variables}
     process = KeptProcess(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -130,7 +132,7 @@ def _install(
     pip_settings: Mapping[str, list[str]],
     variables: Mapping[str, str],
 ) -> None:
-    if uv := find_uv():  # On a bare node, the script gets it with pip.
+    if uv := find_uv():
         variables = {**variables, "FLAME_UV": uv}
     with uv_inputs(recipe, pip_settings) as (scratch, arguments):
         files = [str(scratch / name) for name in ("requirements.txt", "preferred.txt")]

@@ -1,6 +1,7 @@
 """The cache folder, and the locks that say which of its entries are in use."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from flame_runner.errors import SetupError
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+"""What flock gives on Lustre or NFS, when mounted without locking."""
 
 
 def home_folder() -> Path | None:
@@ -45,8 +49,8 @@ def use(entry: Path) -> IO[bytes]:
     """Marks an entry as in use, until the returned file is closed or this process dies."""
     while True:
         lock = _open_lock(_lock_path(entry))
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        if os.fstat(lock.fileno()).st_nlink:  # Else it was removed while we waited.
+        _lock(lock, fcntl.LOCK_SH)
+        if _is_in_place(lock):  # Else it was removed while we waited.
             os.utime(lock.fileno())
             return lock
         lock.close()
@@ -56,7 +60,7 @@ def use(entry: Path) -> IO[bytes]:
 def alone(entry: Path) -> Iterator[None]:
     """Lets one process at a time fill an entry that it has in use."""
     with _open_lock(Path(f"{entry}.filling")) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        _lock(lock, fcntl.LOCK_EX)
         yield
 
 
@@ -80,10 +84,10 @@ def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -
     """Removes an entry unless it is in use, and says whether it did. `first` may rescue files."""
     with _open_lock(_lock_path(entry)) as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        if not os.fstat(lock.fileno()).st_nlink:  # Another process removed it first.
+        if not _is_in_place(lock):  # Another process removed it first.
             return False
         first(entry)
         (entry / "flame-ready").unlink(missing_ok=True)
@@ -97,6 +101,26 @@ def remove_unused(entry: Path, first: Callable[[Path], None] = lambda _: None) -
 def _open_lock(path: Path) -> IO[bytes]:
     """NFS gives a shared lock only to a reader, and an exclusive one only to a writer."""
     return path.open("a+b")
+
+
+def _lock(file: IO[bytes], operation: int) -> None:
+    try:
+        fcntl.flock(file, operation)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise SetupError(
+            f"The file system of {cache_folder()} cannot lock files ({error.strerror}). Set "
+            "FLAME_CACHE_DIR to a folder on a local disk."
+        ) from None
+
+
+def _is_in_place(lock: IO[bytes]) -> bool:
+    """Not by its link count: NFS renames an open file in place of removing it."""
+    try:
+        return os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
+    except OSError:
+        return False
 
 
 def _lock_path(entry: Path) -> Path:

@@ -98,5 +98,5 @@ def _check(requirements: Requirements) -> bool:
         command += [building.find_uv() or "uv", "pip", "install", "--check", "--no-verify-hashes"]
         command += ["--python", sys.executable, "--target", str(scratch / "installed"), "-r", "-"]
         command += [x if x.startswith("-") else f"--requirements={x}" for x in arguments]
-        attempts = [{"UV_OFFLINE": "1"}, *[{}] * bool(is_remote)]
+        attempts = [{"UV_OFFLINE": "1", "UV_NO_CACHE": "1"}, *[{}] * bool(is_remote)]
         return any(not building.run(command, recipe.folder, os.environ | x)[0] for x in attempts)

@@ -55,12 +55,13 @@ class RayBackend:
 
     def capacity(self, resource: str) -> float:
         """What is declared counts too: an autoscaler may yet add it."""
-        present = sum(_amount(node, resource) for node in self._nodes)
+        present = sum(_amount(node, resource) for node in self._nodes.values())
         return max(present, self._declared.get(resource, 0))
 
     def has_node_for(self, needs: Amounts) -> bool:
         unsure = {name: n for name, n in needs.items() if n > self._declared.get(name, 0)}
-        return any(all(_amount(node, k) >= n for k, n in unsure.items()) for node in self._nodes)
+        nodes = self._nodes.values()
+        return any(all(_amount(node, k) >= n for k, n in unsure.items()) for node in nodes)
 
     def start(self, name: str, needs: Amounts, events: Events) -> RayLink:
         """Where there is no room, the actor waits in Ray's queue, which an autoscaler sees."""
@@ -96,8 +97,13 @@ class RayBackend:
             connection.detach()
 
     def _new_berth(self, needs: Amounts) -> Berth:
+        options = _options(needs)
+        spared = [name for name, node in self._nodes.items() if not _amount(node, "cpu")]
+        # A head gets 0 CPUs to keep work off it, but Ray would put an actor that needs none there.
+        if 0 < len(spared) < len(self._nodes) and not needs.keys() - {"memory"}:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(spared)})"}
         try:
-            actor = actor_class().options(**_options(needs)).remote()
+            actor = actor_class().options(**options).remote()
         except ValueError as error:
             raise SetupError(f"Ray cannot reserve {dict(needs)}: {error}") from None
         held = [needs, *(link.berth.needs for link in self._links if not link.is_waiting)]
@@ -135,8 +141,8 @@ class RayBackend:
             link.abandon()
 
 
-def _live_nodes() -> list[Amounts]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def _live_nodes() -> dict[str, Amounts]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def _amount(node: Amounts, resource: str) -> float:

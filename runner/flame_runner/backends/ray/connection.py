@@ -8,11 +8,14 @@ import socket
 import threading
 
 import ray
+from ray._private import ray_constants
 
 from flame_runner.errors import SetupError
 
 CONNECT_SECONDS = 15.0
 _START = "Start one with `ray start --head`, and give its address as --address HOST:PORT."
+
+_UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 _lock = threading.Lock()
 _users = 0
@@ -83,11 +86,17 @@ def _connect(address: str) -> None:
     outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def connect() -> None:
+        # Under `uv run`, Ray would upload the working folder and install it for each actor, which
+        # needs none of it. Ray reads the variable only at import, so its constant is set here.
+        before = getattr(ray_constants, _UV_HOOK, False)
+        setattr(ray_constants, _UV_HOOK, before and _UV_HOOK in os.environ)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
+        finally:
+            setattr(ray_constants, _UV_HOOK, before)
 
     threading.Thread(target=connect, name="flame-ray-connect", daemon=True).start()
     where = "on this machine" if address == "auto" else f"at {address}"
@@ -100,6 +109,12 @@ def _connect(address: str) -> None:
         ) from None
     except Exception as error:
         reason = " ".join(str(error).split())
+        if re.search("(?i)authenticat|AuthToken", f"{type(error).__name__} {reason}"):
+            raise SetupError(
+                f"The Ray cluster {where} wants an authentication token, and this driver's is "
+                "missing or wrong. Set RAY_AUTH_MODE=token, and give the cluster's token in "
+                "RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."
+            ) from None
         if "Version mismatch" in reason:
             raise SetupError(
                 f"Cannot join the Ray cluster {where} from {socket.gethostname()}. {reason} Use "
