@@ -77,6 +77,15 @@ class Unseeded(Match):
         return super().observe() + np.float32([0, 0, np.random.default_rng().random()])
 
 
+class Forking(Match):
+    """Each step forks a child, which takes the other action and returns."""
+
+    def step(self, action):
+        if child := os.fork():
+            os.waitpid(child, 0)
+        return super().step(action if child else 1 - action)
+
+
 class Journaled(Match):
     """Notes when it is built and closed."""
 

@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import uv
 
 import toy_games
 from flame_sdk import Runner, SetupError
@@ -212,3 +213,35 @@ flame_rl.train("ppo", "toy_games:Nim", **how, out="ray", backend="ray", workers=
     output = process.stdout.read()
     assert process.wait() == 0, output
     assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
+
+
+def test_a_wrong_token_is_named(start):
+    program = """
+import subprocess, sys
+wrong = os.environ | {"RAY_AUTH_TOKEN": "0" * 64}
+program = "import flame_sdk; flame_sdk.Runner(backend='ray')"
+subprocess.run([sys.executable, "-c", program], env=wrong)
+"""
+    assert "wants an authentication token" in start(program).communicate()[0].splitlines()[-1]
+
+
+def test_under_uv_run_ray_sets_up_no_environment_of_its_own(cluster, tmp_path):
+    (tmp_path / "main.py").write_text("""
+import ray, flame_sdk
+with flame_sdk.Runner(backend="ray", workers=1) as runner:
+    print(runner.service(abs)(-1).get(), dict(ray.get_runtime_context().runtime_env))
+""")
+    command = [uv.find_uv_bin(), "run", "--no-project", "--python", sys.executable, "main.py"]
+    process = cluster.popen(*command, cwd=tmp_path, text=True, stdout=subprocess.PIPE)
+    assert process.communicate()[0] == "1 {}\n"
+
+
+def test_learners_wait_for_a_gpu_that_an_autoscaler_could_add(start):
+    program = f"""
+import shutil, flame_rl
+shutil.copy({toy_games.__file__!r}, ".")
+os.environ["FLAME_WAIT_SECONDS"] = "1"
+flame_rl.train("ppo", "toy_games:Nim", backend="ray", workers=1, learners=1, learner_gpu=0.5)
+"""
+    last = start(program).communicate()[0].splitlines()[-1]
+    assert "no room for an executor (gpu=0.5) for 1 s" in last

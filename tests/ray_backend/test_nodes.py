@@ -145,6 +145,33 @@ with flame_sdk.Runner(dependencies=["./package"]) as runner:
     assert f'File "{project}/sibling.py", line 3' in output
 
 
+def test_a_head_without_cpus_gets_no_executor(cluster, project):
+    program = """
+import socket, flame_sdk
+class Where:
+    host = staticmethod(socket.gethostname)
+with flame_sdk.Runner(workers=1) as runner:
+    services = [runner.service(Where()) for _ in range(4)]
+    print({service.host().get().rstrip("0123456789") for service in services})
+"""
+    write_files(project, {"main.py": program})
+    assert "{'node'}" in cluster.run(project, sys.executable, "main.py")
+
+
+def test_a_node_gets_a_member_of_the_projects_workspace(cluster, project):
+    pyproject = """
+project = {name = "app", version = "0", dependencies = ["member"]}
+tool.uv = {workspace = {members = ["../member"]}, sources = {member = {workspace = true}}}
+"""
+    program = """
+import flame_sdk
+print("version", flame_sdk.Runner().service(lambda: __import__("member").VERSION)().get())
+"""
+    write_files(project / "app", {"pyproject.toml": pyproject, "main.py": program})
+    write_source_package(project / "member", "member", "3")
+    assert "version 3" in cluster.run(project, sys.executable, "app/main.py")
+
+
 def test_doctor_reports_on_each_node(cluster, project):
     output = cluster.run(project, *FLAME, "doctor")
     assert [host.name for host in cluster.nodes if f"{host.name}\n  ok" not in output] == []
@@ -194,12 +221,12 @@ def test_with_no_node_left_a_run_waits_then_stops_and_a_new_node_carries_on(
     cluster.lose()
     cluster.lose()
     output = process.communicate("\n")[0]
-    assert "no room for an executor. Waiting 1 s" in output
+    assert "no room for an executor (cpu=1). Waiting 1 s" in output
     assert "checkpoint at iteration 4" in output
     assert "FLAME_WAIT_SECONDS" in output
 
     process = cluster.start(project, sys.executable, "train.py", PAUSES="")
-    read_to(process, "no room for an executor. Waiting 300 s")
+    read_to(process, "no room for an executor (cpu=1). Waiting 300 s")
     cluster.grow()
     assert_trained_as_locally(process, project, local_weights)
 

@@ -11,7 +11,9 @@ import types
 import numpy as np
 import pytest
 
-from flame_sdk import ExecutorLostError, FlameError, FlameErrorCode, TaskError
+from flame_runner import blobs, objects
+from flame_runner.channel import Message
+from flame_sdk import CallTimeoutError, ExecutorLostError, FlameError, FlameErrorCode, TaskError
 from process_watch import descendants, is_gone, open_files, until
 
 
@@ -201,3 +203,56 @@ def test_fifty_kills_in_two_thousand_calls_change_no_result_and_leave_nothing(
     assert all(map(is_gone, seen()))
     assert descendants() <= processes
     assert holdings() <= files
+
+
+@pytest.mark.parametrize(
+    ("leave", "status"),
+    [(sys.exit, 7), (str, 0), (lambda _: 1 / 0, 1)],
+    ids=["exit", "return", "raise"],
+)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_forked_child_that_leaves_its_call_answers_nothing(open_runner, workers, leave, status):
+    def job(number):
+        if not (child := os.fork()):
+            return leave(7)
+        return number, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    runner = open_runner(workers=workers)
+    service = runner.service(job)
+    assert runner.get([service(n) for n in range(4)], 60) == [(n, status) for n in range(4)]
+
+
+def test_a_reply_that_names_another_call_is_not_taken(open_runner, gate):
+    def job():
+        if gate.arrive() == 1:
+            stray = Message("result", (-1,), [blobs.dump("stray", "")])
+            objects._store._channel.send(stray)
+            gate.hold()
+        return "own"
+
+    assert open_runner().service(job)().get(60) == "own"
+
+
+def test_a_stopped_executor_is_timed_out_replaced_and_closed(open_runner):
+    runner = open_runner()
+    where = runner.service(lambda: (os.getpid(), os.getpgrp()), timeout=1)
+    first, group = where().get(60)
+    os.killpg(group, signal.SIGSTOP)
+    with pytest.raises(CallTimeoutError, match="time limit"):
+        where().get(60)
+    second, group = where().get(60)
+    os.killpg(group, signal.SIGSTOP)
+    runner.close()
+    until(lambda: is_gone(first) and is_gone(second))
+
+
+def test_a_stopped_executor_ends_with_its_killed_driver(start_driver):
+    driver = start_driver("""
+        import os, time, flame_sdk
+        print(*flame_sdk.Runner().service(lambda: (os.getpid(), os.getpgrp()))().get())
+        time.sleep(999)
+    """)
+    executor, group = map(int, driver.stdout.readline().split())
+    os.killpg(group, signal.SIGSTOP)
+    driver.kill()
+    until(lambda: is_gone(executor))

@@ -1,3 +1,4 @@
+import math
 import os
 import time
 
@@ -151,3 +152,16 @@ def test_closing_and_cancelling_at_any_moment_print_nothing(open_runner, capsys)
             future.cancel()
     runner.close()
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("timeout", [math.inf, 1e300, 10**400])
+def test_an_endless_timeout_is_none(runner, timeout):
+    nap = runner.service(time.sleep, timeout=timeout)
+    assert nap(0.05).get(timeout) is None
+    assert runner.get([nap(0.05)], timeout) == [None]
+
+
+@pytest.mark.parametrize("timeout", [math.nan, "5"])
+def test_a_timeout_that_is_no_number_is_refused(runner, timeout):
+    with pytest.raises(ValueError, match="timeout must be a number"):
+        runner.service(abs)(1).get(timeout)

@@ -11,6 +11,7 @@ import flame_rl
 from drivers import drive
 from flame_rl.connectors import FrameStack
 from flame_rl.errors import InputError
+from flame_rl.storage import tensors
 from small_runs import train
 
 ACT = """
@@ -76,3 +77,19 @@ def test_a_network_without_an_import_path_must_be_passed_again():
         policy.reset(seed=0)
     ours, loaded = ([policy.act([1, step, 0]) for step in range(30)] for policy in policies)
     assert ours == loaded
+
+
+@pytest.mark.parametrize("part", ["defaults", "connectors"])
+@pytest.mark.parametrize("pipeline", ["env_to_policy", "policy_to_env", "learner"])
+def test_no_part_of_a_policy_file_imports_a_module_unasked(part, pipeline, monkeypatch):
+    content = tensors.read(train().folder / "policy.safetensors")
+    content["blueprint"][part][pipeline].append("planted:Connector()")
+    tensors.write(Path("planted.safetensors"), content)
+    Path("planted.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    if (part, pipeline) == ("connectors", "learner"):  # Acting needs none of those.
+        flame_rl.load_policy("planted.safetensors")
+    else:
+        with pytest.raises(InputError, match="allow_imports"):
+            flame_rl.load_policy("planted.safetensors")
+    assert not Path("imported").exists()

@@ -14,7 +14,7 @@ import pytest
 
 import flame_rl
 from drivers import drive, wait_until
-from faulty_envs import Flaky, Journaled, Match, Tripwire, WithServer, notes
+from faulty_envs import Flaky, Forking, Journaled, Match, Tripwire, WithServer, notes
 from flame_rl.errors import ContractError
 from flame_runner.errors import ExecutorLostError, TaskError
 from flame_sdk import Runner
@@ -197,3 +197,8 @@ def test_a_group_whose_every_step_fails_goes_on_to_its_retry_limit():
 
     with pytest.raises(ContractError, match=r"(?s)no licence.*env_retries is 12"):
         flame_rl.train("ppo", Broken, horizon=2, iterations=9, env_retries=12, workers=0, **ONE)
+
+
+def test_a_child_that_a_hosted_env_forks_does_not_answer_for_it():
+    settings = {"envs": 1, "iterations": 2, "step_timeout": 60}
+    assert outcome(train(Forking, **settings).folder) == outcome(train(out="b", **settings).folder)

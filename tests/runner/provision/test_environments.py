@@ -159,3 +159,12 @@ def test_a_user_without_a_home_gets_a_private_cache(tmp_path, monkeypatch):
     assert versions("sibling", isolated=True) == [5]
     assert sorted(os.listdir()) == [".flameignore", "sibling.py"]
     assert cache_folder() == tmp_path / f"flame-{os.getuid()}"
+
+
+def test_a_cache_that_cannot_be_locked_is_named(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(SetupError, match=r"cannot lock files.*FLAME_CACHE_DIR"):
+        Runner(workers=1)
