@@ -112,6 +112,10 @@ if ! (export UV_OFFLINE=1 && resolve && cache_will_do && install) 2>/dev/null; t
     { resolve && install; } >&2 || fail "uv could not install the requirements, for the reason above."
 fi
 "$uv" pip list --quiet --python "$folder/bin/python" --format=freeze >"$folder/flame-resolved.txt"
+# uv records each direct URL less its password, but with its query, which may be a signed token.
+for record in "$folder"/lib/*/site-packages/*.dist-info/direct_url.json; do
+    [[ ! -f $record ]] || { sed -E 's/\?[^"#]*//' "$record" >"$private/url" && mv "$private/url" "$record"; }
+done
 
 "$folder/bin/python" -I - "$requirements" "$resolved" >&2 <<'PYTHON' || fail "the environment does not import."
 """Imports the module that each named requirement is known by."""

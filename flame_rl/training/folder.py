@@ -56,8 +56,11 @@ class RunFolder:
     def check_is_free(self) -> None:
         if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
             raise InputError(
-                f"{self.path} already holds a run, or at least a {taken[0]}. Go on with it by "
-                "--resume (resume=True), or choose another folder."
+                f"{self.path} already holds a run. Continue it with --resume (resume=True), or "
+                "choose another folder."
+                if CONFIG in taken
+                else f"{self.path} already holds a run's {taken[0]}, but no {CONFIG} to resume it "
+                "by. Restore that file, or choose another folder and start from this with --init."
             )
 
     def write_config(self, record: dict[str, Any]) -> None:

@@ -172,6 +172,13 @@ print("version", flame_sdk.Runner().service(lambda: __import__("member").VERSION
     assert "version 3" in cluster.run(project, sys.executable, "app/main.py")
 
 
+def test_the_drivers_choice_of_kernels_holds_on_nodes(cluster, project):
+    program = "import os, flame_sdk\nprint(flame_sdk.Runner().service(os.getenv)('MKL_CBWR').get())"
+    write_files(project, {"main.py": program})
+    process = cluster.start(project, sys.executable, "main.py", MKL_CBWR="COMPATIBLE")
+    assert "COMPATIBLE" in process.communicate()[0]
+
+
 def test_doctor_reports_on_each_node(cluster, project):
     output = cluster.run(project, *FLAME, "doctor")
     assert [host.name for host in cluster.nodes if f"{host.name}\n  ok" not in output] == []

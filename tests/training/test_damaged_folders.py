@@ -33,6 +33,13 @@ def test_a_policy_without_checkpoints_is_not_trained_over():
     assert files("run") == before
 
 
+def test_a_missing_config_is_named():
+    train()
+    os.unlink("run/config.toml")
+    with pytest.raises(InputError, match=r"no config.toml.*--init"):
+        train(resume=True)
+
+
 def test_a_policy_newer_than_the_last_checkpoint_is_kept_aside(caplog):
     train()
     trained = tensors("run")

@@ -22,6 +22,11 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+_KERNEL_VARIABLES = (
+    *("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
+    *("NPY_DISABLE_CPU_FEATURES", "NPY_ENABLE_CPU_FEATURES", "ATEN_CPU_CAPABILITY"),
+)
+"""These choose the numerical libraries' kernels, and so the last bits of their results."""
 
 
 class Events(NamedTuple):
@@ -71,6 +76,7 @@ def executor_variables(name: str, needs: Mapping[str, float]) -> dict[str, str]:
     # Libraries take their own variable before OMP_NUM_THREADS, so the user's must fill those.
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(needs.get("cpu", 1))))
     variables = {key: os.environ.get(key, threads) for key in _THREAD_VARIABLES}
+    variables |= {key: os.environ[key] for key in _KERNEL_VARIABLES if key in os.environ}
     return variables | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "FLAME_EXECUTOR": name}
 
 

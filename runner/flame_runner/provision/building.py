@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -29,7 +29,7 @@ class Recipe:
     generated: str
     excluded: list[str]
     names_index: bool
-    """Whether a requirements file has an `--index-url` of its own."""
+    """Whether the project has a default index of its own, which no index of pip's may outrank."""
     refreshed: list[str] = field(default_factory=list)
     """Packages whose metadata uv must not take from its cache."""
     pins: list[str] = field(default_factory=list)
@@ -89,7 +89,7 @@ def uv_inputs(
     That file goes to uv as standard input, so that its paths are relative to the recipe's folder.
     """
     if recipe.names_index:
-        pip_settings = {key: value for key, value in pip_settings.items() if key != "index-url"}
+        pip_settings = {key: value for key, value in pip_settings.items() if "url" not in key}
     with tempfile.TemporaryDirectory(prefix="flame-") as name:
         scratch = Path(name)
         files = {
@@ -138,5 +138,7 @@ def _install(
         files = [str(scratch / name) for name in ("requirements.txt", "preferred.txt")]
         command = ["bash", str(script("install-executor.sh")), str(folder), python, *files]
         status, output = run([*command, "--", *arguments], recipe.folder, variables)
-    if status:
+    if status and "Multiple `--index-url`" in output and not recipe.names_index:  # In a `-r URL`.
+        _install(folder, python, replace(recipe, names_index=True), pip_settings, variables)
+    elif status:
         raise SetupError(f"Cannot build the executors' environment:\n{output}")

@@ -15,6 +15,9 @@ from flame_runner.provision.project import Project
 from flame_runner.provision.references import name_of
 from flame_runner.provision.requirements import Requirements
 
+_DEFAULT_INDEX = re.compile(r"^\s*(-i|--index-url)|'default': True|'index-url':", re.MULTILINE)
+"""In a requirements file, or in uv's settings as `References` keeps them."""
+
 
 def is_met(job: Job) -> bool:
     """Whether the running interpreter will do. uv is asked once for the same inputs."""
@@ -66,13 +69,14 @@ def recipe_of(job: Job, needs: Sequence[str] = ()) -> Recipe:
 
 
 def _bare_recipe(given: Requirements) -> Recipe:
+    declared = "\n".join([*given.references.lines, *given.references.files.values()])
     return Recipe(
         str(given.folder),
         given.lines,
         given.has_pyproject,
         given.generated,
         given.excluded,
-        any(re.match(r"\s*(-i|--index-url)", line) for line in given.references.lines),
+        bool(_DEFAULT_INDEX.search(declared)),
         # uv would not notice that a file which the build back end reads has changed.
         given.excluded[1:] if given.references.is_dynamic else [],
     )

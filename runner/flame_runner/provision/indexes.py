@@ -13,7 +13,7 @@ from flame_runner.provision.cache import home_folder
 
 _UV_VARIABLES = {
     "index-url": ("UV_INDEX_URL", "UV_DEFAULT_INDEX"),
-    "extra-index-url": ("UV_EXTRA_INDEX_URL",),
+    "extra-index-url": ("UV_EXTRA_INDEX_URL", "UV_INDEX_URL", "UV_DEFAULT_INDEX"),
     "find-links": ("UV_FIND_LINKS",),
     "no-index": (),
 }
@@ -29,7 +29,7 @@ def digest(lines: Iterable[str]) -> str:
 
 def redact(text: str) -> str:
     """Without the user name and password of any URL, or a query that may be a signed token."""
-    text = re.sub(r"(?<=://)[^/\s]+@", "", text)
+    text = re.sub(r"(?<=://)([^/\s]+|[^/:\s\[]+:(?!\d+/)[^@\s]+)@", "", text)
     return re.sub(
         r"(?i)([?&][\w-]*(?:token|sig|key|secret|cred|pass)[\w-]*=)[^&#\s'\"]+", r"\1*", text
     )
@@ -52,7 +52,7 @@ def pip_settings() -> dict[str, list[str]]:
 
 
 def option_lines(settings: Mapping[str, list[str]]) -> list[str]:
-    """pip's settings as lines of a requirements file, which rank below all of uv's own."""
+    """pip's settings as lines of a requirements file, which rank below uv's own of their kind."""
     lines = []
     for key, values in settings.items():
         if key == "no-index":

@@ -24,6 +24,10 @@ from flame_runner.provision.references import (
 )
 
 _SCRIPT_BLOCK = re.compile(r"^# /// script\s*$\n((?:^#(?: .*)?$\n)+?)^# ///\s*$", re.MULTILINE)
+_NAME_AND_VERSION = re.compile(
+    r"[a-z\d]([\w.-]*[a-z\d])? v?\d+([.!]\d+|[-_.]?(a|b|rc|alpha|beta|post|dev)\d*)*(\+[\w.]+)?",
+    re.IGNORECASE | re.ASCII,
+)
 _PATH_SETTINGS = ("path", "url", "find-links", "index-url", "extra-index-url")
 
 
@@ -66,10 +70,14 @@ def gather(project: Project, dependencies: Iterable[str] = ()) -> Requirements:
         table = read_toml(pyproject)
         if _add_pyproject(found, pyproject, table):
             tables.append((pyproject, table))
+    own_lines = len(references.lines)
     if project.root and (path := folder / "requirements.txt").is_file():
         _add_requirements_file(found, path)
     _add_generated(found, tables)
     _add_lines(found, dependencies, Path.cwd())
+    # Named anywhere but in its pyproject.toml, the project's name means a package of that name.
+    named = set(map(name_of, references.lines[own_lines:]))
+    found.excluded[1:] = [name for name in found.excluded[1:] if name not in named]
     return found
 
 
@@ -86,10 +94,13 @@ def _dependencies(table: Table, path: Path) -> list[str]:
 
 
 def _add_pyproject(found: Requirements, path: Path, table: Table) -> bool:
-    """Returns whether uv would refuse the file: for a bare path, or no name or version."""
+    """Returns whether `uv pip` would misread the file, or refuse a path, name or version in it."""
     lines, project = _dependencies(table, path), section(table, "project", path)
     dynamic = project.get("dynamic", ())
-    if not {"name", "version"} <= {*project, *dynamic} or any(map(_path_of_line, lines)):
+    identity = f"{project.get('name', '')} {0 if 'version' in dynamic else project.get('version')}"
+    if not _NAME_AND_VERSION.fullmatch(identity) or any(map(_path_of_line, lines)):
+        return True
+    if "no-sources" in repr(found.references.settings):  # `uv pip` obeys that; `uv sync` does not.
         return True
     found.excluded.append(name_of(str(project["name"])))
     found.references.add_pyproject(path, table)
@@ -138,6 +149,7 @@ def _add_generated(found: Requirements, tables: list[tuple[Path, Table]]) -> Non
     for path, own in found.references.settings.items():
         settings = _merged(settings, _anchored(own, path.parent))
     settings.pop("workspace", None)
+    settings["pip"] = {k: v for k, v in settings.get("pip", {}).items() if "no-sources" not in k}
     project = {"name": "your-program", "version": "0", "dependencies": named}
     tool = {"uv": settings | {"sources": sources}}
     found.generated = f"project = {_toml(project)}\ntool = {_toml(tool)}\n"

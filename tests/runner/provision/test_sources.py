@@ -54,6 +54,10 @@ PROJECTS = {
     "local, by an absolute path": {
         "app/pyproject.toml": APP + PUBLIC + '[tool.uv.sources]\nmysim = { path = "HERE/libs/sim" }'
     },
+    "local, whatever the pip table says": {
+        "app/pyproject.toml": f"{APP}{PUBLIC}[tool.uv.pip]\nno-sources = true\n"
+        '[tool.uv.sources]\nmysim = { path = "../libs/sim" }'
+    },
     "local, in a script": {
         "app/main.py": script(PUBLIC + '[tool.uv.sources]\nmysim = { path = "../libs/sim" }')
     },
@@ -166,10 +170,15 @@ def test_a_change_of_this_machines_settings_takes_effect(server, monkeypatch, tm
     [
         {"app/requirements.txt": "-i URL/private\nmysim"},
         {"app/requirements.txt": "-r URL/more.txt"},
+        {"app/requirements.txt": "-r URL/default.txt"},
         {"app/pyproject.toml": APP + PRIVATE + "default = true"},
     ],
 )
-def test_the_projects_index_wins_over_pips_and_a_second_run_needs_neither(files, server):
+def test_the_projects_index_wins_over_pips_and_a_second_run_needs_neither(
+    files, server, monkeypatch
+):
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{server.url}/public")
+    (server.folder / "default.txt").write_text(f"--index-url {server.url}/private\nmysim")
     (server.folder / "more.txt").write_text(f"--extra-index-url {server.url}/private\nmysim")
     assert origin(job_of(files, server)) == "private"
     shutil.rmtree(server.folder)
@@ -191,10 +200,12 @@ def test_a_private_index_that_is_down_is_an_error_though_the_public_package_is_c
         ("UV_INDEX", "mysim"),
         ("SOURCE", "--index-url ${SOURCE}\nmysim"),
         ("SOURCE", "mysim @ ${SOURCE}/mysim/mysim-1-py3-none-any.whl"),
+        ("SOURCE", "mysim @ ${SOURCE}/mysim/mysim-1-py3-none-any.whl?token=${TOKEN}"),
     ],
 )
 def test_a_password_is_used_and_then_found_nowhere(variable, line, server, monkeypatch, caplog):
     def use(password):
+        monkeypatch.setenv("TOKEN", password)
         monkeypatch.setenv(variable, server.url.replace("//", f"//me:{password}@") + "/locked")
         return origin(job_of({"app/requirements.txt": line}, server))
 
@@ -207,3 +218,25 @@ def test_a_password_is_used_and_then_found_nowhere(variable, line, server, monke
     assert PASSWORD not in caplog.text + str(refusal.value)
     monkeypatch.setenv("FLAME_UV", "false")
     assert use("rotated") == "locked"
+
+
+def test_a_password_with_a_slash_is_not_shown(server, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://me:ab/{PASSWORD}@127.0.0.1:1/simple")
+    with pytest.raises(SetupError) as refusal:
+        origin(job_of({"app/requirements.txt": "mysim"}, server))
+    assert PASSWORD not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"app/pyproject.toml": APP.replace('"app"', '"My App"')},
+        {"app/pyproject.toml": APP.replace('"0"', '"0.1-mine"')},
+        {
+            "app/pyproject.toml": 'project = {name = "mysim", version = "0"}',
+            "app/main.py": script(""),
+        },
+    ],
+)
+def test_the_projects_own_name_and_version_do_not_matter(files, server):
+    assert origin(job_of(files, server)) == "public"
