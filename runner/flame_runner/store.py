@@ -1,5 +1,6 @@
 """The versioned object store. It lives in the driver, and executors reach it by message."""
 
+import functools
 import threading
 import uuid
 import weakref
@@ -46,9 +47,13 @@ class Entry:
         self.key = key
         self.blobs = [base]
         self.base_version = 1
-        self.replica = Replica()
         self.readers: dict[int, deque[str]] = {}
         """For each executor that has a replica, its list of replicas to drop."""
+
+    @functools.cached_property
+    def replica(self) -> Replica:
+        """Made on demand: the garbage collector's time grows with each container that is kept."""
+        return Replica()
 
     def __del__(self) -> None:
         for freed in self.readers.values():
