@@ -15,7 +15,7 @@ import uv
 from contestants.protocol import CORES, MARK
 from records import FOLDER, kept
 
-from flame_runner.provision.indexes import index_variables
+from flame_runner.provision.indexes import pip_settings
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
@@ -30,6 +30,8 @@ class Contestant:
     """Ways to set it up. Each gets a short trial, and the fastest is the one that is measured."""
     copies: int = 1
     """How many of it run side by side. Their rates are summed."""
+    source: Path = HERE.parent
+    """The checkout that it runs from."""
 
     def run(self, function, arguments):
         """The result of a function that takes no turns."""
@@ -57,9 +59,12 @@ class Entry(contextlib.ExitStack):
         super().__init__()
         self.arguments, self._label = arguments, f"{contestant.name} {function} {arguments}"
         python = peers_python() if contestant.script.startswith("with_") else sys.executable
-        script = HERE / "contestants" / f"{contestant.script}.py"
+        script = contestant.source / "benchmarks/contestants" / f"{contestant.script}.py"
         command = [python, script, function, json.dumps(arguments)]
         threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        if contestant.source != HERE.parent:
+            folders = (contestant.source / name for name in (".", "runner", "sdk"))
+            threads["PYTHONPATH"] = os.pathsep.join(map(str, folders))
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         options |= {"text": True, "cwd": self.enter_context(tempfile.TemporaryDirectory())}
         if (
@@ -117,7 +122,8 @@ def spread(figures):
 @functools.cache
 def peers_python():
     folder = FOLDER / "peers"
-    variables = os.environ | index_variables()
+    links = ",".join(pip_settings().get("find-links", ()))  # As for a CPU wheel of torch.
+    variables = os.environ | ({"UV_FIND_LINKS": links} if links else {})
     for arguments in (
         ["venv", "--allow-existing", "--python", sys.executable, folder],
         ["pip", "install", "--python", folder, "--compile-bytecode", "-r", HERE / "peers.txt"],

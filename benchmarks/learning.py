@@ -18,7 +18,7 @@ from records import kept, table
 
 import flame_rl
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "memory"))
+sys.path += [str(Path(__file__).resolve().parents[1] / "examples" / x) for x in ("memory", "td3")]
 SEEDS = (0, 1, 2)
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 BLIND = "blind_pole:BlindPole"
@@ -60,6 +60,7 @@ RUNS = [
     Run("dqn", "CartPole-v1", 100_000, 475),
     Run("dqn", "CartPole-v1", 50_000, ""),
     Run("sac", "Pendulum-v1", 10_000, -200),
+    Run("td3:TD3", "Pendulum-v1", 20_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
     Run("ppo", BLIND, 150_000, 475, LSTM | LIGHT | until(500, every=10)),
     Run("ppo", BLIND, 150_000, "", LSTM | LIGHT),

@@ -6,30 +6,36 @@ Names are imported when first used, so that neither executors nor `flame --help`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from flame_runner import __version__
+from flame_rl.errors import ContractError, InputError
+from flame_sdk import ExecutorLostError, FlameError, SetupError, TaskError
+from flame_sdk.internal import __version__
 
 if TYPE_CHECKING:
     from flame_rl import connectors
-    from flame_rl.algorithms.experience import Experience
-    from flame_rl.algorithms.settings import Settings
-    from flame_rl.algorithms.task import Task
+    from flame_rl.algorithms.api import Experience, Settings, Task
+    from flame_rl.api import collect, evaluate, resume, train
+    from flame_rl.data.episode import Episode
     from flame_rl.envs.vector import VectorEnv
-    from flame_rl.episodes.episode import Episode
-    from flame_rl.rollout.policy import Policy
+    from flame_rl.policy.policy import Policy
     from flame_rl.storage.datasets import load_episodes
     from flame_rl.storage.policies import load_policy
-    from flame_rl.training.playing import Evaluation, collect, evaluate
+    from flame_rl.training.evaluation import Evaluation
     from flame_rl.training.run import Run
-    from flame_rl.training.start import resume, train
 
 __all__ = [
+    "ContractError",
     "Episode",
     "Evaluation",
+    "ExecutorLostError",
     "Experience",
+    "FlameError",
+    "InputError",
     "Policy",
     "Run",
     "Settings",
+    "SetupError",
     "Task",
+    "TaskError",
     "VectorEnv",
     "__version__",
     "collect",
@@ -41,21 +47,17 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "Episode": "episodes.episode",
-    "Evaluation": "training.playing",
+_HOMES = dict.fromkeys(("collect", "evaluate", "resume", "train"), "api") | {
+    "Episode": "data.episode",
+    "Evaluation": "training.evaluation",
     "Experience": "algorithms.experience",
-    "Policy": "rollout.policy",
+    "Policy": "policy.policy",
     "Run": "training.run",
     "Settings": "algorithms.settings",
     "Task": "algorithms.task",
     "VectorEnv": "envs.vector",
-    "collect": "training.playing",
-    "evaluate": "training.playing",
     "load_episodes": "storage.datasets",
     "load_policy": "storage.policies",
-    "resume": "training.start",
-    "train": "training.start",
 }
 
 

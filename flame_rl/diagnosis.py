@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from flame_rl.showing import rendering
+from flame_rl.viz import rendering
 from flame_runner.resources import visible_gpus
 from flame_sdk import FlameError, Runner
 
@@ -19,6 +19,8 @@ CHECK_SECONDS = 120
 
 
 class Finding(NamedTuple):
+    """The result of one check on one node."""
+
     verdict: Literal["ok", "note", "FAIL"]
     """A note is something that training can do without."""
     subject: str
@@ -34,7 +36,7 @@ def examine(backend: str | None, address: str | None) -> dict[str, list[Finding]
         ) as runner:
             return _check_nodes(runner, _find_nodes(runner))
     except FlameError as error:
-        remedy = "No executor ran a function, so nothing else was checked. Mend this first."
+        remedy = "No executor ran a function, so nothing else was checked. Fix this first."
         return {socket.gethostname(): [Finding("FAIL", "function", str(error), remedy)]}
 
 
@@ -102,7 +104,7 @@ def _library_path(subject: str) -> Finding:
 def _episode(subject: str) -> Finding:
     import gymnasium
 
-    from flame_rl.episodes.episode import Episode
+    from flame_rl.data.episode import Episode
 
     names, lengths = ["CartPole-v1"], []
     if _version("mujoco"):

@@ -1,6 +1,6 @@
 """The errors of training and collection. Each is a FlameError, whose message stands alone."""
 
-from flame_runner.errors import FlameError, FlameErrorCode
+from flame_sdk import FlameError, FlameErrorCode
 
 
 class InputError(FlameError, ValueError):

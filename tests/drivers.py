@@ -19,7 +19,7 @@ import cloudpickle
 import psutil
 
 _TAG = "TEST_DRIVER"
-_PRELOADED = ("flame_rl.cli", "flame_rl.training.start", "flame_rl.training.trainer", "small_runs")
+_PRELOADED = ("flame_rl.cli", "flame_rl.api", "flame_rl.algorithms.api", "small_runs")
 
 
 class Driver:

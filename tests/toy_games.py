@@ -1,5 +1,8 @@
 """Small PettingZoo envs whose every step can be predicted."""
 
+import os
+import signal
+
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
@@ -105,6 +108,18 @@ class Nim(AECEnv):
         self.agent_selection = 1 - mover
         self.show_moves()
         return self._accumulate_rewards()
+
+
+class FailingNim(Nim):
+    """Raises, hangs or dies at a move that would leave exactly 3 stones."""
+
+    def __init__(self, how):
+        self.how = how
+
+    def step(self, action):
+        if action is not None and self.stones - action - 1 == 3:
+            {"raise": lambda: 1 / 0, "hang": signal.pause, "exit": lambda: os._exit(1)}[self.how]()
+        return super().step(action)
 
 
 def swapped(agent, episode):

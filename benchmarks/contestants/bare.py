@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from protocol import CORES, numpy_policy, rate, serve
 
-from flame_rl.envs.stopwatch import mujoco_untimed
+from flame_rl.envs.engine import mujoco_untimed
 
 HEIGHTS = {"Hopper-v5": (1, 0.7, 9, 0.2), "Walker2d-v5": (1, 0.8, 2, 1), "Ant-v5": (2, 0.2, 1, 9)}
 """Which position is the height, its range, and the largest tilt. Fallen bodies are slower to

@@ -13,9 +13,8 @@ import psutil
 from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, serve
 
 import flame_rl
-from flame_rl.envs import trees
-from flame_rl.replay.buffer import Replay
-from flame_rl.replay.ring import RingRows
+from flame_rl.data.replay import ReplayStorage, RingStepReader
+from flame_rl.spaces import trees
 from flame_sdk import Runner
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples" / "rl"))
@@ -144,18 +143,18 @@ def driver_cost(seconds, **where):
 
 
 def prioritized(sizes):
-    """Microseconds to draw 256 HalfCheetah steps, read them and reprioritize, for each size."""
+    """Microseconds to draw 256 HalfCheetah steps, read them and set priorities, for each size."""
     rng, batch = np.random.default_rng(0), flame_rl.collect("HalfCheetah-v5", episodes=4, workers=0)
     row = trees.take({name: batch.table[name] for name in ("observations", "rewards")}, slice(1))
-    replays = [Replay(size, row, exponent=0.6) for size in sizes]
+    replays = [ReplayStorage(size, row, exponent=0.6) for size in sizes]
     for replay, size in zip(replays, sizes, strict=True):
         while len(replay.ring) < size:
             replay.add(batch)
 
     def draw(replay):
         sample = replay.sample(256, 1, 0.99, 0.4, rng)
-        RingRows(replay.ring, sample.window.ravel(), 0).read("observations", 0)
-        replay.reprioritize(sample, rng.exponential(size=256))
+        RingStepReader(replay.ring, sample.window.ravel(), 0).read("observations", 0)
+        replay.update_priorities(sample, rng.exponential(size=256))
 
     rounds = [[timeit(lambda r=r: draw(r), number=500) / 500e-6 for r in replays] for _ in range(7)]
     return np.transpose(rounds).tolist()

@@ -57,7 +57,7 @@ def rate(collect):
 
 
 def numpy_policy(observation_space, action_space):
-    """An untrained 64x64 tanh policy, with a deviation of 1, for a batch of observations."""
+    """An untrained 64x64 tanh policy, with a standard deviation of 1, for a batch."""
     rng = np.random.default_rng(0)
     discrete = hasattr(action_space, "n")
     sizes = [

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
-from flame_rl import import_paths
+from flame_rl import imports
 from flame_rl.errors import InputError
-from flame_runner.errors import suggest
+from flame_rl.storage.files import MOVED
+from flame_sdk.internal import suggest
 
 if TYPE_CHECKING:
-    from flame_rl.algorithms.experience import Experience
     from flame_rl.algorithms.task import Task
 
 ALGORITHMS = {
@@ -15,46 +15,64 @@ ALGORITHMS = {
     "ppo": "flame_rl.algorithms.ppo:PPO",
     "dqn": "flame_rl.algorithms.dqn:DQN",
     "sac": "flame_rl.algorithms.sac:SAC",
-    "r2d2": "flame_rl.algorithms.dqn:R2D2",
-    "rnnsac": "flame_rl.algorithms.sac:RNNSAC",
+    "r2d2": "flame_rl.algorithms.dqn:DQN",
+    "rnnsac": "flame_rl.algorithms.sac:SAC",
     "es": "flame_rl.algorithms.es:ES",
     "ars": "flame_rl.algorithms.ars:ARS",
     "pgpe": "flame_rl.algorithms.pgpe:PGPE",
 }
+_RECURRENT = {"memory": "lstm", "hidden": (64,), "minibatch": 256}
+PRESETS: dict[str, dict[str, Any]] = {
+    "r2d2": _RECURRENT | {"prioritized": True},
+    "rnnsac": _RECURRENT | {"normalize_observations": True, "capacity": 100_000},
+}
+"""For the names that stand for another algorithm with other defaults."""
+
+_NOT_BUILT_IN = {
+    "a2c": "A2C is a case of ppo: set epochs=1, lam=1, decay_lr=false, and minibatch to envs times "
+    "horizon. examples/a2c has it as an algorithm of its own.",
+    "td3": "Use sac, or copy examples/td3/td3.py and name it as td3:TD3.",
+    "ddpg": "Use sac, or its successor TD3: copy examples/td3/td3.py and name it as td3:TD3.",
+    "maskableppo": "Use ppo, which obeys action masks.",
+    "recurrentppo": "Use ppo with memory=lstm.",
+}
 
 
 class Algorithm(Protocol):
-    """Every attribute with `state_dict` and `load_state_dict` is checkpointed, as is every number,
-    tensor and array."""
+    """What the training loop needs of an algorithm.
+
+    Every attribute with `state_dict` and `load_state_dict` is checkpointed, as is every number,
+    tensor and array.
+    """
 
     Settings: Any
     """A frozen dataclass that extends `flame_rl.Settings`."""
 
     def __init__(self, settings: Any, task: "Task") -> None:
-        """Must call `task.make_actor()`: that network is the one that collects and is saved."""
+        """Must make one policy network through `task`: that one collects and is saved."""
 
-    def update(self, experience: "Experience", progress: float) -> dict[str, float]:
+    def update(self, experience: Any, progress: float) -> dict[str, float]:
         """Learns from one iteration, and returns its metrics. `progress` goes from 0 to 1."""
 
 
 def name_of(algorithm: Any) -> str:
     """The name under which a run records it. This imports nothing, so a typo is met at once."""
     if isinstance(algorithm, type):
-        path = import_paths.path_of(algorithm)
+        path = imports.path_of(algorithm)
         return next((name for name, ours in ALGORITHMS.items() if ours == path), path)
     if not isinstance(algorithm, str):
         raise InputError(f"An algorithm is a name, module:Class or a class, not {algorithm!r:.60}.")
     if ":" not in algorithm and algorithm.lower() not in ALGORITHMS:
-        raise InputError(f"There is no algorithm {algorithm!r}. {suggest(algorithm, ALGORITHMS)}")
-    return algorithm if ":" in algorithm else algorithm.lower()
+        hint = _NOT_BUILT_IN.get(algorithm.lower()) or suggest(algorithm, ALGORITHMS)
+        raise InputError(f"There is no algorithm {algorithm!r}. {hint}")
+    return MOVED.get(algorithm, algorithm) if ":" in algorithm else algorithm.lower()
 
 
 def find_algorithm(algorithm: Any) -> type[Algorithm]:
     from flame_rl.algorithms.settings import Settings
 
-    found = algorithm
-    if not isinstance(found, type):
-        found = import_paths.find(ALGORITHMS.get(name_of(algorithm), algorithm))
+    name = name_of(algorithm)
+    found = algorithm if isinstance(algorithm, type) else imports.find(ALGORITHMS.get(name, name))
     settings = getattr(found, "Settings", None)
     if not (
         hasattr(found, "update") and isinstance(settings, type) and issubclass(settings, Settings)
@@ -64,4 +82,4 @@ def find_algorithm(algorithm: Any) -> type[Algorithm]:
             "flame_rl.Settings, and the methods __init__(settings, task) and "
             "update(experience, progress)."
         )
-    return found  # type: ignore[no-any-return]
+    return found

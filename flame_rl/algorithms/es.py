@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass
 
-from flame_rl.algorithms.generation import Generation, PopulationSettings, make_centre
-from flame_rl.algorithms.settings import setting
-from flame_rl.algorithms.task import Task
-from flame_rl.networks.adam import FlatAdam
+from flame_rl.algorithms import losses
+from flame_rl.algorithms.api import FlatAdam, Generation, PopulationSettings, Task, setting
 
 
 class ES:
+    """Moves the mean policy by Adam, along the rank-weighted directions."""
+
     @dataclass(frozen=True, kw_only=True)
     class Settings(PopulationSettings):
-        lr: float = setting(0.03, "Adam's learning rate.")
-        sigma: float = setting(0.1, "The deviation of candidates' weights.", 1e-9)
+        lr: float = setting(0.03, "Adam's learning rate.", alias="learning_rate")
+        sigma: float = setting(0.1, "The standard deviation of candidates' weights.", 1e-9)
         weight_decay: float = setting(0.005, "How hard weights are pulled to 0.")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor = make_centre(task, settings.sigma)
+        self.actor = task.make_mean_policy(settings.sigma)
         self.optimizer = FlatAdam(self.actor.parameters())
 
     def update(self, generation: Generation, progress: float) -> dict[str, float]:
-        settings, ranks, weights = self.settings, generation.ranks(), self.optimizer.flat
+        settings = self.settings
+        ranks = losses.centred_ranks(generation.fitness)
+        weights = self.actor.flat_weights()
         ascent = generation.combine(ranks[:, 0] - ranks[:, 1], weights) / ranks.size
         self.optimizer.step(settings.weight_decay * weights - ascent, settings.lr)
         return generation.metrics()

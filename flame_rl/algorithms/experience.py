@@ -2,25 +2,36 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from flame_rl.algorithms import returns
-from flame_rl.algorithms.task import Task
-from flame_rl.connectors.steps import Rows
-from flame_rl.envs.trees import Array, Tree
-from flame_rl.episodes.batch import Batch
-from flame_rl.episodes.episode import Episode
-from flame_rl.networks.bodies import to_tensors
+from flame_rl.algorithms import losses
+from flame_rl.connectors.base import BatchStepReader
+from flame_rl.connectors.pipelines import Preprocessor
+from flame_rl.data.batch import Batch, ranges
+from flame_rl.data.episode import Episode
+from flame_rl.nn.memory import Memory
+from flame_rl.policy.torch_networks import to_tensors
+from flame_rl.spaces import Array, Tree, trees
+
+Values = TypeVar("Values", Tensor, Array)
+_ROWS_AT_ONCE = 2048
 
 
 class Experience:
-    """Tensors have a row for each step, episode after episode. Each is made when first read."""
+    """One iteration's steps, for `update` to learn from.
 
-    def __init__(self, batch: Batch, task: Task) -> None:
-        self._batch, self._task = batch, task
-        self._steps = Rows(batch, batch.step_rows)
+    Tensors have a row for each step, episode after episode. Each is made when first read.
+    """
+
+    def __init__(
+        self, batch: Batch, actor: Preprocessor, critic: Preprocessor, device: Any
+    ) -> None:
+        self._batch, self._for_actor, self._for_critic, self._device = batch, actor, critic, device
+        self._steps = BatchStepReader(batch, batch.step_rows)
 
     def __len__(self) -> int:
         return self._batch.steps
@@ -33,52 +44,126 @@ class Experience:
     @functools.cached_property
     def inputs(self) -> Tree:
         """The observations, as the actor saw them when it acted."""
-        return self._tensors(self._task._for_actor.inputs(self._steps))
+        return self.tensor(self._for_actor.inputs(self._steps))
 
     @functools.cached_property
     def critic_inputs(self) -> Tree:
-        if self._task._for_critic is self._task._for_actor:
+        """As `inputs`, with the keys that only a critic sees."""
+        if self._for_critic is self._for_actor:
             return self.inputs
-        return self._tensors(self._task._for_critic.inputs(self._steps))
+        return self.tensor(self._for_critic.inputs(self._steps))
 
     @functools.cached_property
     def final_critic_inputs(self) -> Tree:
         """A row for each of `episodes`: its final observation."""
-        finals = Rows(self._batch, self._batch.final_rows)
-        return self._tensors(self._task._for_critic.inputs(finals))
+        finals = BatchStepReader(self._batch, self._batch.final_rows)
+        return self.tensor(self._for_critic.inputs(finals))
 
     @functools.cached_property
-    def masks(self) -> Tensor | None:
-        masks = self._task._for_actor.masks(self._steps)
-        return None if masks is None else self._tensor(masks)
+    def masks(self) -> Any:
+        """Which actions were allowed, or None if the env has no masks."""
+        masks = self._for_actor.masks(self._steps)
+        return None if masks is None else self.tensor(masks)
 
     @functools.cached_property
-    def samples(self) -> Tensor:
+    def samples(self) -> Any:
         """The actions as they were drawn, before any rescaling or clipping."""
-        return self._tensor(self._batch.table["extras"]["sample"][self._batch.step_rows])
+        return self.tensor(self._batch.table["extras"]["sample"][self._batch.step_rows])
 
     @functools.cached_property
-    def log_probs(self) -> Tensor:
+    def log_probs(self) -> Any:
         """Of the samples, under the policy that drew them."""
-        return self._tensor(self._batch.table["extras"]["log_prob"][self._batch.step_rows])
+        return self.tensor(self._batch.table["extras"]["log_prob"][self._batch.step_rows])
 
-    def advantages(self, values: Tensor, final_values: Tensor, gamma: float, lam: float) -> Tensor:
-        """Generalized advantage estimates. Add `values` to them for a critic's targets.
+    def mean_rewards(self) -> Array:
+        """The mean reward of each of `episodes`."""
+        return self._batch.returns() / self._batch.lengths
 
-        A terminated episode has no future. A truncated or cut one goes on at its final value.
+    def values(
+        self, critic: nn.Module, sequences: "Sequences | None" = None
+    ) -> tuple[Array, Array]:
+        """A critic's values of the steps and of the final observations, without gradients.
+
+        With `sequences`, the critic reads the features of their memory.
         """
-        arrays = (tensor.detach().cpu().numpy() for tensor in (values, final_values))
-        return self._tensor(self._advantages(next(arrays), next(arrays), gamma, lam))
-
-    def _advantages(self, values: Array, final_values: Array, gamma: float, lam: float) -> Array:
-        batch = self._batch
-        rewards = batch.table["rewards"][batch.step_rows]
-        return returns.advantages(
-            rewards, values, final_values, batch.lengths, batch.terminated, gamma, lam
+        inputs = (
+            sequences.all_features()
+            if sequences
+            else (self.critic_inputs, self.final_critic_inputs)
         )
+        return _values(critic, inputs[0]), _values(critic, inputs[1])
 
-    def _tensor(self, array: Array) -> Tensor:
-        return to_tensors(np.asarray(array), self._task.device)  # type: ignore[no-any-return]
+    def advantages(self, values: Values, final_values: Values, gamma: float, lam: float) -> Values:
+        """Generalized advantage estimates: a tensor from tensors, and an array from arrays.
 
-    def _tensors(self, tree: Tree) -> Tree:
-        return to_tensors(tree, self._task.device)
+        A terminated episode has no future. A truncated or cut one continues at its final value.
+        Add `values` to the result for a critic's targets.
+        """
+        batch, is_tensor = self._batch, isinstance(values, Tensor)
+        given: Any = values, final_values
+        now, finals = (x.detach().cpu().numpy() if is_tensor else x for x in given)
+        rewards = batch.table["rewards"][batch.step_rows]
+        result = losses.gae(rewards, now, finals, batch.lengths, batch.terminated, gamma, lam)
+        return cast(Values, self.tensor(result) if is_tensor else result)
+
+    def tensor(self, array: Tree) -> Any:
+        """A copy on the task's device, with floats as float32."""
+        return to_tensors(array, self._device)
+
+
+class Sequences:
+    """An iteration's steps, cut into sequences of at most `length`, for an actor's `memory`.
+
+    Each starts from the state that the policy had there when it acted. Padding comes last, so it
+    cannot reach a real step.
+    """
+
+    def __init__(self, experience: Experience, memory: Memory, length: int) -> None:
+        batch, self._memory, tensor = experience._batch, memory, experience.tensor
+        length = min(length, int(batch.lengths.max()))
+        # A long piece's first sequence is cut short at random, so that the cuts fall anywhere.
+        shifts = np.random.randint(length, size=len(batch)) * (batch.lengths > length)
+        counts = -(-(batch.lengths + shifts) // length)
+        pieces = np.repeat(np.arange(len(batch)), counts)
+        finals = batch.final_rows[pieces]
+        starts = finals - batch.lengths[pieces]
+        ends = starts - shifts[pieces] + ranges(np.ones_like(counts), counts) * length
+        firsts, ends = np.maximum(ends - length, starts), np.minimum(ends, finals)
+        window = firsts + np.arange(length + 1)[:, None]
+        rows = np.minimum(window, ends)
+        inputs = experience._for_actor.inputs(BatchStepReader(batch, rows.reshape(-1)))
+        self._inputs = trees.tree_map(lambda x: tensor(x).unflatten(0, rows.shape), inputs)
+        self._states = tensor(batch.table["extras"]["memory"][firsts])
+        self._real = tensor(window[:-1] < ends)
+        self._steps = tensor(np.searchsorted(batch.step_rows, rows[:-1]))
+        lasts = np.cumsum(counts) - 1
+        self._finals = tensor((finals - firsts)[lasts]), tensor(lasts)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def features(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """Which steps the chosen sequences hold, and the features of each."""
+        real = self._real[:, chosen]
+        return self._steps[:, chosen][real], self._unroll(chosen, len(real))[real]
+
+    @torch.no_grad()
+    def all_features(self) -> tuple[Tensor, Tensor]:
+        """Of every step, in order, and of each piece's final observation."""
+        rows = len(self._real) + 1
+        chunks = torch.arange(len(self)).split(max(1, 2 * _ROWS_AT_ONCE // rows))
+        features = torch.cat([self._unroll(chunk, rows) for chunk in chunks], dim=1)
+        return features[:-1].transpose(0, 1)[self._real.T], features[self._finals]
+
+    def _unroll(self, chosen: Tensor, steps: int) -> Tensor:
+        inputs = trees.tree_map(lambda x: x[:steps, chosen].flatten(0, 1), self._inputs)
+        return self._memory(inputs, self._states[chosen])[0].unflatten(0, (steps, -1))  # type: ignore[no-any-return]
+
+
+def _values(critic: nn.Module, inputs: Tree) -> Array:
+    starts = range(0, len(trees.leaves(inputs)[0]), _ROWS_AT_ONCE)
+    critic.eval()
+    with torch.no_grad():
+        parts = [critic(trees.take(inputs, slice(at, at + _ROWS_AT_ONCE))) for at in starts]
+    critic.train()
+    return torch.cat(parts).cpu().numpy().astype(np.float64)

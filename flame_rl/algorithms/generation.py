@@ -1,32 +1,34 @@
-"""What the evolution strategies share: their settings, their policy and a generation's results."""
+"""What the evolution strategies share: their settings, and a generation's results."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flame_rl.algorithms.settings import MemorySettings, Settings, setting
-from flame_rl.algorithms.task import Task
 from flame_rl.connectors import NormalizeObservations, ObservationConnector
-from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
-from flame_rl.networks.actor import Acting
-from flame_rl.networks.bodies import to_tensors
+from flame_rl.policy.spec import PolicySpec
+from flame_rl.policy.torch_networks import to_tensors
+from flame_rl.spaces import Array
 
 _UNUSED = "Does not apply."
 
 
 @dataclass(frozen=True, kw_only=True)
 class PopulationSettings(MemorySettings):
+    """The settings of an evolution strategy. Its `update` is given a Generation."""
+
     envs: int = 64
     horizon: int = setting(0, _UNUSED)
     episodes_per_iteration: int = setting(Settings.episodes_per_iteration, _UNUSED)
     critic_keys: tuple[str, ...] = setting((), _UNUSED)
     hidden: tuple[int, ...] = ()
     population: int = setting(64, "Candidates in a generation, in mirrored pairs.", 2, 2**20)
-    episodes_per_candidate: int = setting(1, "Episodes that each one's fitness is the mean of.", 1)
+    episodes_per_candidate: int = setting(
+        1, "Episodes that each one's fitness is the mean of.", 1, alias="n_eval_episodes"
+    )
     survival_bonus: float = setting(0.0, "What the env pays for each step, to take off fitness.")
 
     def __post_init__(self) -> None:
@@ -44,37 +46,14 @@ class PopulationSettings(MemorySettings):
             raise InputError("Evolution strategies have no critic. For critic_keys, use HideKeys.")
 
 
-class Centre(Acting):
-    """The policy. Candidates lie about it, at `spread` times a standard normal in each weight."""
-
-    spread: Tensor
-
-    def __init__(self, body: nn.Module) -> None:
-        super().__init__(body)
-        self.register_buffer("spread", torch.zeros(()))
-
-
-def make_centre(task: Task, spread: float) -> Centre:
-    """The policy, whose outputs start at 0."""
-    outputs = task._layout.continuous + task._layout.choices
-    centre = task._make_policy(Centre, "likeliest", outputs, 0.0)
-    _check_fit(task)
-    centre.spread.fill_(spread)
-    return centre
-
-
 @dataclass(frozen=True)
 class Generation:
+    """The results of one generation of mirrored candidates."""
+
     fitness: Array
     """[directions, 2]: of the candidates a step along each direction, and a step against it."""
     noise: Array
     """[directions, weights]: the directions."""
-
-    def ranks(self) -> Array:
-        """The fitness as ranks from -0.5 to 0.5. Equals share a rank, so they pull nowhere."""
-        ordered = np.sort(self.fitness, axis=None)
-        first, after = (ordered.searchsorted(self.fitness, side) for side in ("left", "right"))
-        return np.asarray((first + after - 1) / (2 * (len(ordered) - 1)) - 0.5)
 
     def combine(self, shares: Array, like: Tensor, power: int = 1) -> Tensor:
         """The sum [weights] of a power of each direction, times its share [directions]."""
@@ -85,13 +64,13 @@ class Generation:
         return {"fitness_max": float(self.fitness.max()), "fitness_std": float(self.fitness.std())}
 
 
-def _check_fit(task: Task) -> None:
-    if task._blueprint.network.needs_torch:
+def check_evolvable(spec: PolicySpec) -> None:
+    if spec.network.needs_torch:
         raise InputError(
             "Evolution strategies run the built-in linear, MLP and recurrent policies, so they "
             "take neither network= nor images. Use ppo for those."
         )
-    pipelines = task._for_actor.pipelines
+    pipelines = spec.pipelines
     mergeable = ObservationConnector.update, NormalizeObservations.update
     learning = [c for c in pipelines.env_to_policy if type(c).update not in mergeable]
     for connector in [*learning, *pipelines.learner]:

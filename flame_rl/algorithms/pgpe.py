@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flame_rl.algorithms.generation import Generation, PopulationSettings, make_centre
-from flame_rl.algorithms.settings import setting
-from flame_rl.algorithms.task import Task
-from flame_rl.networks.adam import flatten
+from flame_rl.algorithms import losses
+from flame_rl.algorithms.api import Generation, PopulationSettings, Task, setting
 
 _LARGEST_CHANGE = 0.2
-"""Of a deviation in one generation, as a share of itself."""
+"""Of a standard deviation in one generation, as a share of itself."""
 
 
 def clip_up(velocity: Tensor, ascent: Tensor, lr: float, momentum: float, limit: float) -> Tensor:
@@ -23,6 +21,8 @@ def clip_up(velocity: Tensor, ascent: Tensor, lr: float, momentum: float, limit:
 
 
 class PGPE:
+    """Learns both the mean policy and the standard deviation of each weight."""
+
     @dataclass(frozen=True, kw_only=True)
     class Settings(PopulationSettings):
         max_speed: float = setting(0.06, "The longest move of the centre in a generation.", 1e-9)
@@ -31,18 +31,20 @@ class PGPE:
             5.0, "Candidates' first distance, as a multiple of max_speed.", 1e-9
         )
         momentum: float = setting(0.8, "The share of its velocity that the centre keeps.", 0, 1)
-        sigma_lr: float = setting(0.1, "The learning rate of the deviations.")
+        sigma_lr: float = setting(0.1, "The learning rate of the standard deviations.")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor = make_centre(task, 0.0)
-        self.weights = flatten(list(self.actor.parameters()))
+        self.actor = task.make_mean_policy(0.0)
+        self.weights = self.actor.flat_weights()
         deviation = settings.radius * settings.max_speed / len(self.weights) ** 0.5
         self.actor.spread = torch.full_like(self.weights, deviation)
         self.velocity = torch.zeros_like(self.weights)
 
     def update(self, generation: Generation, progress: float) -> dict[str, float]:
-        settings, ranks, spread = self.settings, generation.ranks(), self.actor.spread
+        settings = self.settings
+        ranks = losses.centred_ranks(generation.fitness)
+        spread = self.actor.spread
         ascent = spread * generation.combine(ranks[:, 0] - ranks[:, 1], spread)
         speed = settings.max_speed
         self.velocity = clip_up(

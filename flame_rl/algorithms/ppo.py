@@ -11,46 +11,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flame_rl.algorithms import values
-from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.returns import ReturnScale, standardize
-from flame_rl.algorithms.sequences import Sequences
-from flame_rl.algorithms.settings import SequenceSettings, setting
-from flame_rl.algorithms.task import Task
-from flame_rl.envs import trees
-from flame_rl.envs.spaces import Space, has_image
-from flame_rl.envs.trees import Tree
-from flame_rl.networks.adam import FlatAdam
-from flame_rl.rollout.layout import ActionLayout
-
-_LARGEST_LOG_RATIO = 20.0
-
-
-def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The negative of equation 7, for log_ratios [n] and advantages [n]."""
-    ratios = log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
+from flame_rl.algorithms import losses
+from flame_rl.algorithms.api import (
+    ActionLayout,
+    Experience,
+    FlatAdam,
+    Sequences,
+    SequenceSettings,
+    Task,
+    ValueNormalizer,
+    has_image,
+    setting,
+    take,
+)
 
 
 class PPO:
+    """An actor and a critic, trained for a few epochs on each iteration's steps."""
+
     @dataclass(frozen=True, kw_only=True)
     class Settings(SequenceSettings):
-        horizon: int = 64
-        lr: float = setting(1e-3, "Adam's learning rate.")
-        critic_lr_factor: float = setting(1.0, "The critic's rate, as a multiple of lr.", 1e-6)
-        decay_lr: bool = setting(True, "Lower the rate linearly to 0 over the run.")
-        epochs: int = setting(8, "Passes over each iteration's steps.", 1)
-        minibatch: int = setting(256, "Steps in each gradient step.", 1)
-        gamma: float = setting(0.99, "The discount.", 0, 1)
-        lam: float = setting(0.95, "The lambda of generalized advantage estimation.", 0, 1)
-        clip: float = setting(0.2, "How far a probability ratio may move from 1.")
-        entropy: float = setting(0.0, "The weight of the entropy bonus.")
-        value_weight: float = setting(0.5, "The weight of the critic's loss.")
+        horizon: int = setting(
+            64, "Steps of each env an iteration; 0 is whole episodes.", alias="n_steps"
+        )
+        lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
+        critic_lr_factor: float = setting(
+            1.0, "The critic's learning rate, as a multiple of lr.", 1e-6
+        )
+        decay_lr: bool = setting(True, "Lower the learning rate linearly to 0 over the run.")
+        epochs: int = setting(8, "Passes over each iteration's steps.", 1, alias="n_epochs")
+        minibatch: int = setting(256, "About the steps in a gradient step.", 1, alias="batch_size")
+        gamma: float = setting(0.99, "The discount factor.", 0, 1)
+        lam: float = setting(
+            0.95, "The lambda of generalized advantage estimation.", 0, 1, alias="gae_lambda"
+        )
+        clip: float = setting(
+            0.2, "How far a probability ratio may move from 1.", alias="clip_range"
+        )
+        entropy: float = setting(0.0, "The weight of the entropy bonus.", alias="ent_coef")
+        value_weight: float = setting(0.5, "The weight of the critic's loss.", alias="vf_coef")
         max_grad_norm: float = setting(0.5, "Gradients are scaled down to this; 0 is never.")
-        log_std: float = setting(-0.8, "The first log deviation of continuous actions.", -20, 5)
+        log_std: float = setting(
+            -0.8,
+            "The initial log standard deviation of continuous actions.",
+            -20,
+            5,
+            alias="log_std_init",
+        )
 
         @classmethod
-        def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
+        def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
             if has_image(observation_space):
                 return {"lr": 3e-4, "epochs": 4, "entropy": 0.01, "activation": "relu"}
             if ActionLayout(action_space).continuous:
@@ -67,25 +77,25 @@ class PPO:
         self.settings = settings
         self.actor = task.make_actor(settings.log_std)
         self.critic = task.make_critic()
-        self.scale = ReturnScale()
+        self.scale = ValueNormalizer()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
-        self.optimizer.hasten(self.critic.parameters(), settings.critic_lr_factor)
+        self.optimizer.set_lr_scale(self.critic.parameters(), settings.critic_lr_factor)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
-        settings = self.settings
-        rate = settings.lr * (1 - progress if settings.decay_lr else 1)
+        settings, memory = self.settings, self.actor.memory
+        lr = settings.lr * (1 - progress if settings.decay_lr else 1)
         count = max(1, round(len(experience) / settings.minibatch))
-        memory = self.actor.memory
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
         for epoch in range(settings.epochs):
-            advantages, targets = self._estimate(experience, sequences, first=epoch == 0)
+            advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
+            columns = experience.samples, experience.log_probs, advantages, targets
             reports = [
-                self._descend(experience, rows, seen, advantages, targets, rate)
+                self._gradient_step(lr, *seen, *(x.index_select(0, rows) for x in columns))
                 for rows, *seen in _minibatches(experience, sequences, count)
             ]
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
-        moved = torch.cat(log_ratios).clamp(max=_LARGEST_LOG_RATIO)
+        moved = torch.cat(log_ratios).clamp(max=20.0)
         return {
             "policy_loss": torch.stack(policy_losses).mean().item(),
             "value_loss": torch.stack(value_losses).mean().item(),
@@ -94,57 +104,42 @@ class PPO:
             "clip_fraction": (moved.expm1().abs() > settings.clip).float().mean().item(),
         }
 
-    def _estimate(
+    def _advantages(
         self, experience: Experience, sequences: Sequences | None, first: bool
     ) -> tuple[Tensor, Tensor]:
         """Standardized advantages, and the critic's targets in its own units."""
-        now, finals = values.estimate(self.critic, experience, self.scale.value, sequences)
-        advantages = experience._advantages(now, finals, self.settings.gamma, self.settings.lam)
+        values, finals = (x * self.scale.value for x in experience.values(self.critic, sequences))
+        advantages = experience.advantages(values, finals, self.settings.gamma, self.settings.lam)
         if first:
-            self.scale.update(advantages + now)
-        targets = (advantages + now) / self.scale.value
-        return experience._tensor(standardize(advantages)), experience._tensor(targets)
+            self.scale.update(advantages + values)
+        targets = (advantages + values) / self.scale.value
+        return experience.tensor(losses.standardize(advantages)), experience.tensor(targets)
 
-    def _descend(
-        self,
-        experience: Experience,
-        rows: Tensor,
-        seen: list[Tree],
-        advantages: Tensor,
-        targets: Tensor,
-        rate: float,
-    ) -> tuple[Tensor, ...]:
-        settings, (inputs, critic_inputs) = self.settings, seen
-        masks = None if experience.masks is None else experience.masks[rows]
-        samples, before, advantages, targets = _pick(
-            rows, experience.samples, experience.log_probs, advantages, targets
-        )
+    def _gradient_step(self, lr: float, *minibatch: Any) -> tuple[Tensor, ...]:
+        inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
         log_probs, entropies = self.actor(inputs, samples, masks)
-        log_ratios = log_probs - before
-        policy_loss = clipped_loss(log_ratios, advantages, settings.clip)
+        log_ratios = log_probs - old_log_probs
+        policy_loss = losses.clipped_surrogate_loss(log_ratios, advantages, self.settings.clip)
         value_loss = torch.nn.functional.mse_loss(self.critic(critic_inputs), targets)
-        loss = policy_loss.add(value_loss, alpha=settings.value_weight)
-        if settings.entropy:
-            loss = loss.add(entropies.mean(), alpha=-settings.entropy)
-        self.optimizer.minimize(loss, rate)
+        loss = policy_loss.add(value_loss, alpha=self.settings.value_weight)
+        if self.settings.entropy:
+            loss = loss.add(entropies.mean(), alpha=-self.settings.entropy)
+        self.optimizer.minimize(loss, lr)
         return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
 
 
 def _minibatches(
     experience: Experience, sequences: Sequences | None, count: int
-) -> Iterator[tuple[Tensor, Tree, Tree]]:
-    """For each: its steps, and what the actor and the critic see of them."""
+) -> Iterator[tuple[Tensor, Any, Any, Tensor | None]]:
+    """For each: its rows, what the actor and the critic see of them, and their masks."""
     order = torch.randperm(len(sequences or experience)).to(experience.samples.device)
-    for chosen in order.tensor_split(min(count, len(order))):
+    for rows in order.tensor_split(min(count, len(order))):
         if sequences:
-            rows, features = sequences.features(chosen)
-            yield rows, features, features
+            rows, inputs = sequences.features(rows)
+        elif type(inputs := experience.inputs) is Tensor:
+            inputs = inputs.index_select(0, rows)  # Quicker than [rows].
         else:
-            (inputs,) = _pick(chosen, experience.inputs)
-            shared = experience.critic_inputs is experience.inputs
-            yield chosen, inputs, inputs if shared else trees.take(experience.critic_inputs, chosen)
-
-
-def _pick(rows: Tensor, *columns: Tree) -> list[Tree]:
-    """`index_select` is quicker than `[rows]`."""
-    return [x.index_select(0, rows) if type(x) is Tensor else trees.take(x, rows) for x in columns]
+            inputs = take(inputs, rows)
+        is_shared = sequences or experience.critic_inputs is experience.inputs
+        masks = None if experience.masks is None else experience.masks[rows]
+        yield rows, inputs, inputs if is_shared else take(experience.critic_inputs, rows), masks

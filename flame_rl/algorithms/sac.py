@@ -4,32 +4,32 @@ For choices, sums over every action take the place of one drawn action (Christod
 With a memory, the actor and the critics share it, and the critics' loss alone trains it.
 """
 
+import logging
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.replayed import Minibatch, Replayer, ReplaySettings
-from flame_rl.algorithms.settings import setting
-from flame_rl.algorithms.task import Task
-from flame_rl.envs.spaces import Space, has_image
-from flame_rl.envs.trees import Tree
-from flame_rl.errors import InputError
-from flame_rl.networks.action_values import follow, frozen_copy
-from flame_rl.networks.actor import SoftActor
-from flame_rl.networks.adam import FlatAdam
-from flame_rl.rollout.layout import ActionLayout
-
-
-def soft_values(values: Tensor, chances: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
-    """Equation 3 [n], by the lower of twin values [2, n, k], for k actions with chances [n, k]."""
-    return (chances * (values.amin(dim=0) - temperature * log_probs)).sum(dim=1)
+from flame_rl.algorithms import losses
+from flame_rl.algorithms.api import (
+    ActionLayout,
+    Experience,
+    FlatAdam,
+    InputError,
+    Minibatch,
+    ReplaySettings,
+    Task,
+    has_image,
+    polyak_update,
+    setting,
+)
 
 
 class SAC:
+    """A stochastic actor and twin critics, trained from replay to maximize return and entropy."""
+
     @dataclass(frozen=True, kw_only=True)
     class Settings(ReplaySettings):
         envs: int = 4
@@ -39,7 +39,7 @@ class SAC:
         normalize_observations: bool = False
         capacity: int = 1_000_000
         intensity: float = 128.0
-        lr: float = setting(1e-3, "Adam's learning rate.")
+        lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
         tau: float = setting(0.01, "How far the target critics move at each step.", 0, 1)
         temperature: float = setting(0.2, "The first weight of entropy.", 1e-9)
         target_entropy: float = setting(
@@ -47,12 +47,8 @@ class SAC:
         )
 
         @classmethod
-        def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
+        def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
             layout = ActionLayout(action_space)
-            if len(layout.counts) + bool(layout.continuous) > 1:
-                raise InputError(
-                    f"SAC takes Boxes or one Discrete as actions, not {action_space}. Use ppo."
-                )
             found: dict[str, Any] = {}
             if layout.choices:
                 found |= {"target_entropy": 0.5, "n_step": 5, "intensity": 32.0}
@@ -62,55 +58,55 @@ class SAC:
             return found
 
     def __init__(self, settings: Settings, task: Task) -> None:
-        self.settings, layout = settings, task._layout
-        if layout.choices and not 0 <= settings.target_entropy < 1:
+        self.settings = settings
+        self.actor = task.make_squashed_actor()
+        if task.action_layout.choices and not 0 <= settings.target_entropy < 1:
             raise InputError(
                 "For choices, target_entropy is a share of the most entropy. Give one from 0 to "
                 f"under 1, not {settings.target_entropy}."
             )
-        head, outputs = "stochastic", layout.choices
-        if layout.continuous:
-            head, outputs = "squashed", 2 * layout.continuous
-        self.actor = task._make_policy(SoftActor, head, outputs, 0.01, layout)
-        self.critics = task._make_twin_critics()
+        if settings.target_entropy < -1 and (count := task.action_layout.continuous) > 1:
+            message = "target_entropy is for each of the %d action values, so %g in all."
+            logging.getLogger("flame").warning(message, count, count * settings.target_entropy)
+        self.critics = task.make_twin_critics()
         first = torch.tensor(math.log(settings.temperature), device=task.device)
         self.log_temperature = nn.ParameterList([first])  # A module, so that init= takes it too.
         self.actor_optimizer = FlatAdam([*self.actor.body.parameters(), *self.log_temperature])
-        taught = nn.ModuleDict({"critics": self.critics, "memory": self.actor.memory})  # type: ignore[dict-item]
-        self.target = frozen_copy(taught)
-        self.critic_optimizer = FlatAdam(taught.parameters())
-        self.replay = Replayer(settings, task)
+        self.target: Any = task.make_target(self._critics_and_memory())
+        self.critic_optimizer = FlatAdam(self._critics_and_memory().parameters())
+        self.replay = task.make_replay()
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
-        memory = self.actor.memory
-        sources = [*self.critics.parameters(), *(memory.parameters() if memory else ())]
-        targets, figures = list(self.target.parameters()), []
+        source, figures = self._critics_and_memory(), []
         if not self.replay.replayed:  # init= may have brought a memory, and no target for it.
-            follow(targets, sources, 1.0)
+            polyak_update(self.target, source, 1.0)
         for steps in self.replay.minibatches(experience, progress):
-            figures.append(self._descend(steps))
-            follow(targets, sources, self.settings.tau)
-        names = "value_loss", "policy_loss", "entropy", "temperature"
-        return self.replay.report(names, figures)
+            figures.append(self._gradient_step(steps))
+            polyak_update(self.target, source, self.settings.tau)
+        return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
 
-    def _descend(self, steps: Minibatch) -> tuple[Tensor, ...]:
-        temperature = self.log_temperature[0].detach().exp()
-        now, later = steps.seen_through(self.actor.memory)
+    def _critics_and_memory(self) -> nn.Module:
+        return nn.ModuleDict({"critics": self.critics, "memory": self.actor.memory})  # type: ignore[dict-item]
+
+    def _gradient_step(self, steps: Minibatch) -> tuple[Tensor, ...]:
+        temperature, memory = self.log_temperature[0].detach().exp(), self.actor.memory
+        obs, next_obs = steps.inputs(memory)
         with torch.no_grad():
-            judged, judged_later = now, steps.seen_through(self.target["memory"])[1]  # type: ignore[arg-type]
-            if self.settings.critic_keys:
-                judged, judged_later = steps.critic_inputs
-            actions, chances, log_probs = self.actor(later, steps.later_masks)
-            values = self.target["critics"](judged_later, actions)
-            futures = soft_values(values, chances, log_probs, temperature)
-            targets = steps.returns.addcmul(steps.discounts, futures)
-        value_loss = self._fit_critics(steps, judged, targets, continuous=actions is not None)
-        if self.actor.memory:
-            now = judged = now.detach()
-        return value_loss, *self._improve_actor(now, judged, steps.masks, temperature), temperature
+            critic_obs, next_critic_obs = (
+                (obs, steps.inputs(self.target["memory"])[1]) if memory else steps.critic_inputs()
+            )
+            actions, probs, log_probs = self.actor(next_obs, steps.next_masks)
+            next_q = self.target["critics"](next_critic_obs, actions)
+            next_values = losses.soft_values(next_q, probs, log_probs, temperature)
+            targets = steps.returns.addcmul(steps.discounts, next_values)
+        value_loss = self._fit_critics(steps, critic_obs, targets, continuous=actions is not None)
+        if memory:
+            obs = critic_obs = obs.detach()
+        policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature)
+        return value_loss, policy_loss, entropy, temperature
 
     def _fit_critics(
-        self, steps: Minibatch, inputs: Tree, targets: Tensor, continuous: bool
+        self, steps: Minibatch, inputs: Any, targets: Tensor, continuous: bool
     ) -> Tensor:
         values = self.critics(inputs, steps.samples if continuous else None)
         if not continuous:
@@ -118,32 +114,20 @@ class SAC:
         errors = values.squeeze(2) - targets
         loss = (errors.square() * steps.weights).mean()
         self.critic_optimizer.minimize(loss, self.settings.lr)
-        steps.reprioritize(errors.detach().abs().mean(dim=0))
+        steps.update_priorities(errors.detach().abs().mean(dim=0))
         return loss.detach()  # type: ignore[no-any-return]
 
     def _improve_actor(
-        self, inputs: Tree, critic_inputs: Tree, masks: Tensor | None, temperature: Tensor
+        self, inputs: Any, critic_inputs: Any, masks: Tensor | None, temperature: Tensor
     ) -> tuple[Tensor, Tensor]:
         """One step on equation 7 for the actor, and on equation 18 for the temperature."""
-        actions, chances, log_probs = self.actor(inputs, masks)
+        actions, probs, log_probs = self.actor(inputs, masks)
         values = self.critics(critic_inputs, actions)
-        loss = -soft_values(values, chances, log_probs, temperature).mean()
-        entropy = -(chances * log_probs).detach().sum(dim=1).mean()
-        unit: Any = math.log(chances.shape[1]) if actions is None else actions.shape[1]
+        loss = -losses.soft_values(values, probs, log_probs, temperature).mean()
+        entropy = -(probs * log_probs).detach().sum(dim=1).mean()
+        unit: Any = math.log(probs.shape[1]) if actions is None else actions.shape[1]
         if masks is not None:
             unit = masks.sum(dim=1).log().mean()
         excess = entropy - self.settings.target_entropy * unit
         self.actor_optimizer.minimize(loss + self.log_temperature[0] * excess, self.settings.lr)
         return loss.detach(), entropy
-
-
-class RNNSAC(SAC):
-    """SAC, with other defaults."""
-
-    @dataclass(frozen=True, kw_only=True)
-    class Settings(SAC.Settings):
-        memory: Literal["none", "gru", "lstm"] = "lstm"
-        hidden: tuple[int, ...] = (64,)
-        normalize_observations: bool = True
-        capacity: int = 100_000
-        minibatch: int = 256

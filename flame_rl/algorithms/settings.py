@@ -5,14 +5,21 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from flame_rl.envs.engine import EnvOptions
-from flame_rl.envs.spaces import Space
 from flame_rl.errors import InputError
+from flame_rl.spaces import Space
 
 
-def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf) -> Any:
-    """A field with its meaning and, for numbers, the range that it allows."""
-    details = {"meaning": meaning, "low": low, "high": high}
+def setting(
+    default: Any, meaning: str, low: float = 0, high: float = math.inf, alias: str = ""
+) -> Any:
+    """A field of a Settings class.
+
+    Args:
+        meaning: What `--help` says of it.
+        low: With `high`, the range that a number may have.
+        alias: Another name that it may be given by.
+    """
+    details = {"meaning": meaning, "low": low, "high": high, "alias": alias}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=details)
     return dataclasses.field(default=default, metadata=details)
@@ -20,16 +27,21 @@ def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf) 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Extend it as a frozen dataclass, to add settings or to change defaults."""
+    """The settings that every algorithm has. Extend it as a frozen dataclass,
+    to add settings or to change defaults."""
 
-    envs: int = setting(16, "Envs that are live at once.", 1, 65_536)
+    envs: int = setting(16, "Envs that are live at once.", 1, 65_536, alias="n_envs")
     groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)
     horizon: int = setting(32, "Steps of each env an iteration; 0 collects whole episodes.")
     episodes_per_iteration: int = setting(16, "Whole episodes, with horizon=0 or collect=.", 1)
     max_episode_steps: int = setting(0, "Truncate here; 0 caps only whole episodes, at 10,000.")
-    hidden: tuple[int, ...] = setting((64, 64), "Widths of the built-in network.", 1, 65_536)
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "Widths of the built-in network.", 1, 65_536, alias="net_arch"
+    )
     activation: Literal["tanh", "relu"] = setting("tanh", "Of the built-in network.")
-    normalize_observations: bool = setting(True, "Scale by the running mean and deviation.")
+    normalize_observations: bool = setting(
+        True, "Scale by the running mean and standard deviation."
+    )
     critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
     info_keys: tuple[str, ...] = setting(
         (), "Keys of info that episodes keep. Numbers become metrics."
@@ -42,7 +54,7 @@ class Settings:
     one_env: bool = setting(False, "Hold each executor to one live env.")
     recovery_steps: int = setting(10_000, "Longest episode rebuilt by replay; 0 turns that off.")
     eval_every: int = setting(0, "Iterations between evaluations; 0 is never.")
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", 1)
+    eval_episodes: int = setting(10, "Episodes in each evaluation.", 1, alias="n_eval_episodes")
     checkpoint_seconds: float = setting(60.0, "Seconds between checkpoints.")
     keep_checkpoints: int = setting(3, "How many of the latest checkpoints are kept.", 2)
 
@@ -54,10 +66,12 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings(Settings):
-    """For the algorithms that can train a recurrent policy."""
+    """The settings of an algorithm that can train a recurrent policy."""
 
     memory: Literal["none", "gru", "lstm"] = setting("none", "gru or lstm makes it recurrent.")
-    memory_size: int = setting(None, "With memory, 64: its width.", 0, 4096)
+    memory_size: int = setting(
+        None, "With memory, 64: its width.", 0, 4096, alias="lstm_hidden_size"
+    )
 
     def __post_init__(self) -> None:
         only_with(self, self.memory != "none", 'memory="lstm" or "gru"', memory_size=64)
@@ -67,7 +81,7 @@ class MemorySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceSettings(MemorySettings):
-    """For those that train it by gradients."""
+    """The settings of an algorithm that can train a recurrent policy by gradients."""
 
     sequence: int = setting(None, "With memory, 16: steps that gradients flow back through.")
 
@@ -102,7 +116,3 @@ def in_use(settings: Settings) -> dict[str, Any]:
     applies |= dict.fromkeys(("priority_exponent", "importance"), bool(is_prioritized))
     is_ours = isinstance(settings, MemorySettings)
     return {k: v for k, v in values.items() if v or not is_ours or applies.get(k, True)}
-
-
-def env_options(settings: Settings) -> EnvOptions:
-    return EnvOptions(**{f.name: getattr(settings, f.name) for f in dataclasses.fields(EnvOptions)})

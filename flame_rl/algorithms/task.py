@@ -1,126 +1,165 @@
-"""What an algorithm is told of the env, and how it gets networks that fit it."""
+"""What an algorithm is told of the env, and how it gets networks and replay that fit it."""
 
-import dataclasses
+import copy
 from typing import Any, TypeVar
 
 import torch
 from gymnasium import spaces
 from torch import nn
 
+from flame_rl.algorithms.generation import check_evolvable
+from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import MemorySettings, Settings
-from flame_rl.connectors.pipelines import Choice, Preprocessor, customize
-from flame_rl.connectors.steps import Rows
-from flame_rl.envs.spaces import Space, unbounded
-from flame_rl.episodes.batch import Batch
+from flame_rl.connectors.pipelines import Choice, customize
+from flame_rl.envs.spec import EnvInfo
 from flame_rl.errors import ContractError, InputError
-from flame_rl.networks.action_values import TwinCritics
-from flame_rl.networks.actor import Acting, Actor, Critic
-from flame_rl.networks.bodies import build_body
-from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder, default_pipelines
-from flame_rl.rollout.heads import Weights
-from flame_rl.rollout.layout import ActionLayout
-from flame_rl.rollout.orders import Probe
+from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
+from flame_rl.nn.critics import Critic, QNetwork, TwinCritics
+from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
+from flame_rl.policy.torch_networks import build_body
+from flame_rl.spaces import ActionLayout, Space, unbounded
 
-AnyActing = TypeVar("AnyActing", bound=Acting)
+Module = TypeVar("Module", bound=nn.Module)
+Network = TypeVar("Network", bound=PolicyNetwork)
 _FEATURES = 64
 
 
 class Task:
-    """`observation_space` and `action_space` are the env's. Networks are put on `device`."""
+    """An algorithm's view of its env. It builds the parts that fit the spaces and the settings.
+
+    Make exactly one policy network: an actor of any kind, a Q network or a mean policy. That one
+    collects and is saved.
+
+    Attributes:
+        observation_space: The env's, before any connector.
+        action_space: The env's.
+        action_layout: The actions as a network sees them.
+        device: Where all networks and tensors are.
+    """
 
     def __init__(
         self,
-        probe: Probe,
+        env: EnvInfo,
         settings: Settings,
         device: Any,
         network: NetworkBuilder | None,
         connectors: Choice,
     ) -> None:
-        self.observation_space, self.action_space = probe.observation_space, probe.action_space
-        self.device = _find_device(device)
+        self.observation_space, self.action_space = both = env.observation_space, env.action_space
+        self.action_layout, self.device = ActionLayout(self.action_space), _find_device(device)
         self._settings, self._builder = settings, network
-        self._layout = ActionLayout(self.action_space)
-        self._actor: nn.Module | None = None
+        self._actor: PolicyNetwork | None = None
 
-        def blueprint(hidden_keys: tuple[str, ...]) -> Blueprint:
-            both = self.observation_space, self.action_space
-            defaults = default_pipelines(
-                *both,
-                probe.mask,
-                hidden_keys=hidden_keys,
-                normalize=settings.normalize_observations,
-                flatten=network is None,
-            )
+        def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
+            normalize = settings.normalize_observations
+            defaults = default_pipelines(*both, env.mask, hidden_keys, normalize, network is None)
             pipelines = customize(defaults, connectors)
-            return Blueprint(*both, defaults, pipelines, info_keys=settings.info_keys)
+            return PolicySpec(*both, defaults, pipelines, info_keys=settings.info_keys)
 
-        self._blueprint = blueprint(settings.critic_keys)
-        self._for_actor = self._blueprint.preprocessor()
-        self._for_critic = blueprint(()).preprocessor() if settings.critic_keys else self._for_actor
-        self._lookback = max(self._for_actor.lookback, self._for_critic.lookback)
+        self._spec = spec(settings.critic_keys)
+        self._for_actor = self._spec.preprocessor()
+        self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
 
     def make_actor(self, log_std: float = -0.5) -> Actor:
-        """The policy. `actor(inputs, samples, masks)` gives log-probabilities and entropies."""
-        outputs = self._layout.continuous + self._layout.choices
-        return self._make_policy(Actor, "stochastic", outputs, 0.01, self._layout, log_std)
+        """A stochastic policy for any actions. `log_std` is that of its Gaussians at the start.
+
+        `actor(inputs, samples, masks)` gives the samples' log_probs and the entropies.
+        """
+        layout = self.action_layout
+        outputs = layout.continuous + layout.choices
+        return self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std)
+
+    def make_squashed_actor(self) -> SquashedActor:
+        """SAC's policy: tanh of a Gaussian whose width depends on the input, or one categorical."""
+        layout = self.action_layout
+        if len(layout.counts) + bool(layout.continuous) > 1:
+            raise self._unsuited("Boxes or one Discrete")
+        head = "squashed" if layout.continuous else "stochastic"
+        outputs = 2 * layout.continuous + layout.choices
+        return self._make_policy(SquashedActor, head, outputs, 0.01, layout)
+
+    def make_deterministic_actor(self, noise_std: float = 0.1) -> DeterministicActor:
+        """DDPG's policy. `actor(inputs)` gives actions, from -1 to 1 where they are bounded.
+
+        It explores with Gaussian noise of `actor.noise_std`, a tensor that an update may change.
+        """
+        if (layout := self.action_layout).choices:
+            raise self._unsuited("Boxes")
+        outputs = layout.continuous
+        return self._make_policy(
+            DeterministicActor, "deterministic", outputs, 0.01, layout, noise_std
+        )
+
+    def make_q_network(self, dueling: bool = False) -> QNetwork:
+        """DQN's policy. `q(inputs)` gives each action's value, and it explores by `q.epsilon`."""
+        if (layout := self.action_layout).continuous or len(layout.counts) > 1:
+            raise self._unsuited("one Discrete")
+        outputs = layout.choices + dueling
+        return self._make_policy(QNetwork, "greedy", outputs, 0.1, dueling, self._builder is None)
+
+    def make_mean_policy(self, spread: float) -> MeanPolicy:
+        """An evolution strategy's policy, whose outputs start at 0. It needs PopulationSettings."""
+        outputs = self.action_layout.continuous + self.action_layout.choices
+        policy = self._make_policy(MeanPolicy, "likeliest", outputs, 0.0, spread)
+        check_evolvable(self._spec)
+        return policy
 
     def make_critic(self) -> Critic:
         """A value function. `critic(critic_inputs)` gives a value for each row."""
         return Critic(build_body(*self._critic_network(), 1.0)).to(self.device)
 
-    def _make_policy(
-        self, kind: type[AnyActing], head: str, outputs: int, gain: float, *arguments: Any
-    ) -> AnyActing:
-        """`kind(body, *arguments)`, whose outputs the head of this name turns into actions."""
-        if self._actor is not None:
-            raise ContractError("A task has one actor. For a second, use copy.deepcopy(actor).")
-        space = self._for_actor.input_space
-        network = self._blueprint.network = self._network(space, head, outputs)
-        actor = self._actor = kind.build(network, space, gain, *arguments).to(self.device)
-        return actor
-
-    def _make_twin_critics(self) -> TwinCritics:
-        (network, space), encoder = self._critic_network(), None
+    def make_twin_critics(self) -> TwinCritics:
+        """Two action-value functions in one module, called as `critics(inputs, actions)`."""
+        (network, space), encoder, layout = self._critic_network(), None, self.action_layout
         if network.needs_torch:
             width = max(network.hidden, default=_FEATURES)
             encoder, space = build_body(network.encoder(width), space, 1.0), unbounded(width)
         assert space.shape
-        sizes = space.shape[0] + self._layout.continuous, *network.hidden, self._layout.choices or 1
+        sizes = space.shape[0] + layout.continuous, *network.hidden, layout.choices or 1
         return TwinCritics(encoder, sizes, network.activation).to(self.device)
 
-    def _critic_network(self) -> tuple[Network, Space]:
+    def make_target(self, network: Module) -> Module:
+        """A copy that takes no gradients. Move it with `polyak_update`."""
+        return copy.deepcopy(network).requires_grad_(False)
+
+    def make_replay(self) -> ReplayBuffer:
+        """A replay buffer, for an algorithm with ReplaySettings. Make the policy network first."""
+        if not (isinstance(self._settings, ReplaySettings) and self._actor):
+            raise ContractError(
+                "make_replay needs Settings that extend ReplaySettings, and comes after the call "
+                "that makes the actor or the Q network."
+            )
+        return ReplayBuffer(
+            self._settings, self._spec, self._for_actor, self._for_critic, self.device
+        )
+
+    def _unsuited(self, needed: str) -> InputError:
+        return InputError(
+            f"This algorithm takes {needed} as actions, not {self.action_space}. Use ppo."
+        )
+
+    def _make_policy(
+        self, kind: type[Network], head: str, outputs: int, gain: float, *arguments: Any
+    ) -> Network:
+        """`kind(body, *arguments)`, whose outputs the distribution `head` turns into actions."""
+        if self._actor is not None:
+            raise ContractError("A task has one actor. For a second, use task.make_target(actor).")
+        space = self._for_actor.input_space
+        network = self._spec.network = self._network(space, head, outputs)
+        actor = self._actor = kind.build(network, space, gain, *arguments).to(self.device)
+        return actor
+
+    def _critic_network(self) -> tuple[NetworkSpec, Space]:
         space = self._for_critic.input_space
         return self._network(space, "", 1).after_memory(space)
 
-    def _network(self, space: Space, head: str, outputs: int) -> Network:
-        settings, is_vector = (
-            self._settings,
-            isinstance(space, spaces.Box) and len(space.shape) == 1,
-        )
+    def _network(self, space: Space, head: str, outputs: int) -> NetworkSpec:
+        given, is_vector = self._settings, isinstance(space, spaces.Box) and len(space.shape) == 1
         kind = "own" if self._builder else "mlp" if is_vector else "cnn"
-        network = Network(kind, head, outputs, settings.hidden, settings.activation, self._builder)
-        if not isinstance(settings, MemorySettings):
-            return network
-        return dataclasses.replace(
-            network, memory=settings.memory, memory_size=settings.memory_size or 0
+        memory: Any = (given.memory, given.memory_size) if isinstance(given, MemorySettings) else ()
+        return NetworkSpec(
+            kind, head, outputs, given.hidden, given.activation, self._builder, *memory
         )
-
-    def _preprocessors(self) -> dict[str, Preprocessor]:
-        shared = self._for_critic is self._for_actor
-        return {"actor": self._for_actor} | ({} if shared else {"critic": self._for_critic})
-
-    def _observe(self, batch: Batch) -> None:
-        """Lets connectors learn from an iteration's steps."""
-        for preprocessor in self._preprocessors().values():
-            preprocessor.update(Rows(batch, batch.step_rows))
-
-    def _weights(self) -> Weights:
-        """A copy of all that executors and a stored policy need."""
-        if self._actor is None:
-            raise ContractError("The algorithm's __init__ must call task.make_actor().")
-        state = self._actor.state_dict().items()
-        weights = {f"actor.{key}": value.cpu().numpy().copy() for key, value in state}
-        return weights | {f"connectors.{k}": v for k, v in self._for_actor.state_dict().items()}
 
 
 def _find_device(device: Any) -> torch.device:

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from flame_rl.cli import cache, doctor, evaluate, export, plot, resume, run, train
-from flame_runner import __version__
 from flame_runner.program import plain_endings
+from flame_sdk.internal import __version__
 
 _REMEDIES = {
     errno.EMFILE: "Raise `ulimit -n`, or use fewer workers.",

@@ -11,7 +11,7 @@ import typer
 import flame_rl
 from flame_rl.cli import options
 from flame_rl.errors import InputError
-from flame_rl.import_paths import check_stored
+from flame_rl.imports import check_stored
 
 
 def evaluate(
@@ -23,11 +23,11 @@ def evaluate(
     checkpoint: options.Checkpoint = None,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Picks the episodes.")] = 0,
     sample: Annotated[
-        bool, typer.Option("--sample", help="Draw actions, instead of taking the likeliest.")
+        bool, typer.Option("--sample", help="Sample actions, instead of acting deterministically.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every return, as JSON.")] = False,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Film the first episode, as MP4 or GIF.")
+        Path | None, typer.Option(metavar="FILE", help="Record the first episode, as MP4 or GIF.")
     ] = None,
     allow_imports: options.AllowImports = False,
     assignments: options.Assignments = None,
@@ -36,13 +36,13 @@ def evaluate(
     address: options.Address = None,
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
-    from flame_rl.showing import video as filming
     from flame_rl.storage import checkpoints, policies
+    from flame_rl.viz.video import prepare, record
 
     agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
     env, settings = _env_of(run.expanduser(), env, allow_imports)
     if video:
-        filming.prepare(env, video)
+        prepare(env, video)
     policy = _players(run, checkpoint, agents, allow_imports)
     settings |= options.keywords(
         assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
@@ -53,9 +53,6 @@ def evaluate(
     result = flame_rl.evaluate(
         judged, **settings, workers=workers, backend=backend, address=address
     )
-    if video:
-        steps = filming.film(policy, env, video, settings, seed, not sample)
-        print(f"The video of {steps:,} steps is in {video}", file=sys.stderr if as_json else None)
     played = {agent: x[x == x] for agent, x in result.agent_returns.items()}  # Less the NaNs.
     means = {agent: float(returns.mean()) for agent, returns in played.items() if len(returns)}
     if as_json:
@@ -72,11 +69,14 @@ def evaluate(
     else:
         print(
             f"{env}: mean return {result.mean:,.2f} over {episodes} episode{'s' * (episodes > 1)} "
-            f"(deviation {result.std:,.2f}, from {result.returns.min():,.2f} to "
+            f"(standard deviation {result.std:,.2f}, from {result.returns.min():,.2f} to "
             f"{result.returns.max():,.2f}; mean length {result.lengths.mean():,.1f})"
         )
         for agent, mean in means.items():
             print(f"  {agent}: {mean:,.2f}")
+    if video:
+        steps = record(policy, env, video, settings, seed, not sample)
+        print(f"The video of {steps:,} steps is in {video}", file=sys.stderr if as_json else None)
 
 
 def _players(run: Path, checkpoint: str | None, agents: dict[str, str], allow_imports: bool) -> Any:
@@ -88,18 +88,18 @@ def _players(run: Path, checkpoint: str | None, agents: dict[str, str], allow_im
 
 def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:
     """The env that a run is evaluated on, and the settings that say how it is run."""
-    from flame_rl.envs.factory import brax_task
+    from flame_rl.envs.spec import is_brax
     from flame_rl.storage.files import CONFIG
-    from flame_rl.training.folder import read_config
-    from flame_rl.training.plan import is_unrecorded
-    from flame_rl.training.playing import ENV_SETTINGS
+    from flame_rl.storage.run_folder import read_config
+    from flame_rl.training.config import is_unrecorded
+    from flame_rl.training.evaluation import PLAY_SETTINGS
 
     if given and not (run / CONFIG).exists():
         return given, {}
     if run.is_file():
         raise InputError("A policy file does not name its env. Give one with --env.")
     config = read_config(run)
-    settings = {key: value for key, value in config["settings"].items() if key in ENV_SETTINGS}
+    settings = {key: value for key, value in config["settings"].items() if key in PLAY_SETTINGS}
     if given or "eval_env" in config:
         settings.pop("env_kwargs", None)
     if given:
@@ -107,6 +107,6 @@ def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dic
     env = config.get("eval_env", config["env"])
     if is_unrecorded([env, settings.get("env_kwargs")]):
         raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
-    if ":" in env and not brax_task(env):
+    if ":" in env and not is_brax(env):
         check_stored(env, f"The run in {run}", allow_imports, "Give the env with --env")
     return env, settings

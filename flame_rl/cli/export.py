@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import flame_rl
-from flame_rl import extras
 from flame_rl.cli import options
+from flame_rl.imports import require_extra
 
 
 def export(
@@ -20,11 +20,11 @@ def export(
     allow_imports: options.AllowImports = False,
 ) -> None:
     """Write a policy as an ONNX graph, from raw observations to env actions."""
-    extras.require("onnx", "Exporting", "onnx", "onnxscript")
-    from flame_rl.showing import export as exporting
+    require_extra("onnx", "Exporting", "onnx", "onnxscript")
+    from flame_rl.export import graph
 
     loaded = flame_rl.load_policy(run, checkpoint, name=policy, allow_imports=allow_imports)
-    ends = exporting.export(loaded, file)
+    ends = graph.export(loaded, file)
     print(f"The graph is in {file}")
     for side, tensors in zip(("input", "output"), ends, strict=True):
         for name, tensor in tensors.items():

@@ -31,15 +31,17 @@ Assignments = Annotated[
 
 def keywords(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The flags that were given and the `--set` pairs, each at most once."""
+    from flame_rl.training.config import FLAGS_ONLY
     from flame_rl.training.parsing import by_name
-    from flame_rl.training.plan import FLAGS_ONLY
 
     pairs = [(name, value) for name, value in flags.items() if value is not None]
     for assignment in assignments or ():
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as lr=3e-4, not {assignment!r}.")
-        if key.strip() in (*FLAGS_ONLY, "folder", "policy"):
+        if key.strip() in (*FLAGS_ONLY, "folder"):
             raise InputError(f"{key.strip()} is not a setting. See the flags in --help.")
+        if key.strip() == "policy":
+            raise InputError("policy is not a setting. For the network, set hidden or network.")
         pairs.append((key, value.strip()))
     return by_name(pairs)

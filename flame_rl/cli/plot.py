@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from flame_rl.errors import InputError
-from flame_runner.errors import suggest
+from flame_sdk.internal import suggest
 
 
 def plot(
@@ -18,7 +18,7 @@ def plot(
     ] = "steps",
 ) -> None:
     """Draw learning curves, with a mean and a band for runs that differ only by seed."""
-    from flame_rl.showing import curves
+    from flame_rl.viz import curves
 
     if against not in curves.AXES:
         raise InputError(f"--against cannot be {against!r}. {suggest(against, curves.AXES)}")

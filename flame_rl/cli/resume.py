@@ -20,7 +20,7 @@ def resume(
     backend: options.Backend = None,
     address: options.Address = None,
 ) -> None:
-    """Go on with a run from its last checkpoint.
+    """Continue a run from its last checkpoint.
 
     More --steps or --iterations extend a finished one. This imports the modules that the run names.
     """

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from flame_rl import algorithms
 from flame_rl.algorithms.settings import Settings
-from flame_rl.training.parsing import details_of
-from flame_rl.training.run_settings import RunSettings
+from flame_rl.training.config import RunSettings
+from flame_rl.training.parsing import aliases_of, details_of
 
 _CODE = [
     ("device=cpu", "Where the learner runs."),
@@ -19,12 +20,13 @@ _CODE = [
 ]
 
 
-def sections(kind: type[Settings]) -> dict[str, list[tuple[str, str]]]:
+def sections(algorithm: str) -> dict[str, list[tuple[str, str]]]:
+    kind = algorithms.find_algorithm(algorithm).Settings
     shared = {field.name for field in dataclasses.fields(Settings)}
-    rows = _describe(kind, _variants(kind))
+    rows = _describe(kind(**algorithms.PRESETS.get(algorithm.lower(), {})), _variants(kind))
     return {
         "Settings for --set": sorted(rows, key=lambda row: row[0].partition("=")[0] in shared),
-        "Settings of any run": _CODE + _describe(RunSettings, {}),
+        "Settings of any run": _CODE + _describe(RunSettings(), {}),
     }
 
 
@@ -43,12 +45,13 @@ def _variants(kind: type[Settings]) -> dict[str, dict[str, Any]]:
     return variants
 
 
-def _describe(kind: type, variants: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
-    rows, defaults = [], kind()
+def _describe(defaults: Any, variants: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+    rows, kind = [], type(defaults)
     for name in (field.name for field in dataclasses.fields(kind)):
         meaning = details_of(kind, name).get("meaning", "")
         others = [f"{_shown(v[name])} for {words}" for words, v in variants.items() if name in v]
         meaning += f" ({'; '.join(others)})" if others else ""
+        meaning += "".join(f" Also: {a}." for a, of in aliases_of(kind).items() if of == name)
         rows.append((f"{name}={_shown(getattr(defaults, name))}", meaning))
     return rows
 

@@ -38,7 +38,7 @@ class Command(typer.core.TyperCommand):
             return
         from flame_rl.cli.settings_help import sections
 
-        for title, rows in sections(algorithms.find_algorithm(name).Settings).items():
+        for title, rows in sections(name).items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=36)
 
@@ -58,7 +58,7 @@ def train(
         Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs.")
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+        bool, typer.Option("--resume", help="Continue the run in --out, if there is one.")
     ] = False,
     init: Annotated[
         str | None, typer.Option(metavar="RUN", help="Start from this run's networks.")
@@ -74,7 +74,7 @@ def train(
     address: options.Address = None,
 ) -> None:
     """Train a policy, for a million steps unless told otherwise."""
-    from flame_rl.training.settings_file import merge_with_file
+    from flame_rl.training.config_file import merge_with_file
 
     algorithms.name_of(algorithm)
     given = options.keywords(

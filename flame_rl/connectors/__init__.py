@@ -1,12 +1,11 @@
 """Connectors: all the preprocessing between env, policy and learner. They belong to the policy."""
 
 from flame_rl.connectors.actions import ClipActions, RescaleActions
-from flame_rl.connectors.base import ActionConnector, LearnerConnector, ObservationConnector
+from flame_rl.connectors.base import ActionConnector, LearnerConnector, ObservationConnector, Steps
 from flame_rl.connectors.history import FrameStack, PreviousAction, PreviousReward
 from flame_rl.connectors.observations import ActionMask, Flatten, HideKeys, NormalizeObservations
 from flame_rl.connectors.pipelines import Pipelines
 from flame_rl.connectors.rewards import ClipRewards, ScaleRewards
-from flame_rl.connectors.steps import Steps
 
 __all__ = [
     "ActionConnector",

@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from flame_rl.connectors.base import ActionConnector
-from flame_rl.envs.spaces import Space, as_tree, has_bounds
-from flame_rl.envs.trees import Array, Tree, tree_map
+from flame_rl.spaces import Array, Space, Tree, as_tree, has_bounds, tree_map
 
 
 class RescaleActions(ActionConnector):
@@ -31,6 +30,12 @@ class RescaleActions(ActionConnector):
     def __call__(self, actions: Tree) -> Tree:
         return tree_map(lambda s, a: a if s is None else s[0] + s[1] * a, self._scalings, actions)
 
+    def _export(self, step: Any) -> Tree:
+        def rescale(scaling: Any, leaf: Any) -> Any:
+            return step.constant(scaling[0]) + step.constant(scaling[1]) * leaf if scaling else leaf
+
+        return tree_map(rescale, self._scalings, step.actions)
+
 
 class ClipActions(ActionConnector):
     """Clips each Box to its bounds. The learner still sees the action as it was drawn."""
@@ -40,6 +45,15 @@ class ClipActions(ActionConnector):
 
     def __call__(self, actions: Tree) -> Tree:
         return tree_map(_clip, self._space, actions)
+
+    def _export(self, step: Any) -> Tree:
+        def clip(space: Any, leaf: Any) -> Any:
+            if not isinstance(space, spaces.Box):
+                return leaf
+            low, high = step.constant(space.low * 1.0), step.constant(space.high * 1.0)
+            return leaf.maximum(low).minimum(high)
+
+        return tree_map(clip, self._space, step.actions)
 
 
 def _clip(leaf: Any, actions: Array) -> Array:

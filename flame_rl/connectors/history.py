@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from flame_rl.connectors.base import ObservationConnector
-from flame_rl.connectors.observations import Encoder
-from flame_rl.connectors.steps import Steps
-from flame_rl.envs.spaces import Space, as_tree, categories, from_tree, unbounded
-from flame_rl.envs.trees import Tree, leaves, tree_map
+from flame_rl.connectors.base import ObservationConnector, Steps
+from flame_rl.connectors.observations import FlatEncoder
 from flame_rl.errors import InputError
+from flame_rl.spaces import Space, Tree, as_tree, categories, from_tree, leaves, tree_map, unbounded
 
 
 class FrameStack(ObservationConnector):
@@ -38,6 +36,18 @@ class FrameStack(ObservationConnector):
         frames = [steps.observations(back) for back in range(self.lookback, -1, -1)]
         return tree_map(lambda *parts: np.stack(parts, axis=1), *frames)
 
+    def _export(self, step: Any) -> Tree:
+        def stack(leaf: Any) -> Any:
+            frame, depth = step.rows(leaf).float(), self.lookback
+            earlier = step.carry(depth * frame.shape[1], lambda: frames[:, frame.shape[1] :])
+            frames: Any = step.join([earlier.where(has_begun, frame.repeat(1, depth)), frame])
+            return frames.reshape(-1, depth + 1, *leaf.shape[1:]).to(leaf.dtype)
+
+        if not self.lookback:
+            return tree_map(lambda leaf: leaf[:, None], step.observations)
+        has_begun = step.has_begun()
+        return tree_map(stack, step.observations)
+
 
 class PreviousAction(ObservationConnector):
     """Gives (observation, previous action as a vector), which is zeros at an episode's start."""
@@ -45,13 +55,20 @@ class PreviousAction(ObservationConnector):
     lookback = 1
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
-        self._encoders = [Encoder(leaf) for leaf in leaves(as_tree(action_space))]
+        self._encoders = [FlatEncoder(leaf) for leaf in leaves(as_tree(action_space))]
         return spaces.Tuple([observation_space, unbounded(sum(e.size for e in self._encoders))])
 
     def __call__(self, steps: Steps) -> Tree:
         pairs = zip(self._encoders, leaves(steps.actions()), strict=True)
         vector = np.hstack([encode(column) for encode, column in pairs])
         return steps.observations(), vector * (steps.elapsed > 0)[:, None]
+
+    def _export(self, step: Any) -> Tree:
+        def encoded() -> Any:
+            pairs = zip(self._encoders, leaves(step.actions), strict=True)
+            return step.join([encoder.export(column, step) for encoder, column in pairs])
+
+        return step.observations, step.carry(sum(e.size for e in self._encoders), encoded)
 
 
 class PreviousReward(ObservationConnector):
@@ -64,3 +81,7 @@ class PreviousReward(ObservationConnector):
 
     def __call__(self, steps: Steps) -> Tree:
         return steps.observations(), steps.rewards()[:, None].astype(np.float32)
+
+    def _export(self, step: Any) -> Tree:
+        reward = step.input("previous_reward", np.zeros(()))
+        return step.observations, reward[:, None] * step.has_begun()

@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from flame_rl.connectors import moments
-from flame_rl.connectors.base import ObservationConnector
-from flame_rl.connectors.steps import Steps
-from flame_rl.envs.boundary import Misfit
-from flame_rl.envs.spaces import Space, as_tree, categories, from_tree, is_image, unbounded
-from flame_rl.envs.trees import Array, Tree, leaves, tree_map
+from flame_rl.connectors.base import ObservationConnector, Steps
 from flame_rl.errors import InputError
-from flame_runner.errors import suggest
+from flame_rl.spaces import (
+    Array,
+    Space,
+    Tree,
+    as_tree,
+    categories,
+    from_tree,
+    is_image,
+    leaves,
+    tree_map,
+    unbounded,
+)
+from flame_rl.spaces.checks import InvalidValue
+from flame_sdk.internal import suggest
+
+Moments = tuple[int, Array, Array]
+"""A count of samples, and their mean and variance."""
 
 
 class Flatten(ObservationConnector):
@@ -25,20 +36,28 @@ class Flatten(ObservationConnector):
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         self._leaves = leaves(as_tree(observation_space))
         self._images = [i for i, leaf in enumerate(self._leaves) if is_image(leaf)]
-        self._others = {i: Encoder(x) for i, x in enumerate(self._leaves) if i not in self._images}
+        self._others = {
+            i: FlatEncoder(x) for i, x in enumerate(self._leaves) if i not in self._images
+        }
         vector = [unbounded(sum(e.size for e in self._others.values()))] if self._others else []
         if not self._images:
             return vector[0]
         return spaces.Tuple(vector + [self._leaves[i] for i in self._images])
 
     def __call__(self, steps: Steps) -> Tree:
-        columns = leaves(steps.observations())
-        parts = [encode(columns[i]) for i, encode in self._others.items()]
-        vector = [np.concatenate(parts, axis=1)] if len(parts) > 1 else parts
+        return self._join(steps.observations(), FlatEncoder.__call__, np.hstack)
+
+    def _export(self, step: Any) -> Tree:
+        return self._join(step.observations, lambda e, column: e.export(column, step), step.join)
+
+    def _join(self, observations: Tree, encode: Any, hstack: Any) -> Tree:
+        columns = leaves(observations)
+        parts = [encode(encoder, columns[i]) for i, encoder in self._others.items()]
+        vector = [hstack(parts)] if len(parts) > 1 else parts
         return (*vector, *(columns[i] for i in self._images)) if self._images else vector[0]
 
 
-class Encoder:
+class FlatEncoder:
     """Turns a batch of one leaf's values into float32 vectors of `size`."""
 
     def __init__(self, leaf: Any) -> None:
@@ -58,9 +77,15 @@ class Encoder:
             flat = flat[:, self._owners] == self._values
         return flat.astype(np.float32, copy=False)
 
+    def export(self, column: Any, step: Any) -> Any:
+        flat = step.rows(column)
+        if self._one_hot:
+            flat = flat.long()[:, step.constant(self._owners)] == step.constant(self._values)
+        return flat.float()
+
 
 class NormalizeObservations(ObservationConnector):
-    """Scales each Box but images by the mean and deviation of all training steps so far."""
+    """Scales each Box but images by the mean and standard deviation of all training steps."""
 
     def __init__(self, clip: float = 10.0) -> None:
         if not clip > 0:
@@ -70,7 +95,7 @@ class NormalizeObservations(ObservationConnector):
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         self.state["count"] = np.array(0)
 
-        def enrol(leaf: Any) -> int | None:
+        def register(leaf: Any) -> int | None:
             if not isinstance(leaf, spaces.Box) or is_image(leaf):
                 return None
             number = len(self.state) // 2
@@ -79,7 +104,7 @@ class NormalizeObservations(ObservationConnector):
             return number
 
         tree = as_tree(observation_space)
-        self._numbers = tree_map(enrol, tree)
+        self._numbers = tree_map(register, tree)
         self._scales: dict[int, tuple[Array, Array]] = {}
         return from_tree(
             tree_map(lambda x, n: x if n is None else unbounded(*x.shape), tree, self._numbers)
@@ -91,16 +116,25 @@ class NormalizeObservations(ObservationConnector):
     def update(self, steps: Steps) -> None:
         self._absorb(self._measure(steps))
 
-    def _measure(self, steps: Steps) -> list[moments.Moments]:
-        pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))
-        return [moments.measure(column) for number, column in pairs if number is not None]
+    def _export(self, step: Any) -> Tree:
+        def scale(number: int | None, leaf: Any) -> Any:
+            if number is None:
+                return leaf
+            mean, factor = map(step.constant, self._scaling(number))
+            return ((leaf.float() - mean) * factor).clamp(-self._clip, self._clip)
 
-    def _absorb(self, measured: list[moments.Moments]) -> None:
+        return tree_map(scale, self._numbers, step.observations)
+
+    def _measure(self, steps: Steps) -> list[Moments]:
+        pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))
+        return [_moments_of(column) for number, column in pairs if number is not None]
+
+    def _absorb(self, measured: list[Moments]) -> None:
         state, total = self.state, self.state["count"]
         for number, later in enumerate(measured):
             mean, variance = f"mean{number}", f"variance{number}"
             earlier = state["count"], state[mean], state[variance]
-            total, state[mean], state[variance] = moments.merge(earlier, later)
+            total, state[mean], state[variance] = _merge(earlier, later)
         state["count"] = total
 
     def _scaling(self, number: int) -> tuple[Array, Array]:
@@ -131,6 +165,9 @@ class HideKeys(ObservationConnector):
     def __call__(self, steps: Steps) -> Tree:
         return {key: part for key, part in steps.observations().items() if key not in self.keys}
 
+    def _export(self, step: Any) -> Tree:
+        return {key: part for key, part in step.observations.items() if key not in self.keys}
+
 
 class ActionMask(ObservationConnector):
     """Rules out actions, by a key of the "observation" (which it takes out) or of the "info".
@@ -158,6 +195,16 @@ class ActionMask(ObservationConnector):
             return observations
         return {key: part for key, part in observations.items() if key != self.key}
 
+    def _export(self, step: Any) -> Tree:
+        rest = step.observations
+        if self.source == "info":
+            given = step.input(self.key, np.ones(self._size, bool))
+        else:
+            given = (rest := dict(rest)).pop(self.key)
+        mask = step.join([step.rows(part).float() for part in leaves(given)]) != 0
+        step.masks = mask if step.masks is None else step.masks & mask
+        return rest
+
     def mask(self, steps: Steps) -> Array:
         given = steps.infos() if self.source == "info" else steps.observations()
         if self.key not in given:
@@ -165,13 +212,13 @@ class ActionMask(ObservationConnector):
         values = np.hstack([part.reshape(len(steps), -1) for part in leaves(given[self.key])])
         name, remedy = f"{self.source}[{self.key!r}]", "Give one true or false for each choice"
         if (size := values.shape[1]) != self._size:
-            raise Misfit(
+            raise InvalidValue(
                 f"{name} has {size} values, but the action space has {self._size} choices. {remedy}"
             )
         mask: Array = values != 0
         # Indices of choices, or 0 and -inf to add to logits, would allow the wrong ones.
         if (odd := values != mask).any():
-            raise Misfit(f"{name} holds {values[odd][0]}. {remedy}", odd.any(axis=1).argmax())
+            raise InvalidValue(f"{name} holds {values[odd][0]}. {remedy}", odd.any(axis=1).argmax())
         return mask
 
 
@@ -185,3 +232,14 @@ def _without(space: Space, keys: Sequence[str]) -> Space:
     if not tree.keys() - set(keys):
         raise InputError(f"Without {list(keys)}, the policy would see nothing. Leave it one key.")
     return from_tree({key: part for key, part in tree.items() if key not in keys})
+
+
+def _moments_of(values: Array) -> Moments:
+    return len(values), values.mean(axis=0, dtype=np.float64), values.var(axis=0, dtype=np.float64)
+
+
+def _merge(earlier: Moments, later: Moments) -> Moments:
+    (count, mean, variance), (more, new_mean, new_variance) = earlier, later
+    share, gap = more / (count + more), new_mean - mean
+    pooled = (1 - share) * variance + share * new_variance + share * (1 - share) * gap**2
+    return count + more, np.asarray(mean + share * gap), np.asarray(pooled)

@@ -12,15 +12,19 @@ from flame_rl.connectors.base import (
     Connector,
     LearnerConnector,
     ObservationConnector,
+    StepReader,
+    Steps,
 )
-from flame_rl.connectors.moments import Moments
-from flame_rl.connectors.observations import ActionMask, Flatten, HideKeys, NormalizeObservations
-from flame_rl.connectors.steps import Source, Steps
-from flame_rl.envs import trees
-from flame_rl.envs.boundary import Boundary, Misfit
-from flame_rl.envs.spaces import Space, check_supported
-from flame_rl.envs.trees import Array, Tree
+from flame_rl.connectors.observations import (
+    ActionMask,
+    Flatten,
+    HideKeys,
+    Moments,
+    NormalizeObservations,
+)
 from flame_rl.errors import ContractError, InputError
+from flame_rl.spaces import Array, Space, Tree, check_supported, trees
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 
 KINDS = {
     "env_to_policy": ObservationConnector,
@@ -101,7 +105,7 @@ def _is_own(connector: Connector) -> bool:
 
 def _check_output(connector: Connector, after: Steps, space: Space) -> None:
     state = copy.deepcopy(connector.state)
-    boundary, output = Boundary(space, "observation"), after.observations()
+    checker, output = SpaceChecker(space, "observation"), after.observations()
     for key, value in connector.state.items():
         if key not in state or not np.array_equal(value, state[key], equal_nan=True):
             raise ContractError(
@@ -111,11 +115,11 @@ def _check_output(connector: Connector, after: Steps, space: Space) -> None:
     try:
         parts = trees.leaves(output)
         if not all(isinstance(x, np.ndarray) and x.shape[:1] == (len(after),) for x in parts):
-            raise Misfit(f"{output!r:.60} is not arrays of {len(after)} row(s)")
-        boundary.write(boundary.zeros(1), 0, trees.take(output, 0))
-    except Misfit as misfit:
+            raise InvalidValue(f"{output!r:.60} is not arrays of {len(after)} row(s)")
+        checker.write(checker.zeros(1), 0, trees.take(output, 0))
+    except InvalidValue as invalid:
         raise ContractError(
-            f"{connector!r} gave what does not fit the space that its setup returned: {misfit}. "
+            f"{connector!r} gave what does not fit the space that its setup returned: {invalid}. "
             "Give a row for each of the steps, and have setup return the space of one row."
         ) from None
 
@@ -154,14 +158,14 @@ class Preprocessor:
         self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
         self.info_keys = tuple(c.key for _, c in self._masks if c.source == "info")
 
-    def inputs(self, source: Source) -> Tree:
+    def inputs(self, source: StepReader) -> Tree:
         if self._unchecked:  # Only the first batch pays for this.
             for count, space in enumerate(self._unchecked, 1):
                 _check_output(self._chain[count - 1], Steps(source, self._chain[:count], 0), space)
             self._unchecked = []
         return Steps(source, self._chain, 0).observations()
 
-    def masks(self, source: Source) -> Array | None:
+    def masks(self, source: StepReader) -> Array | None:
         allowed = None
         for index, connector in self._masks:
             mask = connector.mask(Steps(source, self._chain[:index], 0))
@@ -173,12 +177,12 @@ class Preprocessor:
             actions = _checked_actions(connector, actions) if self.has_own else connector(actions)
         return actions
 
-    def update(self, source: Source) -> None:
+    def update(self, source: StepReader) -> None:
         # The last first, so that each sees what it saw during collection.
         for index, connector in reversed(list(enumerate(self._chain))):
             connector.update(Steps(source, self._chain[:index], connector.lookback))
 
-    def moments(self, source: Source) -> dict[int, list[Moments]]:
+    def moments(self, source: StepReader) -> dict[int, list[Moments]]:
         """What `update` would tell each normalizer, for `absorb` to take in another process."""
         return {
             index: connector._measure(Steps(source, self._chain[:index], 0))

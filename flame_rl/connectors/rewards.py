@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 
 from flame_rl.connectors.base import LearnerConnector
-from flame_rl.envs.trees import Array
-from flame_rl.episodes.batch import Batch
-from flame_rl.episodes.episode import Episode
+from flame_rl.data.batch import Batch
+from flame_rl.data.episode import Episode
 from flame_rl.errors import InputError
+from flame_rl.spaces import Array
 
 
 class ClipRewards(LearnerConnector):
+    """Clips the rewards that are learned from."""
+
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
         if not low <= high:
             raise InputError(f"ClipRewards needs low <= high, not {low} and {high}.")
@@ -22,6 +24,8 @@ class ClipRewards(LearnerConnector):
 
 
 class ScaleRewards(LearnerConnector):
+    """Multiplies the rewards that are learned from."""
+
     def __init__(self, factor: float) -> None:
         if not math.isfinite(factor):
             raise InputError(f"ScaleRewards needs a finite factor, not {factor}.")

@@ -4,21 +4,21 @@ import ast
 
 import numpy as np
 
-from flame_rl import connectors, import_paths
+from flame_rl import connectors, imports
 from flame_rl.connectors.base import Connector
 from flame_rl.errors import InputError
-from flame_runner.errors import suggest
+from flame_sdk.internal import suggest
 
 
 def to_text(connector: Connector) -> str:
     """Text that `from_text` builds it from, or its name in angle brackets if there is none."""
     kind = type(connector)
     built_in = getattr(connectors, kind.__name__, None) is kind
-    path = kind.__name__ if built_in else import_paths.path_of(kind)
+    path = kind.__name__ if built_in else imports.path_of(kind)
     args, kwargs = connector._arguments
     shown = [*map(_literal, args), *(f"{key}={_literal(value)}" for key, value in kwargs.items())]
     text = f"{path}({', '.join(shown)})"
-    return text if import_paths.is_importable(path) and _arguments(text) else f"<{kind.__name__}>"
+    return text if imports.is_importable(path) and _arguments(text) else f"<{kind.__name__}>"
 
 
 def needs_import(text: str) -> bool:
@@ -31,7 +31,7 @@ def same(first: str, second: str) -> bool:
         t.strip("<>").partition("(")[0].rpartition(":")[2].rpartition(".")[2]
         for t in (first, second)
     ]
-    if names[0] != names[1] or not all(map(import_paths.is_importable, (first, second))):
+    if names[0] != names[1] or not all(map(imports.is_importable, (first, second))):
         return names[0] == names[1]
     if needs_import(first) or needs_import(second):
         return _arguments(first) == _arguments(second)
@@ -43,7 +43,7 @@ def from_text(text: str) -> Connector:
     name = text.partition("(")[0].strip()
     if not needs_import(text) and name not in connectors.__all__:
         raise InputError(f"There is no connector {name!r}. {suggest(name, connectors.__all__)}")
-    kind = import_paths.find(name) if needs_import(text) else getattr(connectors, name)
+    kind = imports.find(name) if needs_import(text) else getattr(connectors, name)
     arguments = _arguments(text)
     if not (isinstance(kind, type) and issubclass(kind, Connector) and arguments):
         raise InputError(f"{text!r} is not a connector with plain arguments, like FrameStack(4).")

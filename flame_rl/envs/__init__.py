@@ -1,1 +1,1 @@
-"""Envs, their spaces, and the engines that step many at once."""
+"""Envs, and the engines that step many of them at once."""

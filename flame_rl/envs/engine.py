@@ -1,33 +1,26 @@
 """An engine steps a group of envs together. This is what all engines share."""
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
+import gymnasium
 import numpy as np
 
-from flame_rl.envs.boundary import Boundary, Misfit, check_finite
-from flame_rl.envs.spaces import Space
-from flame_rl.envs.trees import Array, Tree
+from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError
+from flame_rl.spaces import Array, Space, Tree
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker, check_finite
 
-EnvCall = tuple[str, list[Any], dict[str, Any]]
-"""A method's name and its arguments."""
-
-
-@dataclass(frozen=True)
-class EnvOptions:
-    """The training settings of these names, which say how envs are run."""
-
-    engine: str = "auto"
-    info_keys: tuple[str, ...] = ()
-    step_timeout: float = 0.0
-    env_retries: int = 0
-    one_env: bool = False
+REPRODUCED_VERSIONS = ("1.2", "1.3", "1.4")
+"""The versions of Gymnasium that the batched engines have been compared with."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """One step of some slots, in new arrays. Nothing has been reset."""
 
     observations: Tree
@@ -40,20 +33,31 @@ class Outcome(NamedTuple):
 
 
 class Engine(abc.ABC):
-    """Steps only the slots that it is asked to, and checks what crosses the boundary."""
+    """Steps a group of envs, each in a slot, and checks what they return against their spaces.
+
+    A subclass is built as `Engine(spec, size)`, and has `_reset` and `_step`.
+    """
 
     kind: str
+    """Names it in a run's first line."""
+    is_batched = True
+    """Whether it stands in for the envs, so that there is none to call or to hand to a loop."""
     size_matters = False
     """Whether a slot's bits may depend on how many slots there are."""
 
     def __init__(
-        self, name: str, size: int, observation_space: Space, action_space: Space, limit: int
+        self,
+        spec: EnvSpec,
+        size: int,
+        observation_space: Space,
+        action_space: Space,
+        limit: int = 0,
     ) -> None:
-        self.name = name
+        self.name = spec.name
         self.observation_space, self.action_space = observation_space, action_space
-        self.observations = Boundary(observation_space, "observation")
-        self.actions = Boundary(action_space, "action")
-        self.limit = limit
+        self.observations = SpaceChecker(observation_space, "observation")
+        self.actions = SpaceChecker(action_space, "action")
+        self.limit = limit or (spec.registration and spec.registration.max_episode_steps) or 0
         """The env's own time limit, or 0 if none is known."""
         self.cap = 0
         """The step at which any episode is truncated, or 0."""
@@ -61,6 +65,20 @@ class Engine(abc.ABC):
         """Gives the seeds that later resets will have, for an engine that can work ahead."""
         self.seeds = np.zeros(size, np.int64)
         self.elapsed = np.zeros(size, np.int64)
+        self.applied = np.zeros(size, np.int64)
+        """How many of `run.call_envs`'s calls each slot has had."""
+
+    @classmethod
+    def reproduces(cls, spec: EnvSpec) -> bool:
+        """Whether this engine would do just as that env does."""
+        return (
+            spec.is_plain and ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
+        )
+
+    @classmethod
+    def mirror(cls, spec: EnvSpec, env: Any, slots: int, episodes: int) -> Self | None:
+        """An engine that gives a user's loop all that `env` would, bit for bit, with its `info`."""
+        return None
 
     def reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
         """Starts an episode in each slot, and returns the observations and kept infos."""
@@ -68,18 +86,18 @@ class Engine(abc.ABC):
         try:
             observations, infos = self._reset(slots, seeds)
             self.observations.check(observations)
-        except Misfit as misfit:
-            raise self.blame(slots[misfit.row], misfit) from None
+        except InvalidValue as invalid:
+            raise self.blame(slots[invalid.row], invalid) from None
         return observations, infos
 
-    def step(self, slots: Array, actions: Tree) -> Outcome:
+    def step(self, slots: Array, actions: Tree) -> StepResult:
         elapsed = self.elapsed[slots] = self.elapsed[slots] + 1
         try:
             outcome = self._step(slots, actions)
             self.observations.check(outcome.observations)
             check_finite(outcome.rewards, "reward")
-        except Misfit as misfit:
-            raise self.blame(slots[misfit.row], misfit) from None
+        except InvalidValue as invalid:
+            raise self.blame(slots[invalid.row], invalid) from None
         if self.cap:
             outcome.truncated[elapsed >= self.cap] = True
         return outcome
@@ -94,10 +112,10 @@ class Engine(abc.ABC):
         when = f"step {step}" if step else "the reset"
         return f"{when} of the episode with seed {self.seeds[slot]}"
 
-    def blame(self, slot: int, misfit: Misfit) -> ContractError:
+    def blame(self, slot: int, invalid: InvalidValue) -> ContractError:
         return ContractError(
-            f"{self.name} broke the Gymnasium contract at {self.moment(slot)}: {misfit}. "
-            "Mend the env, or correct it with a wrapper."
+            f"{self.name} broke the Gymnasium contract at {self.moment(slot)}: {invalid}. "
+            "Fix the env, or correct it with a wrapper."
         )
 
     def take_failures(self) -> int:
@@ -111,4 +129,32 @@ class Engine(abc.ABC):
     def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]: ...
 
     @abc.abstractmethod
-    def _step(self, slots: Array, actions: Tree) -> Outcome: ...
+    def _step(self, slots: Array, actions: Tree) -> StepResult: ...
+
+
+@contextlib.contextmanager
+def mujoco_untimed() -> Iterator[None]:
+    """Switches off MuJoCo's profiler, which takes up to a fifth of a small model's step.
+
+    The Python bindings install a clock, and have no call that takes it out. The C library documents
+    a null `mjcb_time` as the way. This changes only `MjData.timer`, and leaves a user's own clock.
+    """
+    mujoco = sys.modules.get("mujoco")
+    clock = _clock() if mujoco and mujoco.get_mjcb_time() is None else None
+    if clock is None:
+        yield
+        return
+    before, clock.value = clock.value, None
+    try:
+        yield
+    finally:
+        clock.value = clock.value or before
+
+
+@functools.cache
+def _clock() -> ctypes.c_void_p | None:
+    try:
+        library = ctypes.CDLL(sys.modules["mujoco._functions"].__file__)
+        return ctypes.c_void_p.in_dll(library, "mjcb_time")
+    except (KeyError, OSError, ValueError):  # Another build, which is only slower for it.
+        return None

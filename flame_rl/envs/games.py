@@ -1,126 +1,157 @@
 """PettingZoo envs, parallel and turn-based, behind one interface. Agents go by their names."""
 
 import abc
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from flame_rl.envs import trees
-from flame_rl.envs.boundary import Misfit, as_flag
+from flame_rl.spaces import trees
+from flame_rl.spaces.checks import InvalidValue, as_flag
 
 View = tuple[Any, Any]
-"""An observation and its info."""
+"""An agent's observation and its info."""
 
 
 class Ending(NamedTuple):
+    """The end of one agent's episode, with its final observation."""
+
     agent: str
     view: View
     terminated: bool
     truncated: bool
 
 
+class GameStep(NamedTuple):
+    """What a game's reset or step leads to."""
+
+    rewards: Mapping[str, Any]
+    """Any agent may have one, whether or not it acted."""
+    waiting: dict[str, View]
+    """The agents that must act next."""
+    endings: list[Ending]
+    is_over: bool
+
+
 class Game(abc.ABC):
-    """After `reset` and `step`, `waiting` has the agents that must act, and `endings` those whose
-    episodes have just ended. The game is over when the env has no agents left."""
+    """An env of many agents. It resets and steps like any env, so it can be hosted like one."""
 
     kind = "PettingZoo"
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.ids = {str(agent): agent for agent in env.possible_agents}
-        self._names = {agent: name for name, agent in self.ids.items()}
-        self.waiting: dict[str, View] = {}
-        self.endings: list[Ending] = []
+        self._ids = {str(agent): agent for agent in env.possible_agents}
+        self._names = {agent: name for name, agent in self._ids.items()}
+        self.possible_agents = list(self._ids)
 
     @abc.abstractmethod
-    def reset(self, seed: int) -> None: ...
-
-    @classmethod  # noqa: B027
-    def work_ahead(cls, games: Sequence[Self], actions: Sequence[Mapping[str, Any]]) -> None:
-        """Comes before these games' steps, so that an engine can work them out together."""
+    def reset(self, seed: int) -> GameStep: ...
 
     @abc.abstractmethod
-    def step(self, actions: dict[str, Any]) -> Mapping[Any, Any]:
-        """Returns the rewards, by the env's own ids. Any agent may have one."""
+    def step(self, actions: dict[str, Any]) -> GameStep: ...
 
     @abc.abstractmethod
-    def view(self, name: str) -> View:
+    def current_view(self, name: str) -> View:
         """What an agent that is still playing sees now."""
 
-    def name_of(self, agent: Any) -> str:
+    def observation_space(self, name: str) -> Any:
+        return self.env.observation_space(self._ids[name])
+
+    def action_space(self, name: str) -> Any:
+        return self.env.action_space(self._ids[name])
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
+    def _name_of(self, agent: Any) -> str:
         if agent not in self._names:
-            raise Misfit(f"the agent {agent!r} is not among possible_agents")
+            raise InvalidValue(f"the agent {agent!r} is not among possible_agents")
         return self._names[agent]
 
-    def _end(self, name: str, view: View, terminated: Any, truncated: Any) -> None:
-        flags = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
-        self.endings.append(Ending(name, (trees.copy(view[0]), view[1]), *flags))
+    def _by_name(self, rewards: Mapping[Any, Any]) -> dict[str, Any]:
+        return {self._name_of(agent): reward for agent, reward in rewards.items()}
 
 
-class Simultaneous(Game):
-    def reset(self, seed: int) -> None:
+class ParallelGame(Game):
+    """A PettingZoo env whose agents act at the same time."""
+
+    def reset(self, seed: int) -> GameStep:
         result = self.env.reset(seed=seed)
         if not _are_dicts(result, 2):
-            raise Misfit(f"reset returned {result!r:.60}, not two dicts (observations, infos)")
+            raise InvalidValue(
+                f"reset returned {result!r:.60}, not two dicts (observations, infos)"
+            )
         self._views: dict[str, View] = {}
-        self._take(result[0], result[1], {}, {})
+        return self._read(result[0], {}, {}, {}, result[1])
 
-    def step(self, actions: dict[str, Any]) -> Mapping[Any, Any]:
-        result = self.env.step({self.ids[name]: action for name, action in actions.items()})
+    def step(self, actions: dict[str, Any]) -> GameStep:
+        result = self.env.step({self._ids[name]: action for name, action in actions.items()})
         if not _are_dicts(result, 5):
-            raise Misfit(f"step returned {result!r:.60}, not five dicts")
-        observations, rewards, terminations, truncations, infos = result
-        self._take(observations, infos, terminations, truncations)
-        return rewards  # type: ignore[no-any-return]
+            raise InvalidValue(f"step returned {result!r:.60}, not five dicts")
+        return self._read(*result)
 
-    def view(self, name: str) -> View:
+    def current_view(self, name: str) -> View:
         return self._views[name]
 
-    def _take(self, observations: Any, infos: Any, terminations: Any, truncations: Any) -> None:
-        self.waiting, self.endings, playing = {}, [], set(self.env.agents)
-        for agent in dict.fromkeys([*self.env.agents, *map(self.ids.get, self._views)]):
-            name, flags = self.name_of(agent), (terminations.get(agent), truncations.get(agent))
-            if agent in observations:
-                self._views[name] = observations[agent], infos.get(agent)
+    def _read(
+        self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> GameStep:
+        waiting, endings, playing = {}, [], set(self.env.agents)
+        for agent in dict.fromkeys([*self.env.agents, *map(self._ids.get, self._views)]):
+            name, flags = self._name_of(agent), (terminated.get(agent), truncated.get(agent))
+            if agent in obs:
+                self._views[name] = obs[agent], infos.get(agent)
             if any(flags) and name in self._views:
-                if agent not in observations and not flags[0]:
-                    raise Misfit(f"{name} was truncated without its final observation")
-                self._end(name, self._views.pop(name), *(flag or False for flag in flags))
+                if agent not in obs and not flags[0]:
+                    raise InvalidValue(f"{name} was truncated without its final observation")
+                endings.append(_ending(name, self._views.pop(name), *(x or False for x in flags)))
             elif agent not in playing:
-                raise Misfit(f"{name} left env.agents without being terminated or truncated")
-            elif agent in observations:
-                self.waiting[name] = self._views[name]
+                raise InvalidValue(f"{name} left env.agents without being terminated or truncated")
+            elif agent in obs:
+                waiting[name] = self._views[name]
+        return GameStep(self._by_name(rewards), waiting, endings, not playing)
 
 
-class TurnBased(Game):
-    def reset(self, seed: int) -> None:
+class TurnBasedGame(Game):
+    """A PettingZoo AEC env. A step is one agent's turn."""
+
+    def reset(self, seed: int) -> GameStep:
         self.env.reset(seed=seed)
-        self._find_turn()
+        return self._next_turn({})
 
-    def step(self, actions: dict[str, Any]) -> Mapping[Any, Any]:
+    def step(self, actions: dict[str, Any]) -> GameStep:
         self.env.step(*actions.values())
-        rewards = dict(self.env.rewards)
-        self._find_turn()
-        return rewards
+        return self._next_turn(self._by_name(self.env.rewards))
 
-    def view(self, name: str) -> View:
-        return self.env.observe(self.ids[name]), self.env.infos.get(self.ids[name])
+    def current_view(self, name: str) -> View:
+        return self.env.observe(self._ids[name]), self.env.infos.get(self._ids[name])
 
-    def _find_turn(self) -> None:
-        env, self.waiting, self.endings = self.env, {}, []
-        while env.agents:
-            name = self.name_of(env.agent_selection)
-            observation, _, terminated, truncated, info = env.last()
+    def _next_turn(self, rewards: dict[str, Any]) -> GameStep:
+        endings: list[Ending] = []
+        while self.env.agents:
+            name = self._name_of(self.env.agent_selection)
+            observation, _, terminated, truncated, info = self.env.last()
             if not (terminated or truncated):
-                self.waiting[name] = observation, info
-                return
-            if any(ending.agent == name for ending in self.endings):
-                raise Misfit(f"{name} has ended, but step(None) did not take it from env.agents")
-            self._end(name, (observation, info), terminated, truncated)
-            env.step(None)
+                return GameStep(rewards, {name: (observation, info)}, endings, False)
+            if any(ending.agent == name for ending in endings):
+                raise InvalidValue(f"{name} has ended, but step(None) left it in env.agents")
+            endings.append(_ending(name, (observation, info), terminated, truncated))
+            self.env.step(None)
+        return GameStep(rewards, {}, endings, True)
 
 
-def as_game(env: Any) -> Game:
-    return TurnBased(env) if hasattr(type(env), "agent_iter") else Simultaneous(env)
+def has_agents(env: Any) -> bool:
+    """PettingZoo's spaces are methods, which take an agent."""
+    return callable(getattr(env, "action_space", None)) and hasattr(env, "possible_agents")
+
+
+def as_game(env: Any) -> Any:
+    if hasattr(env, "current_view"):  # A Game already, or a wrapper of one.
+        return env
+    return TurnBasedGame(env) if hasattr(type(env), "agent_iter") else ParallelGame(env)
+
+
+def _ending(name: str, view: View, terminated: Any, truncated: Any) -> Ending:
+    flags = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+    return Ending(name, (trees.copy(view[0]), view[1]), *flags)
 
 
 def _are_dicts(result: Any, count: int) -> bool:

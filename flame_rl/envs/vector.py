@@ -6,14 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from flame_rl.envs import trees
-from flame_rl.envs.boundary import Misfit
-from flame_rl.envs.engine import EnvOptions
 from flame_rl.envs.engines import open_engine
-from flame_rl.envs.factory import EnvFactory, EnvLike
-from flame_rl.envs.trees import Array, Tree
+from flame_rl.envs.spec import EnvLike, EnvSpec
 from flame_rl.errors import InputError
 from flame_rl.seeding import EpisodeSeeds, Purpose, check_seed
+from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces.checks import InvalidValue
 
 
 class VectorStep(NamedTuple):
@@ -66,7 +64,7 @@ class VectorEnv:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise InputError(f"Cannot use device {device!r}: {reason:.200}.") from None
         keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        self._engine = open_engine(EnvFactory(env, env_kwargs), size, EnvOptions(engine, keys), 0)
+        self._engine = open_engine(EnvSpec(env, env_kwargs, engine=engine, info_keys=keys), size, 0)
         self.observation_space = self._engine.observation_space
         self.action_space = self._engine.action_space
         self._left = np.zeros(size)
@@ -122,8 +120,8 @@ class VectorEnv:
         self.close()
 
     def _accept(self, actions: Tree, slots: Array) -> Tree:
-        boundary = self._engine.actions
-        accepted = boundary.zeros(len(slots))
+        checker = self._engine.actions
+        accepted = checker.zeros(len(slots))
         try:
             given = trees.tree_map(lambda _, leaf: _as_array(leaf), accepted, actions)
             sizes = {len(leaf) for leaf in trees.leaves(given)}
@@ -140,12 +138,12 @@ class VectorEnv:
                     trees.put(accepted, slice(None), trees.take(given, slots))
             else:
                 for row, slot in enumerate(slots):
-                    boundary.write(accepted, row, trees.take(given, slot))
-            boundary.check(accepted)
-        except Misfit as misfit:
-            slot = slots[misfit.row]
+                    checker.write(accepted, row, trees.take(given, slot))
+            checker.check(accepted)
+        except InvalidValue as invalid:
+            slot = slots[invalid.row]
             raise InputError(
-                f"For slot {slot}, at {self._engine.moment(slot, 1)}: {misfit}."
+                f"For slot {slot}, at {self._engine.moment(slot, 1)}: {invalid}."
             ) from None
         return accepted
 

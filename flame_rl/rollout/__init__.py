@@ -1,1 +1,1 @@
-"""Policies that act in NumPy, and the collectors that run them on executors."""
+"""The RolloutWorker that executors run, and its ways to collect episodes."""

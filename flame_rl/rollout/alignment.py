@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.envs import trees
-from flame_rl.envs.boundary import Boundary, Misfit, check_finite
-from flame_rl.envs.trees import Array, Tree
-from flame_rl.episodes.batch import Batch
-from flame_rl.episodes.episode import Episode
-from flame_rl.episodes.track import Track
+from flame_rl.data.batch import Batch
+from flame_rl.data.episode import Episode, LookbackBuffer
 from flame_rl.errors import ContractError
+from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker, check_finite
 
 _PLAIN_LOOP = (
     "A loop starts with `obs, info = env.reset(seed=seed)` and `Episode(obs)`, and goes on with "
@@ -44,7 +42,7 @@ def as_episode(returned: Any, seed: int) -> Episode:
     return returned
 
 
-def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env: str) -> None:
+def complete(batch: Batch, episodes: Sequence[Episode], checker: SpaceChecker, env: str) -> None:
     """Adds to the batch what only the episodes have, such as rewards and final observations."""
     table, steps = batch.table, batch.step_rows
     table["rewards"] = np.zeros(batch.steps + len(batch))
@@ -57,12 +55,12 @@ def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env:
             and _same(trees.take(table["actions"], steps), actions)
         )
         for row in batch.final_rows.tolist() if aligned else ():
-            boundary.write(table["observations"], row, trees.take(observations, row))
-    except (ValueError, TypeError, KeyError, IndexError, Misfit):
+            checker.write(table["observations"], row, trees.take(observations, row))
+    except (ValueError, TypeError, KeyError, IndexError, InvalidValue):
         aligned = False
     if not aligned:
         for seed, episode in zip(batch.seeds.tolist(), episodes, strict=True):
-            _check_observations(episode, boundary, env, seed)
+            _check_observations(episode, checker, env, seed)
         raise next(filter(None, map(_first_breach, batch, episodes)), _ragged())
     table["rewards"][steps] = np.concatenate([episode.rewards for episode in episodes])
     extras = _theirs([e._extras for e in episodes], table["extras"], batch.lengths, "extras")
@@ -70,20 +68,20 @@ def complete(batch: Batch, episodes: Sequence[Episode], boundary: Boundary, env:
     infos = [episode._infos for episode in episodes]
     table["infos"] |= _theirs(infos, table["infos"], batch.lengths + 1, "kept infos")
     for column, check, shift in (
-        (table["observations"], boundary.check, 0),
+        (table["observations"], checker.check, 0),
         (table["rewards"], lambda rewards: check_finite(rewards, "reward"), 1),
     ):
         try:
             check(column)
-        except Misfit as misfit:
-            seed = batch.seeds[np.searchsorted(batch.final_rows, misfit.row)]
+        except InvalidValue as invalid:
+            seed = batch.seeds[np.searchsorted(batch.final_rows, invalid.row)]
             raise ContractError(
-                f"In {env}, at step {batch.elapsed[misfit.row] + shift} of the episode with seed "
-                f"{seed}, {misfit}. Mend the env, or collect_episode if it changes that."
+                f"In {env}, at step {batch.elapsed[invalid.row] + shift} of the episode with seed "
+                f"{seed}, {invalid}. Fix the env, or collect_episode if it changes that."
             ) from None
 
 
-def _theirs(tracks: list[dict[str, Track]], ours: Tree, sizes: Array, name: str) -> Tree:
+def _theirs(tracks: list[dict[str, LookbackBuffer]], ours: Tree, sizes: Array, name: str) -> Tree:
     """Columns for the keys that only the episodes have, with zeros for those that lack one."""
     try:
         parts = [{k: x.array() for k, x in own.items() if k not in ours} for own in tracks]
@@ -101,15 +99,15 @@ def _spread(batch: Batch, values: Tree) -> Tree:
     return column
 
 
-def _check_observations(episode: Episode, boundary: Boundary, env: str, seed: int) -> None:
-    row = boundary.zeros(1)
+def _check_observations(episode: Episode, checker: SpaceChecker, env: str, seed: int) -> None:
+    row = checker.zeros(1)
     for step in range(len(episode) + 1):
         try:
-            boundary.write(row, 0, episode._observations.as_given(episode.lookback + step))
-        except Misfit as misfit:
+            checker.write(row, 0, episode._observations.as_given(episode.lookback + step))
+        except InvalidValue as error:
             raise ContractError(
-                f"In {env}, at step {step} of the episode with seed {seed}, the recorded {misfit}. "
-                f"If the env gave that, mend the env. {_PLAIN_LOOP}"
+                f"In {env}, at step {step} of the episode with seed {seed}, the recorded {error}. "
+                f"If the env gave that, fix the env. {_PLAIN_LOOP}"
             ) from None
 
 

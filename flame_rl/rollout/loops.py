@@ -6,22 +6,20 @@ from typing import Any
 import greenlet
 import numpy as np
 
-from flame_rl.envs import trees
-from flame_rl.envs.boundary import Misfit
-from flame_rl.envs.engine import Engine
-from flame_rl.envs.ordinary import OrdinaryEngine
-from flame_rl.envs.trees import Array, Tree
-from flame_rl.episodes.episode import Episode
-from flame_rl.episodes.recorder import Recorder
+from flame_rl.data.batch import BatchBuilder
+from flame_rl.data.episode import Episode
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine
+from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError
+from flame_rl.policy.batched import BatchedPolicy
+from flame_rl.policy.distributions import Rng
 from flame_rl.rollout import alignment
-from flame_rl.rollout.decider import Decider
-from flame_rl.rollout.heads import Rng
-from flame_rl.rollout.lockstep import cannot_act
-from flame_rl.rollout.orders import Order, Result
-from flame_rl.rollout.players import LoopEnv, LoopPolicy
-from flame_rl.rollout.shadow import Shadow
+from flame_rl.rollout.loop_env import EngineMirror, LoopEnv, LoopPolicy
+from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
+from flame_rl.rollout.vector import cannot_act
 from flame_rl.seeding import EpisodeSeeds
+from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces.checks import InvalidValue
 
 Loop = Callable[[Any, Any, int], Episode]
 
@@ -40,27 +38,30 @@ class _Call:
         return latest if given is None else {**latest, **given}
 
 
-class Loops:
+class LoopCollector:
+    """Plays one request with the user's loop, and answers the loops' `policy.act` in one batch."""
+
     def __init__(
         self,
         loop: Loop,
-        engine: OrdinaryEngine,
-        decider: Decider,
-        order: Order,
+        spec: EnvSpec,
+        engine: GymnasiumEngine,
+        policy: BatchedPolicy,
+        request: RolloutRequest,
         rng: Rng,
-        twin: Engine | None,
     ) -> None:
-        self._loop, self._engine, self._decider, self._rng = loop, engine, decider, rng
-        self._seeds = EpisodeSeeds(order.seed, order.purpose, order.episodes)
-        self._shadow = twin and Shadow(twin, engine, order)
-        self._recorder = Recorder()
-        self._history = decider.history(order.slots)
-        self._masked = "action_mask" in decider.preprocessor.info_keys
+        self._loop, self._engine, self._batched, self._rng = loop, engine, policy, rng
+        self._seeds = EpisodeSeeds(request.seed, request.purpose, request.episodes)
+        engine.cap = request.max_steps
+        self._mirror = EngineMirror.open(spec, engine, request)
+        self._builder = BatchBuilder()
+        self._history = policy.history(request.slots)
+        self._masked = "action_mask" in policy.preprocessor.info_keys
         self._calls: list[_Call] = []
-        self._live: list[Any] = [None] * order.slots
-        self._pieces = np.zeros(order.slots, np.int64)
+        self._live: list[Any] = [None] * request.slots
+        self._pieces = np.zeros(request.slots, np.int64)
 
-    def play_episodes(self) -> Result:
+    def play_episodes(self) -> RolloutResult:
         try:
             observations = self._advance(self._live.copy())
             while self._live:
@@ -75,32 +76,32 @@ class Loops:
         engine, history, live = self._engine, self._history, self._live
         try:
             engine.observations.check(observations)
-        except Misfit as misfit:
-            raise self._bad_observation(misfit, live[misfit.row]) from None
+        except InvalidValue as invalid:
+            raise self._bad_observation(invalid, live[invalid.row]) from None
         infos = self._infos(live, [call.info() for call in live]) if engine.info_keys else {}
         try:
             if history.elapsed.max() >= engine.cap:
-                raise Misfit(
+                raise InvalidValue(
                     "collect_episode went on past the step cap. Pass `truncated` to episode.add "
                     "and stop when episode.done, or raise max_episode_steps",
                     int(history.elapsed.argmax()),
                 )
-            step = self._decider.act(history, observations, infos, self._rng)
-        except Misfit as misfit:
-            engine.elapsed[live[misfit.row].slot] = history.elapsed[misfit.row]
-            raise cannot_act(engine, live[misfit.row].slot, misfit) from None
-        self._recorder.add(self._pieces, step)
-        if self._shadow:
-            self._shadow.step([call.env for call in live], step["actions"])
+            step = self._batched.act(history, observations, infos, self._rng)
+        except InvalidValue as invalid:
+            engine.elapsed[live[invalid.row].slot] = history.elapsed[invalid.row]
+            raise cannot_act(engine, live[invalid.row].slot, invalid) from None
+        self._builder.add(self._pieces, step)
+        if self._mirror:
+            self._mirror.step([call.env for call in live], step["actions"])
         return engine.actions.split(step["actions"])
 
     def _infos(self, calls: list[_Call], infos: list[Any]) -> dict[str, Array]:
         try:
             return self._engine.keep(infos)
-        except Misfit as misfit:
-            call = calls[misfit.row]
+        except InvalidValue as invalid:
+            call = calls[invalid.row]
             self._engine.seeds[call.slot] = call.seed  # Its slot may have gone on to another.
-            raise call.env._locate(misfit) from None
+            raise call.env._locate(invalid) from None
 
     def _advance(self, actions: list[Any]) -> Tree:
         """Runs each loop on to its next `act`, and returns the observations that they wait on."""
@@ -115,9 +116,9 @@ class Loops:
                     if not live[row]:
                         continue
                 write(observations, row, value)
-            except Misfit as misfit:
-                misfit.row = row
-                raise self._bad_observation(misfit, live[row]) from None
+            except InvalidValue as invalid:
+                invalid.row = row
+                raise self._bad_observation(invalid, live[row]) from None
             except Exception as error:
                 if live[row] and not hasattr(error, "__notes__"):
                     error.add_note(f"In the episode with seed {live[row].seed}.")
@@ -141,9 +142,9 @@ class Loops:
         self._live[row] = None
         if not (seeds := self._seeds.take(1)):
             return None
-        piece = int(self._recorder.open(seeds)[0])
-        if self._shadow:
-            env = self._shadow.env(slot, seeds[0], piece)
+        piece = int(self._builder.open(seeds)[0])
+        if self._mirror:
+            env = self._mirror.env(slot, seeds[0], piece)
         else:
             env = LoopEnv(self._engine, slot, seeds[0])
         call = self._live[row] = _Call(self._loop, env, piece, self._masked)
@@ -155,30 +156,32 @@ class Loops:
             raise alignment.breach(call.seed, 1, "it returned without calling policy.act")
         return value
 
-    def _bad_observation(self, misfit: Misfit, call: _Call) -> ContractError:
-        self._engine.elapsed[call.slot] = self._history.elapsed[misfit.row]
+    def _bad_observation(self, invalid: InvalidValue, call: _Call) -> ContractError:
+        self._engine.elapsed[call.slot] = self._history.elapsed[invalid.row]
         return ContractError(
             f"After {self._engine.moment(call.slot)} in {self._engine.name}, policy.act was given "
-            f"what does not fit the env's observation space: {misfit}. Pass it one observation as "
+            f"what does not fit the env's observation space: {invalid}. Pass it one observation as "
             "the env gives it; a change of shape belongs in a wrapper or a connector."
         )
 
-    def _finish(self) -> Result:
+    def _finish(self) -> RolloutResult:
         calls, engine = self._calls, self._engine
         episodes = [call.episode for call in calls]
         failed: Array = np.array([call.env._failed for call in calls])
-        self._recorder.close(
+        self._builder.close(
             np.arange(len(calls)),
             engine.observations.zeros(len(calls)),
             self._infos(calls, [call.env._last[4] for call in calls]),
             np.array([episode.terminated for episode in episodes]) & ~failed,
             np.array([episode.truncated for episode in episodes]) & ~failed,
         )
-        batch = self._recorder.finish()
+        batch = self._builder.finish()
         alignment.complete(batch, episodes, engine.observations, engine.name)
         for call in calls:
             if call.env._last[2] and not call.episode.done:
                 raise alignment.lost_ending(call.seed, call.env._steps)
         if failed.any():
             batch = batch.without_last_step(failed)
-        return Result(batch, None, batch.steps, batch.returns(), batch.lengths, failed)
+        return RolloutResult(
+            {SOLE_POLICY: batch}, batch.steps, batch.returns(), batch.lengths, failed
+        )

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.envs import trees
+from flame_rl.data.batch import Batch
 from flame_rl.envs.engine import Engine
-from flame_rl.envs.ordinary import OrdinaryEngine
-from flame_rl.envs.trees import Array, Tree
-from flame_rl.episodes.batch import Batch
-from flame_rl.rollout.orders import Cursor, Order
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine
+from flame_rl.rollout.request import RolloutRequest, RolloutState
+from flame_rl.spaces import Array, Tree, trees
 
 
 class ActionLog:
@@ -22,33 +21,33 @@ class ActionLog:
         self._fragments: deque[tuple[int, Tree]] = deque()
         """Each with its number of steps. Arrays are [slots, steps], and end at the same step."""
 
-    def add(self, cursor: Cursor, actions: Tree) -> None:
+    def add(self, state: RolloutState, actions: Tree) -> None:
         self._fragments.append((steps := trees.leaves(actions)[0].shape[1], actions))
         self._steps += steps
-        needed = self._lengths(cursor).max()
+        needed = self._lengths(state).max()
         while len(self._fragments) > 1 and self._steps - self._fragments[0][0] >= needed:
             self._steps -= self._fragments.popleft()[0]
 
-    def attach(self, cursor: Any) -> Cursor:
-        """The cursor as `replay` and checkpoints take it: with each episode's actions so far."""
-        lengths = self._lengths(cursor)
+    def attach(self, state: Any) -> RolloutState:
+        """The state as `replay` and checkpoints take it: with each episode's actions so far."""
+        lengths = self._lengths(state)
 
         def from_start(*parts: Array) -> Array:
             return _shifted(np.concatenate(parts, axis=1), lengths - self._steps, lengths.max())
 
         fragments = (actions for _, actions in self._fragments)
-        return {**cursor, "actions": trees.tree_map(from_start, *fragments)}
+        return {**state, "actions": trees.tree_map(from_start, *fragments)}
 
-    def detach(self, cursor: Cursor) -> Cursor:
-        """Takes the actions out of a checkpoint's cursor."""
-        lengths = self._lengths(cursor)
-        width, rest = lengths.max(), dict(cursor)
+    def detach(self, state: RolloutState) -> RolloutState:
+        """Takes the actions out of a checkpoint's state."""
+        lengths = self._lengths(state)
+        width, rest = lengths.max(), dict(state)
         logged = rest.pop("actions")
-        self.add(cursor, trees.tree_map(lambda x: _shifted(x, width - lengths, width), logged))
+        self.add(state, trees.tree_map(lambda x: _shifted(x, width - lengths, width), logged))
         return rest
 
-    def _lengths(self, cursor: Cursor) -> Array:
-        return np.where(cursor["open"] & (cursor["elapsed"] <= self._limit), cursor["elapsed"], 0)
+    def _lengths(self, state: RolloutState) -> Array:
+        return np.where(state["open"] & (state["elapsed"] <= self._limit), state["elapsed"], 0)
 
 
 def _shifted(rows: Array, offsets: Array, width: int) -> Array:
@@ -61,56 +60,58 @@ def _shifted(rows: Array, offsets: Array, width: int) -> Array:
 
 
 def record(
-    engine: Engine, batch: Batch, pieces: Array, is_open: Array, before: Cursor | None, order: Order
-) -> Cursor:
+    engine: Engine,
+    batch: Batch,
+    pieces: Array,
+    is_open: Array,
+    before: RolloutState | None,
+    request: RolloutRequest,
+) -> RolloutState:
     """What `replay` reads, but for actions. `pieces` is each slot's last one in the batch."""
     starts, lengths = batch.starts[pieces], batch.lengths[pieces]
-    slots = np.flatnonzero(is_open & (starts + lengths <= order.replay_limit))
+    slots = np.flatnonzero(is_open & (starts + lengths <= request.replay_limit))
     firsts = (batch.final_rows[pieces] - lengths)[slots]
     observations = trees.leaves(batch.table["observations"])
     digests = np.zeros((len(pieces), len(observations)), np.int64)
     if before:
         digests = before["digests"] * (starts > 0)[:, None]
     _digest(digests, slots, observations, firsts, firsts + lengths[slots])
-    return {
-        "seeds": batch.seeds[pieces],
-        "digests": digests,
-        "applied": engine.applied if isinstance(engine, OrdinaryEngine) else np.zeros_like(pieces),
-    }
+    return {"seeds": batch.seeds[pieces], "digests": digests, "applied": engine.applied}
 
 
-def replay(engine: Engine, cursor: Cursor, limit: int) -> int:
-    """Brings an engine to where the cursor says. Closes, and counts, the episodes that differ."""
-    slots = np.flatnonzero(cursor["open"] & (cursor["elapsed"] <= limit))
-    rebuilt = np.zeros_like(cursor["open"])
+def replay(engine: Engine, state: RolloutState, limit: int) -> int:
+    """Brings an engine to where the state says. Closes, and counts, the episodes that differ."""
+    engine.cap = 0  # These episodes were not truncated.
+    slots = np.flatnonzero(state["open"] & (state["elapsed"] <= limit))
+    rebuilt = np.zeros_like(state["open"])
     if len(slots):
-        digests = np.zeros_like(cursor["digests"])
-        observations, step = _reset(engine, cursor, slots), 0
+        digests = np.zeros_like(state["digests"])
+        observations, step = _reset(engine, state, slots), 0
         while len(slots):
             rows = np.arange(len(slots))
             _digest(digests, slots, trees.leaves(observations), rows, rows + 1)
-            outcome = engine.step(slots, trees.take(cursor["actions"], (slots, step)))
+            outcome = engine.step(slots, trees.take(state["actions"], (slots, step)))
             step += 1
             going = ~(outcome.terminated | outcome.truncated)
             going[list(outcome.failed)] = False
-            for row in np.flatnonzero(going & (cursor["elapsed"][slots] == step)):
+            for row in np.flatnonzero(going & (state["elapsed"][slots] == step)):
                 slot, going[row] = slots[row], False
                 ours = (digests[slot], trees.take(outcome.observations, row))
-                theirs = (cursor["digests"][slot], trees.take(cursor["observations"], slot))
+                theirs = (state["digests"][slot], trees.take(state["observations"], slot))
                 rebuilt[slot] = all(trees.leaves(trees.tree_map(np.array_equal, ours, theirs)))
             slots, observations = slots[going], trees.take(outcome.observations, going)
-    lost = int((cursor["open"] & ~rebuilt).sum())
-    cursor["open"] = rebuilt
+    lost = int((state["open"] & ~rebuilt).sum())
+    state["open"] = rebuilt
     return lost
 
 
-def _reset(engine: Engine, cursor: Cursor, slots: Array) -> Tree:
-    seeds = cursor["seeds"][slots].tolist()
-    if not isinstance(engine, OrdinaryEngine):
+def _reset(engine: Engine, state: RolloutState, slots: Array) -> Tree:
+    seeds = state["seeds"][slots].tolist()
+    if not isinstance(engine, GymnasiumEngine):
         return engine.reset(slots, seeds)[0]
     # Each env gets the calls that it had had when its episode began, and no later one.
     for slot in slots:
-        engine.catch_up(slot, cursor["applied"][slot])
+        engine.catch_up(slot, state["applied"][slot])
     calls, engine.calls = engine.calls, ()
     try:
         return engine.reset(slots, seeds)[0]

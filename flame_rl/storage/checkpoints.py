@@ -76,8 +76,20 @@ def preserve_policies(run: Path, checkpoint: dict[str, Any]) -> None:
             log.warning("%s is not that of the last checkpoint, so it is kept as %s.", path, kept)
 
 
-def prune(run: Path, keep: int) -> None:
-    """Removes all but the last few checkpoints, and what a killed writer left half written."""
+def save(run: Path, policy: dict[str, Any], learner: Any, state: dict[str, Any], keep: int) -> None:
+    """Writes the policies, and last the checkpoint: once that is there, so is all that it implies.
+
+    Then removes all but the last `keep` checkpoints, and what a killed writer left half written.
+    """
+    tensors.write(run / POLICY, policy)
+    if best := state["best"]:
+        summary = {key: best[key] for key in ("iteration", "score", "by")}
+        tensors.write(
+            path_of(run, "best"), {k: best.get(k, part) for k, part in policy.items()}, summary
+        )
+    tensors.write(
+        path_of(run, state["iteration"]), policy | {"learner": learner, "standing": state}
+    )
     for iteration in iterations(run)[:-keep]:
         path_of(run, iteration).unlink(missing_ok=True)
     for partial in (run / FOLDER).glob(".*.partial"):

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from flame_rl.episodes.batch import Batch, Episodes
-from flame_rl.episodes.episode import Episode
+from flame_rl.data.batch import Batch, Episodes
+from flame_rl.data.episode import Episode
 from flame_rl.errors import InputError
 from flame_rl.storage import tensors
 from flame_rl.storage.files import SHARDS, holding

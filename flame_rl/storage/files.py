@@ -5,17 +5,21 @@ import errno
 import fcntl
 import logging
 import os
+import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from flame_rl.errors import InputError
-from flame_runner.errors import FlameError, FlameErrorCode
+from flame_sdk import FlameError, FlameErrorCode
 
 MARKER = ".flame"
 """The lock, and what keeps a folder out of the code that is sent to executors."""
 CONFIG, SHARDS = "config.toml", "episodes-*.safetensors"
+
+MOVED = {"flame_rl.algorithms.dqn:R2D2": "r2d2", "flame_rl.algorithms.sac:RNNSAC": "rnnsac"}
+"""Code of ours that a stored run may name, and its name today."""
 
 _locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -101,3 +105,23 @@ def _drop_inherited_locks() -> None:
 
 
 os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def check_name(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes or path.expanduser().is_dir():
+        raise InputError(f"Cannot write {path}. Name a file that ends in {' or '.join(suffixes)}.")
+
+
+@contextlib.contextmanager
+def output_file(path: Path, *suffixes: str) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    check_name(path := path.expanduser(), *suffixes)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".flame-", dir=path.parent) as folder:
+            yield (draft := Path(folder, f"draft{path.suffix.lower()}").absolute())
+            draft.replace(path)
+    except OSError as error:
+        if not error.strerror:
+            raise
+        raise cannot_write(path, error) from None

@@ -5,20 +5,22 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flame_rl import import_paths
+from flame_rl import imports
 from flame_rl.connectors import Pipelines, text
 from flame_rl.connectors.pipelines import KINDS, Choice, customize
-from flame_rl.envs import spaces
 from flame_rl.errors import InputError
-from flame_rl.rollout.blueprint import Blueprint, Network, NetworkBuilder
-from flame_rl.rollout.policy import Policy
+from flame_rl.policy.policy import Policy
+from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
+from flame_rl.spaces import Space, space_from_data, space_to_data
 from flame_rl.storage import checkpoints, tensors
-from flame_runner.errors import suggest
+from flame_sdk.internal import suggest
 
 
 class Spaces(NamedTuple):
-    observation_space: spaces.Space
-    action_space: spaces.Space
+    """The spaces that a stored policy was trained on."""
+
+    observation_space: Space
+    action_space: Space
 
 
 def load_policy(
@@ -46,8 +48,8 @@ def load_policy(
             hint = suggest(str(name), named) if named else "It has only one, so leave name out."
             raise InputError(f"{file} has no policy {name!r}. {hint}")
         content = named[name]
-    blueprint = rebuild(content["blueprint"], file, network, connectors, allow_imports)
-    return Policy(blueprint, content["weights"])
+    spec = rebuild(content["blueprint"], file, network, connectors, allow_imports)
+    return Policy(spec, content["weights"])
 
 
 def rebuild(
@@ -56,12 +58,12 @@ def rebuild(
     network: NetworkBuilder | None = None,
     connectors: Choice = None,
     allow_imports: bool = False,
-) -> Blueprint:
+) -> PolicySpec:
     """The inverse of `describe`."""
 
     def allow(keyword: str, path: str) -> None:
         remedy = f"Pass {keyword}= as it was in training"
-        import_paths.check_stored(path, f"The policy in {file}", allow_imports, remedy)
+        imports.check_stored(path, f"The policy in {file}", allow_imports, remedy)
 
     def build(texts: dict[str, list[str]]) -> Pipelines:
         for line in filter(_is_own, _lines(texts, *KINDS)):
@@ -78,20 +80,20 @@ def rebuild(
     stored = data["network"]
     if stored["kind"] == "own" and network is None:
         allow("network", stored["builder"])
-        network = import_paths.find(stored["builder"])
+        network = imports.find(stored["builder"])
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
-    return Blueprint(
+    return PolicySpec(
         *spaces_of(data),
         defaults,
         pipelines,
-        Network(**stored | {"builder": network}),
+        NetworkSpec(**stored | {"builder": network}),
         data["info_keys"],
     )
 
 
 def spaces_of(data: dict[str, Any]) -> Spaces:
-    return Spaces(*(spaces.from_data(data[name]) for name in Spaces._fields))
+    return Spaces(*(space_from_data(data[name]) for name in Spaces._fields))
 
 
 def needs_code(data: dict[str, Any]) -> bool:
@@ -101,7 +103,7 @@ def needs_code(data: dict[str, Any]) -> bool:
 
 
 def _is_own(connector: str) -> bool:
-    return text.needs_import(connector) or not import_paths.is_importable(connector)
+    return text.needs_import(connector) or not imports.is_importable(connector)
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -117,16 +119,16 @@ def read_start(source: Path) -> dict[str, Any]:
     return checkpoints.latest(source) or read(file)
 
 
-def describe(blueprint: Blueprint) -> dict[str, Any]:
-    network = {f.name: getattr(blueprint.network, f.name) for f in dataclasses.fields(Network)}
-    builder = blueprint.network.builder
+def describe(spec: PolicySpec) -> dict[str, Any]:
+    network = {f.name: getattr(spec.network, f.name) for f in dataclasses.fields(NetworkSpec)}
+    builder = spec.network.builder
     return {
-        "observation_space": spaces.to_data(blueprint.observation_space),
-        "action_space": spaces.to_data(blueprint.action_space),
-        "defaults": _texts(blueprint.defaults),
-        "connectors": _texts(blueprint.pipelines),
-        "network": network | {"builder": builder and import_paths.path_of(builder)},
-        "info_keys": blueprint.info_keys,
+        "observation_space": space_to_data(spec.observation_space),
+        "action_space": space_to_data(spec.action_space),
+        "defaults": _texts(spec.defaults),
+        "connectors": _texts(spec.pipelines),
+        "network": network | {"builder": builder and imports.path_of(builder)},
+        "info_keys": spec.info_keys,
     }
 
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.envs.trees import Array
 from flame_rl.errors import InputError
+from flame_rl.spaces import Array
 from flame_rl.storage.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 
 
 class DamagedError(InputError):
+    """A stored file cannot be read as what it should be."""
+
     def __init__(self, path: Path, problem: object) -> None:
         super().__init__(f"{path} is damaged, or was not written by flame ({problem}).")
 

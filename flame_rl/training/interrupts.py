@@ -34,7 +34,7 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Interrupts:
+class InterruptGuard:
     """Within this, a first signal waits for `allowed`, and a second does not wait.
 
     A handler that the program has set itself is left in place.

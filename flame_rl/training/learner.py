@@ -4,10 +4,9 @@ import contextlib
 import copy
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,22 +14,32 @@ from torch import nn
 
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.returns import ReturnScale
+from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.settings import Settings
 from flame_rl.algorithms.task import Task
-from flame_rl.connectors.base import LearnerConnector
-from flame_rl.envs import spaces, trees
-from flame_rl.episodes.batch import Batch
+from flame_rl.connectors import LearnerConnector
+from flame_rl.connectors.base import BatchStepReader
+from flame_rl.connectors.pipelines import Choice
+from flame_rl.data.batch import Batch
+from flame_rl.envs.spec import EnvInfo
 from flame_rl.errors import ContractError, InputError
-from flame_rl.rollout.blueprint import Network
-from flame_rl.rollout.heads import under
-from flame_rl.rollout.orders import Probe
+from flame_rl.nn.critics import ValueNormalizer
+from flame_rl.policy.distributions import Weights, with_prefix
+from flame_rl.policy.policy import Policy
+from flame_rl.policy.spec import NetworkBuilder, NetworkSpec
+from flame_rl.policy.torch_networks import load_weights
+from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
+from flame_rl.rollout.vector import search_noise
 from flame_rl.seeding import Purpose, derive, isolated
+from flame_rl.spaces import mismatch, trees
 from flame_rl.storage import policies
+
+Update = tuple[dict[str, Any], list[Batch]]
+"""An update's metrics, and the batch of each policy, whose episodes callbacks see."""
 
 _TENSOR = "torch.Tensor"
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
-_NOT_INHERITED = ("connectors.learner.", "actor.spread")
+_NOT_INHERITED = ("connectors.learner.", "actor.spread", "actor.noise_std")
 
 log = logging.getLogger("flame")
 
@@ -40,44 +49,91 @@ class _NotData(Exception):
 
 
 class Learner:
-    def __init__(self, kind: type[Algorithm], settings: Settings, task: Task, seed: int) -> None:
-        self._task, self._seed, self._threads = task, seed, settings.learner_threads
+    """Trains one policy: it runs an algorithm's updates, and holds all of that one's state.
+
+    The first group of methods is what the Trainer needs. A MultiAgentLearner has the same.
+    """
+
+    def __init__(
+        self,
+        algorithm: type[Algorithm],
+        settings: Settings,
+        network: NetworkBuilder | None,
+        connectors: Choice,
+        env: EnvInfo,
+        seed: int,
+        device: Any,
+    ) -> None:
+        self._task = task = Task(env, settings, device, network, connectors)
+        self._settings, self._seed, self._unsaved = settings, seed, set[str]()
         with self._isolated():
-            self._algorithm = kind(settings, task)
-        self.weights = task._weights()
-        """The present policy, in arrays that are replaced and never changed."""
-        self.blueprint = task._blueprint
-        self._unsaved: set[str] = set()
+            self._algorithm = algorithm(settings, task)
+        if task._actor is None:
+            raise ContractError("The algorithm's __init__ must call task.make_actor().")
+        self._actor, self.spec = task._actor, task._spec
+        self.described, self.weights = policies.describe(self.spec), self._read_weights()
+
+    def start(self, init: Path | None) -> None:
+        """Begins a new run, from the networks of the run or policy at `init` if there is one."""
+        if init:
+            self.start_from(policies.read_start(init), init)
+
+    def resume(self, checkpoint: dict[str, Any], source: Path) -> None:
+        if "policies" in checkpoint:
+            raise InputError(f"{source} is for an env of many agents. Use that env.")
+        self._check_fits(checkpoint["blueprint"], source, bounds=True)
+        self.restore(checkpoint)
+
+    def players(self, iteration: int, episodes: int = 0) -> ActingPolicies:
+        """Who acts in the rollouts after `iteration`, or in that many `episodes` of evaluation."""
+        return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, self.weights)})
+
+    def learn(self, results: list[RolloutResult], iteration: int, progress: float) -> Update:
+        parts = [batch for result in results for batch in result.batches.values()]
+        batches = [Batch.join(parts)] if parts else []
+        return self.update(batches[0], iteration, progress) if batches else {}, batches
+
+    def policy(self) -> Policy:
+        return Policy(self.spec, self.weights)
+
+    def policy_names(self) -> list[str]:
+        return []
+
+    def policy_file(self) -> dict[str, Any]:
+        """What a policy file holds. Nothing in it is changed afterwards."""
+        return {"blueprint": self.described, "weights": self.weights}
+
+    def reports(self) -> dict[str, bytes]:
+        """More files for the run folder, by name."""
+        return {}
 
     def update(self, batch: Batch, iteration: int, progress: float) -> dict[str, Any]:
-        task = self._task
+        actor, critic = self._task._for_actor, self._task._for_critic
         with self._isolated(iteration):
-            rewritten = batch.copy() if task._for_actor.pipelines.learner else batch
-            for connector in task._for_actor.pipelines.learner:
+            rewritten = batch.copy() if actor.pipelines.learner else batch
+            for connector in actor.pipelines.learner:
                 _rewrite(connector, rewritten)
-            metrics = self._algorithm.update(Experience(rewritten, task), progress)
-            task._observe(batch)  # Only now: the update had to see what the policy saw.
+            experience = Experience(rewritten, actor, critic, self._task.device)
+            metrics = self._algorithm.update(experience, progress)
+            for preprocessor in dict.fromkeys([actor, critic]):  # Only now: the update had to see
+                preprocessor.update(BatchStepReader(batch, batch.step_rows))  # what the policy saw.
             return self._accept(metrics, iteration)
 
-    def evolve(
-        self, generation: Any, moments: list[Any], iteration: int, progress: float
-    ) -> dict[str, Any]:
-        """As `update`, for an evolution strategy. `moments` has those of each group."""
-        with self._isolated(iteration):
-            metrics = self._algorithm.update(generation, progress)
-            for measured in moments:
-                self._task._for_actor.absorb(measured)
-            return self._accept(metrics, iteration)
+    def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        """Calls a method, in the two steps in which a RemoteLearner is called."""
+        result = getattr(self, method)(*arguments)
+        return lambda: result
 
-    @property
-    def actor_size(self) -> int:
-        assert self._task._actor
-        return sum(parameter.numel() for parameter in self._task._actor.parameters())
+    def _read_weights(self) -> Weights:
+        """A copy of all that executors and a stored policy need."""
+        actor = {f"actor.{k}": x.cpu().numpy().copy() for k, x in self._actor.state_dict().items()}
+        return actor | {f"connectors.{k}": x for k, x in self._task._for_actor.state_dict().items()}
 
     @contextlib.contextmanager
     def _isolated(self, *iteration: int) -> Iterator[None]:
+        seed = derive(self._seed, Purpose.LEARNING, *iteration)
         try:
-            with isolated(derive(self._seed, Purpose.LEARNING, *iteration), self._threads):
+            with isolated(seed, self._settings.learner_threads):
                 yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
@@ -88,13 +144,11 @@ class Learner:
             ) from error
 
     def _accept(self, metrics: Any, iteration: int) -> dict[str, Any]:
-        task = self._task
-        weights = task._weights()
-        modules = [
-            value for value in vars(self._algorithm).values() if isinstance(value, nn.Module)
-        ]
-        finite = all(np.isfinite(array).all() for array in weights.values()) and all(
-            p.isfinite().all() for m in modules if m is not task._actor for p in m.parameters()
+        weights = self._read_weights()
+        others = [x for x in vars(self._algorithm).values() if isinstance(x, nn.Module)]
+        parameters = (p for other in others if other is not self._actor for p in other.parameters())
+        finite = all(np.isfinite(x).all() for x in weights.values()) and all(
+            p.isfinite().all() for p in parameters
         )
         if not finite:
             raise ContractError(
@@ -107,7 +161,7 @@ class Learner:
         self.weights = weights
         return metrics or {}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, but for `weights`. That update may change it."""
         attributes = {}
         for name, value in vars(self._algorithm).items():
@@ -122,8 +176,8 @@ class Learner:
                         "state_dict and load_state_dict.",
                         *(name, type(value).__name__),
                     )
-        critic = self._task._preprocessors().get("critic")
-        return {"attributes": attributes, "critic_connectors": critic and critic.state_dict()}
+        critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
+        return {"attributes": attributes, "critic_connectors": critic}
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self._load_policy(checkpoint)
@@ -132,14 +186,14 @@ class Learner:
 
     def start_from(self, stored: dict[str, Any], source: Path) -> None:
         """Takes another run's networks and normalizer, and leaves optimizers fresh."""
-        self.check_fits(stored["blueprint"], source, bounds=False)
+        self._check_fits(stored["blueprint"], source, bounds=False)
         fresh = {key: x for key, x in self.weights.items() if key.startswith(_NOT_INHERITED)}
         acting = {k: x for k, x in stored["weights"].items() if not k.startswith(_NOT_INHERITED)}
         self._load_policy(stored | {"weights": acting | fresh})
         for name, saved in stored.get("learner", {}).get("attributes", {}).items():
             # A critic's outputs mean nothing without their scale.
             ours = getattr(self._algorithm, name, None)
-            if isinstance(ours, nn.Module | ReturnScale) and ours is not self._task._actor:
+            if isinstance(ours, nn.Module | ValueNormalizer) and ours is not self._actor:
                 try:
                     self._load(ours, saved)
                 except RuntimeError:
@@ -147,43 +201,28 @@ class Learner:
                         "The %s of %s has another shape, so it starts afresh.", name, source
                     )
 
-    def check_fits(self, described: dict[str, Any], source: Path, *, bounds: bool) -> None:
-        if problem := spaces.mismatch(policies.spaces_of(described), self.blueprint, bounds=bounds):
+    def _check_fits(self, described: dict[str, Any], source: Path, *, bounds: bool) -> None:
+        if problem := mismatch(policies.spaces_of(described), self.spec, bounds=bounds):
             raise InputError(f"{source} is for another env: {problem}. Use one with its spaces.")
-        policies.check_connectors(described, self.blueprint.pipelines, source)
-        own = described["network"]["kind"] == "own"
-        for name in (
-            "kind",
-            "head",
-            "memory",
-            "memory_size",
-            *("hidden", "activation") * (not own),
-        ):
-            if (theirs := getattr(Network(**described["network"]), name)) != getattr(
-                self.blueprint.network, name
-            ):
+        policies.check_connectors(described, self.spec.pipelines, source)
+        theirs, ours = NetworkSpec(**described["network"]), self.spec.network
+        layers = ("hidden", "activation") * (theirs.kind != "own")
+        for name in ("kind", "head", "memory", "memory_size", *layers):
+            if getattr(theirs, name) != getattr(ours, name):
                 raise InputError(
-                    f"The network of {source} has {name}={theirs!r}, and this run's has "
-                    f"{getattr(self.blueprint.network, name)!r}. Use the same network and settings."
+                    f"The network of {source} has {name}={getattr(theirs, name)!r}, and this run's "
+                    f"has {getattr(ours, name)!r}. Use the same network and settings."
                 )
-        if described["network"]["outputs"] != self.blueprint.network.outputs:
+        if theirs.outputs != ours.outputs:
             raise InputError(f"The network of {source} has other outputs. Use the same dueling.")
 
     def _load_policy(self, stored: dict[str, Any]) -> None:
-        task, actor = self._task, under(stored["weights"], "actor.")
-        assert task._actor
-        try:
-            task._actor.load_state_dict({key: torch.tensor(value) for key, value in actor.items()})
-        except RuntimeError as error:
-            raise InputError(f"The stored weights do not fit this network. {error}") from None
-        task._for_actor.load_state_dict(under(stored["weights"], "connectors."))
-        critic, saved = (
-            task._preprocessors().get("critic"),
-            stored.get("learner", {}).get("critic_connectors"),
-        )
-        if critic and saved and saved.keys() == critic.state_dict().keys():
+        load_weights(self._actor, with_prefix(stored["weights"], "actor."))
+        self._task._for_actor.load_state_dict(with_prefix(stored["weights"], "connectors."))
+        critic, saved = self._task._for_critic, stored.get("learner", {}).get("critic_connectors")
+        if self._settings.critic_keys and saved and saved.keys() == critic.state_dict().keys():
             critic.load_state_dict(saved)
-        self.weights = task._weights()
+        self.weights = self._read_weights()
 
     def _load(self, present: Any, saved: Any) -> Any:
         """The saved value, put into the present one wherever others may refer to that."""
@@ -193,12 +232,7 @@ class Learner:
         if isinstance(present, np.random.Generator):
             present.bit_generator.state = saved
             return present
-        if (
-            isinstance(saved, tuple)
-            and len(saved) == 2
-            and isinstance(saved[0], str)
-            and saved[0] == _TENSOR
-        ):
+        if isinstance(saved, tuple) and len(saved) == 2 and str(saved[0]) == _TENSOR:
             if isinstance(present, torch.Tensor) and present.shape == saved[1].shape:
                 present.data.copy_(torch.tensor(saved[1]))
                 return present
@@ -216,21 +250,20 @@ class Learner:
         return saved
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to build a learner, anywhere."""
+class PopulationLearner(Learner):
+    """Trains one policy by an evolution strategy, from the returns of candidates about it."""
 
-    algorithm: type[Algorithm]
-    settings: Settings
-    probe: Probe
-    device: Any
-    network: Any
-    connectors: Any
-    seed: int
-
-    def build(self) -> Learner:
-        task = Task(self.probe, self.settings, self.device, self.network, self.connectors)
-        return Learner(self.algorithm, self.settings, task, self.seed)
+    def learn(self, results: list[RolloutResult], iteration: int, progress: float) -> Update:
+        settings = cast(PopulationSettings, self._settings)
+        scores = [result.returns - settings.survival_bonus * result.lengths for result in results]
+        fitness = np.concatenate(scores).reshape(settings.population // 2, 2, -1).mean(axis=2)
+        size = sum(parameter.numel() for parameter in self._actor.parameters())
+        noise = search_noise(self._seed, iteration - 1, range(len(fitness)), size)
+        with self._isolated(iteration):
+            metrics = self._algorithm.update(Generation(fitness, noise), progress)
+            for result in results:
+                self._task._for_actor.absorb(result.moments)
+            return self._accept(metrics, iteration), []
 
 
 def _has_state(value: Any) -> bool:
@@ -248,7 +281,7 @@ def _rewrite(connector: LearnerConnector, batch: Batch) -> None:
         )
     for name, column in (("a reward", "rewards"), ("an observation", "observations")):
         if not all(np.isfinite(leaf).all() for leaf in trees.leaves(batch.table[column])):
-            raise ContractError(f"{connector!r} made {name} NaN or infinite. Mend it.")
+            raise ContractError(f"{connector!r} made {name} NaN or infinite. Fix it.")
 
 
 def _save(value: Any) -> Any:

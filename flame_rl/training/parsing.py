@@ -15,26 +15,48 @@ from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal
 
+from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
-from flame_runner.errors import suggest
+from flame_sdk.internal import suggest
 
-_OTHER_LIBRARIES = {
-    "batch_size": "minibatch",
-    "buffer_size": "capacity",
-    "clip_range": "clip",
-    "ent_coef": "entropy",
-    "gae_lambda": "lam",
-    "learning_rate": "lr",
-    "learning_starts": "warm_up",
-    "n_steps": "horizon",
-    "net_arch": "hidden",
-    "target_update_interval": "target_every",
-    "total_timesteps": "steps",
-    "training_intensity": "intensity",
-    "use_lstm": "memory",
-    "vf_coef": "value_weight",
+_INTENSITY = "Set intensity to batch_size * gradient_steps / (train_freq * n_envs)."
+_NO_TWIN = (
+    (
+        "ent_coef",
+        "temperature",
+        "The weight of entropy is learned. Its first value is temperature.",
+    ),
+    ("gradient_steps", "intensity", _INTENSITY),
+    ("train_freq", "intensity", f"Each env takes `horizon` steps between updates. {_INTENSITY}"),
+    ("training_intensity", "intensity", "Set intensity."),
+    ("target_update_interval", "target_every", "Set target_every, which counts gradient steps."),
+    ("target_update_interval", "tau", "The targets move by tau at every gradient step."),
+    ("tau", "target_every", "The target is a whole copy, made every target_every gradient steps."),
+    ("exploration_initial_eps", "explore_for", "It starts at 1. For none, set explore_for=0."),
+    ("normalize_advantage", "clip", "Advantages are always standardized."),
+    ("clip_range_vf", "clip", "Values are not clipped. The critic learns normalized returns."),
+    ("use_sde", "hidden", "There is no state-dependent exploration. Leave it out."),
+    ("n_steps", "population", "Set population and episodes_per_candidate."),
+    ("n_steps", "horizon", "For the steps of each env in an iteration, set horizon."),
+    ("n_delta", "population", "Set population to twice that."),
+    ("alive_bonus_offset", "survival_bonus", "Set survival_bonus, with the opposite sign."),
+    ("learning_rate", "max_speed", "Set max_speed and step."),
+    ("policy", "hidden", "The network follows from the spaces. Set hidden, or pass network=."),
+    ("policy_kwargs", "hidden", "Set hidden (net_arch) and activation, or pass network=."),
+    ("activation_fn", "activation", 'Set activation to "tanh" or "relu".'),
+    ("use_lstm", "memory", "Set memory=lstm."),
+    ("tensorboard_log", "tensorboard", "Set tensorboard=true, which writes into the run folder."),
+    ("eval_freq", "eval_every", "Set eval_every, which counts iterations."),
+    ("callback", "callbacks", "Pass callbacks, each a function of (run, metrics, episodes)."),
+    ("verbose", "quiet", "To print nothing, pass quiet=True."),
+)
+"""Other libraries' names with no exact twin here, each with a setting that its hint needs."""
+_OTHER_FORMS = {
+    "hidden": " Give one list of widths, which the actor and the critic both get.",
+    "lr": " For a linear decay, see decay_lr.",
+    "target_entropy": ' It is for each action value, and the default is what others call "auto".',
 }
-"""Names that people bring with them, where the nearest of ours by spelling is the wrong one."""
+"""Said of a value in a form that only other libraries take."""
 _TIME_LIMITS = ("step_timeout", "checkpoint_seconds")
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
@@ -62,12 +84,35 @@ def parse_settings(
     parsed = {}
     for name, value in given.items():
         if name not in known:
-            names = [*known, *others]
-            meant = _OTHER_LIBRARIES[name] if _OTHER_LIBRARIES.get(name) in names else name
-            raise InputError(f"There is no setting {name!r}. {suggest(meant, names)}")
+            names = [*known, *others, *aliases_of(kind)]
+            hints = (hint for theirs, ours, hint in _NO_TWIN if theirs == name and ours in names)
+            raise InputError(f"There is no setting {name!r}. {next(hints, suggest(name, names))}")
         details = details_of(kind, name)
-        parsed[name] = parse(name, value, types[name], details.get("low"), details.get("high"))
+        try:
+            parsed[name] = parse(name, value, types[name], details.get("low"), details.get("high"))
+        except InputError as error:
+            also = f" Its other name is {details['alias']}." if details.get("alias") else ""
+            is_foreign = callable(value) or isinstance(value, Mapping) or str(value) == "auto"
+            raise InputError(f"{error}{also}{_OTHER_FORMS.get(name, '') * is_foreign}") from None
     return parsed
+
+
+def aliases_of(kind: type) -> dict[str, str]:
+    """Each other name of a setting, and the setting. A field keeps its own name, whatever it is."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    found = {"learning_rate": "lr"} if "lr" in names else {}
+    found |= {details_of(kind, name).get("alias", ""): name for name in names}
+    found |= {"total_timesteps": "steps"} if issubclass(kind, Settings) else {}
+    return {alias: name for alias, name in found.items() if alias and alias not in names}
+
+
+def without_aliases(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    aliases = aliases_of(kind)
+    spelled: dict[str, str] = {}
+    for key in given:
+        if (other := spelled.setdefault(aliases.get(key, key), key)) != key:
+            raise InputError(f"{other} and {key} are two names of one setting. Give one of them.")
+    return {name: given[key] for name, key in spelled.items()}
 
 
 def details_of(kind: type, name: str) -> Mapping[str, Any]:

@@ -2,19 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flame_rl.errors import InputError
-from flame_rl.rollout.policy import Policy
-from flame_runner.errors import suggest
+from flame_rl.policy.policy import Policy
+from flame_sdk.internal import suggest
 
 
 @dataclass
-class Standing:
-    """How far a run has come. A checkpoint holds all of it."""
+class TrainState:
+    """A run's counters and records between two iterations. A checkpoint holds all of it."""
 
     iteration: int = 0
     env_steps: int = 0
@@ -24,15 +24,28 @@ class Standing:
     recent: list[tuple[float, int]] = field(default_factory=list)
     """The return and length of the episodes that the means are taken over."""
     cursors: dict[int, Any] = field(default_factory=dict)
+    """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
     env_calls: list[Any] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
     best: dict[str, Any] | None = None
     stopped_under: list[Any] | None = None
     """The limits that held when a callback or `stop_return` ended the run."""
+    unfinished: dict[str, Any] | None = None
+    """Between an iteration's update and its callbacks: its metrics so far, and its batches."""
+
+    def progress(self, config: Any) -> float:
+        """How much of a RunConfig's budget is spent, from 0 to 1."""
+        spent = (self.env_steps, config.steps), (self.iteration, config.iterations)
+        return float(min(1.0, max(done / budget for done, budget in spent if budget)))
+
+    def is_finished(self, config: Any) -> bool:
+        was_stopped = self.stopped_under == [config.steps, config.iterations, config.stop_return]
+        return not self.unfinished and (was_stopped or self.progress(config) >= 1)
 
 
 class Run:
-    """
+    """A training run, as `train` returns it and as callbacks see it.
+
     Attributes:
         folder: The run folder.
         settings: Every setting, resolved.
@@ -44,20 +57,19 @@ class Run:
         folder: Path,
         settings: Any,
         metrics: list[dict[str, Any]],
-        standing: Standing,
-        policy: Callable[[], Policy],
+        state: TrainState,
+        learner: Any,
     ) -> None:
         self.folder, self.settings, self.metrics = folder, settings, metrics
-        self._standing, self._policy = standing, policy
+        self._state, self._learner = state, learner
         self._latest: tuple[int, Policy] | None = None
-        self._stop, self._is_going = False, True
-        self._team: Any = None
+        self._stop = self._is_training = False
 
     @property
     def policy(self) -> Policy:
         """The latest policy."""
-        if not self._latest or self._latest[0] != self._standing.iteration:
-            self._latest = self._standing.iteration, self._policy()
+        if not self._latest or self._latest[0] != self._state.iteration:
+            self._latest = self._state.iteration, self._learner.policy()
         return self._latest[1]
 
     @property
@@ -82,6 +94,7 @@ class Run:
         self._many_agents("add_policy").add_policy(name, source, agent)
 
     def remove_policy(self, name: str) -> None:
+        """Removes a policy that the mapping no longer uses."""
         self._many_agents("remove_policy").remove_policy(name)
 
     def set_mapping(self, mapping: Any) -> None:
@@ -95,7 +108,7 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """For callbacks to keep JSON values in. It is checkpointed."""
-        return self._standing.state
+        return self._state.state
 
     def stop(self) -> None:
         """Ends the run after this iteration."""
@@ -108,44 +121,44 @@ class Run:
         """
         if not isinstance(method, str):
             raise InputError(f"call_envs takes the name of a method, not {method!r:.60}.")
-        self._standing.env_calls.append(as_json([method, args, kwargs], "call_envs's arguments"))
+        self._state.env_calls.append(as_json([method, args, kwargs], "call_envs's arguments"))
 
     def __repr__(self) -> str:
-        return f"<Run in {self.folder}: {self._standing.env_steps:,} steps>"
+        return f"<Run in {self.folder}: {self._state.env_steps:,} steps>"
 
     def _many_agents(self, member: str, changing: bool = True) -> Any:
-        if not self._team:
+        if not self._learner.policy_names():
             raise InputError(f"run.{member} is for a run on a PettingZoo env. This has run.policy.")
-        if changing and not self._is_going:
+        if changing and not self._is_training:
             raise InputError(f"This run has ended. Call run.{member} from a callback.")
-        return self._team
+        return self._learner
 
 
 class _Policies(Mapping[str, Policy]):
     """Each is built when it is asked for, since a league may have hundreds."""
 
-    def __init__(self, team: Any) -> None:
-        self._team = team
+    def __init__(self, learner: Any) -> None:
+        self._learner = learner
 
     def __getitem__(self, name: str) -> Policy:
         if name not in self:
             raise KeyError(f"There is no policy {name!r}. {suggest(str(name), self)}")
-        return self._team.policy(name)  # type: ignore[no-any-return]
+        return self._learner.policy(name)  # type: ignore[no-any-return]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._team.names()
+        return name in self._learner.policy_names()
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._team.names()
+        yield from self._learner.policy_names()
 
     def __len__(self) -> int:
-        return len(self._team.names())
+        return len(self._learner.policy_names())
 
     def __repr__(self) -> str:
         return f"<Policies: {', '.join(self)}>"
 
 
-def as_json(value: Any, name: str) -> Any:
+def as_json(value: Any, name: str, **reading: Any) -> Any:
     """The value as it would come back from a checkpoint."""
 
     def plain(part: Any) -> Any:
@@ -154,7 +167,7 @@ def as_json(value: Any, name: str) -> Any:
         return part.tolist()
 
     try:
-        return json.loads(json.dumps(value, default=plain))
+        return json.loads(json.dumps(value, default=plain), **reading)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be JSON values, so that they can be saved: {error}."

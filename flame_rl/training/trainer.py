@@ -1,226 +1,180 @@
-"""The training loop: collect, learn, evaluate, report, checkpoint."""
+"""The training loop, which is the same for every algorithm and every kind of env."""
 
-import copy
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from flame_rl.agents.team import Team
-from flame_rl.algorithms.settings import Settings
-from flame_rl.envs.ordinary import OrdinaryEngine
-from flame_rl.episodes.episode import Episode
-from flame_rl.rollout.orders import Probe, Result
-from flame_rl.rollout.recovery import ActionLog
+from flame_rl.data.batch import Episodes
+from flame_rl.data.episode import Episode
+from flame_rl.rollout.request import RolloutResult
 from flame_rl.seeding import Purpose
-from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
-from flame_rl.training.collection import Collection, step_cap
-from flame_rl.training.courses import Course
-from flame_rl.training.folder import RunFolder, as_row
-from flame_rl.training.info_metrics import InfoMetrics
-from flame_rl.training.interrupts import Interrupts
-from flame_rl.training.plan import Plan
-from flame_rl.training.run import Run, Standing, as_json
-from flame_runner.errors import FlameError
-
-RECENT_EPISODES = 20
-"""`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
+from flame_rl.storage.run_folder import RunFolder
+from flame_rl.training.config import RunConfig
+from flame_rl.training.interrupts import InterruptGuard
+from flame_rl.training.reporting import (
+    RECENT_EPISODES,
+    InfoMetrics,
+    ProgressDisplay,
+    as_row,
+    episode_metrics,
+    timing_metrics,
+)
+from flame_rl.training.run import Run, TrainState, as_json
+from flame_rl.training.sources import RolloutSource, WorkerPool
+from flame_sdk import FlameError
 
 log = logging.getLogger("flame")
 
 
 class Trainer:
+    """Repeats `_iterate` until the run is finished, and checkpoints it on the way.
+
+    Args:
+        learner: A Learner, or a MultiAgentLearner.
+    """
+
     def __init__(
         self,
-        plan: Plan,
-        settings: Settings,
+        config: RunConfig,
         folder: RunFolder,
-        collection: Collection,
-        probes: dict[str, Probe],
-        course: Course,
-        standing: Standing,
+        workers: WorkerPool,
+        source: RolloutSource,
+        learner: Any,
+        state: TrainState,
     ) -> None:
-        self._plan, self._settings, self._folder = plan, settings, folder
-        self._collection, self._probes = collection, probes
-        self._course, self._standing = course, standing
-        orders = course.schedule.orders(0)
-        self._logs = {order.group: ActionLog(settings.recovery_steps) for order in orders}
-        stored = {group: cursor for group, cursor in standing.cursors.items() if cursor}
-        if stored and [len(c["open"]) for c in stored.values()] != [o.slots for o in orders]:
-            raise checkpoints.misfit(folder.path, "it has other envs or groups")
-        standing.cursors = {group: self._logs[group].detach(c) for group, c in stored.items()}
-        rows = folder.open_metrics(standing.iteration)
-        self.run = Run(folder.path, settings, rows, standing, course.policy)
-        self.run._team = course if isinstance(course, Team) else None
-        self._is_whole = True
-        """False from an update's start to its iteration's end, when no checkpoint can be taken."""
-        self._fallback: dict[str, Any] | None = None
-        self._warned, self._info = False, InfoMetrics(settings.info_keys)
+        self._config, self._folder, self._settings = config, folder, workers.settings
+        self._workers, self._source, self._learner, self._state = workers, source, learner, state
+        rows = folder.open_metrics(state.iteration - bool(state.unfinished))
+        self.run = Run(folder.path, self._settings, rows, state, learner)
+        self._can_checkpoint = True
+        """False while an update or a callback has the state half changed."""
+        self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
 
-    def train(self, report: Callable[[dict[str, Any], float], None]) -> None:
-        plan, standing = self._plan, self._standing
-        self._began = time.monotonic() - standing.seconds
-        with Interrupts() as self._interrupts:
-            self._save(self._snapshot())
+    def train(self, display: ProgressDisplay) -> None:
+        config, state, self.run._is_training = self._config, self._state, True
+        self._began = time.monotonic() - state.seconds
+        display.begin(state.env_steps, state.progress(config))
+        with display, InterruptGuard() as self._interrupts:
+            self._checkpoint()
             try:
                 self._check_repeatable()
-                while not plan.is_finished(standing):
-                    self._iterate()
-                    report(self.run.metrics[-1], plan.progress(standing))
+                while not state.is_finished(config):
+                    self._finish_iteration() if state.unfinished else self._iterate()
+                    display.report(self.run.metrics[-1], state.progress(config))
                     if self._checkpoint_is_due():
-                        self._save(self._snapshot())
+                        self._checkpoint()
                 self._info.warn_of_unseen()
             except BaseException as error:
                 self._rescue(error)
                 raise
             finally:
-                self.run._is_going = False
+                self.run._is_training = False
 
     def _iterate(self) -> None:
-        standing, course, settings = self._standing, self._course, self._settings
+        """Weights → rollouts on executors → update → metrics."""
+        state, source, learner = self._state, self._source, self._learner
+        progress, start = state.progress(self._config), time.perf_counter()
         with self._interrupts.allowed():
-            results, timings = self._collect()
-        evaluating = settings.eval_every and (standing.iteration + 1) % settings.eval_every == 0
-        # Evaluation may be long, and so may be interrupted. The state must then be this one.
-        self._fallback = copy.deepcopy(self._snapshot()) if evaluating else None
-        self._is_whole = False
+            source.submit(learner.players(state.iteration), state.iteration, state.env_calls)
+            results = source.result()
+        collected, self._can_checkpoint = time.perf_counter(), False
+        source.advance(results)
+        state.iteration += 1
+        row = episode_metrics(state, results) | self._failures(results)
+        row |= self._info.measure(results)
+        if state.recent and not self._settings.eval_every:
+            self._keep_if_best(row["return_mean"], state.iteration - 1)
+        losses, batches = learner.learn(results, state.iteration, progress)
+        row |= losses | timing_metrics(results, collected - start)
+        row["learn_seconds"] = time.perf_counter() - collected
+        state.unfinished, self._can_checkpoint = {"row": row, "batches": batches}, True
+        self._finish_iteration()
 
-        start = time.perf_counter()
-        progress, collected_with = self._plan.progress(standing), course.stored()
-        row = self._count(results) | self._info.measure(results)
-        losses, episodes = course.learn(results, standing.iteration, progress)
-        row |= losses | timings | {"learn_seconds": time.perf_counter() - start}
-        if evaluating:
-            with self._interrupts.allowed():
-                row |= self._evaluate()
-            if "eval_return_mean" in row:
-                self._consider(row["eval_return_mean"], course.stored(), standing.iteration)
-        elif not settings.eval_every and standing.recent:
-            self._consider(row["return_mean"], collected_with, standing.iteration - 1)
-        row["seconds"] = standing.seconds = time.monotonic() - self._began
-
-        self._call_back(row, episodes)
-        if self.run._stop or self._has_reached(row):
-            standing.stopped_under = self._plan.limits()
-        row = as_row(row | {"iteration": standing.iteration})
+    def _finish_iteration(self) -> None:
+        """Evaluation → callbacks → log. A run that was stopped in evaluation resumes here."""
+        state, every, config = self._state, self._settings.eval_every, self._config
+        assert state.unfinished
+        row, batches = state.unfinished["row"], state.unfinished["batches"]
+        scores = self._evaluate() if every and state.iteration % every == 0 else {}
+        state.unfinished, self._can_checkpoint = None, False
+        state.seconds = time.monotonic() - self._began
+        row |= scores | {"seconds": state.seconds}
+        if scores:
+            self._keep_if_best(scores["eval_return_mean"], state.iteration)
+        self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
+        is_settled = every or len(state.recent) == RECENT_EPISODES
+        score: Any = row.get("eval_return_mean" if every else "return_mean") if is_settled else None
+        is_reached = None not in (score, config.stop_return) and score >= config.stop_return
+        if self.run._stop or is_reached:
+            state.stopped_under = [config.steps, config.iterations, config.stop_return]
+        row = as_row(row | {"iteration": state.iteration})
         self._folder.append(row)
         self.run.metrics.append(row)
-        self._is_whole, self._fallback = True, None
-
-    def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
-        standing, earlier = self._standing, len(self._standing.env_calls)
-        for callback in self._plan.callbacks:
-            callback(self.run, row, episodes)
-        if standing.state:  # So that it reads the same with or without a resume in between.
-            state = as_json(standing.state, "The values in run.state")
-            standing.state.clear()
-            standing.state.update(state)
-        # Once checkpointed, a call that fails would fail every resume, so a new method is tried.
-        calls = standing.env_calls
-        if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
-            list(self._course.episodes("train", calls, 1, Purpose.PROBE, cap=1))
-
-    def _collect(self) -> tuple[list[Result], dict[str, float]]:
-        standing, start = self._standing, time.perf_counter()
-        orders, parcel = self._course.assignments(standing.iteration, standing.env_calls)
-        results = self._collection.groups(orders, parcel, standing.cursors, self._logs)
-        busy: Counter[str] = Counter()
-        for result in results:
-            busy[result.executor] += result.seconds  # type: ignore[assignment]
-        mean, longest = busy.total() / len(busy), max(busy.values())
-        return results, {
-            "collect_seconds": mean,
-            "wait_seconds": longest - mean,
-            "transfer_seconds": time.perf_counter() - start - longest,
-        }
-
-    def _count(self, results: list[Result]) -> dict[str, Any]:
-        standing = self._standing
-        ended: list[tuple[float, int]] = []
-        standing.iteration += 1
-        for group, result in enumerate(results):
-            if result.cursor:
-                standing.cursors[group] = result.cursor
-                self._logs[group].add(result.cursor, result.actions)
-            standing.env_steps += result.steps
-            standing.env_failures += result.failures
-            counts = ~(result.cut | np.isnan(result.returns))
-            returns, lengths = result.returns[counts], result.lengths[counts]
-            ended += zip(returns.tolist(), lengths.tolist(), strict=True)
-            if result.restarted:
-                self._warn_once(
-                    "Some unfinished episodes could not be rebuilt by replay, so new ones were "
-                    "started, and this run is no longer exactly repeatable. Replay needs an env "
-                    "that follows its seed, and episodes no longer than recovery_steps."
-                )
-        standing.episodes += len(ended)
-        recent = (standing.recent + ended)[-max(len(ended), RECENT_EPISODES) :]
-        standing.recent = recent[-RECENT_EPISODES:]
-        means = np.mean(recent, axis=0).tolist() if recent else [None, None]
-        row = {
-            "iteration": standing.iteration,
-            "env_steps": standing.env_steps,
-            "episodes": standing.episodes,
-            "return_mean": means[0],
-            "length_mean": means[1],
-        }
-        return row | self._failures()
-
-    def _failures(self) -> dict[str, float]:
-        return {"env_failures": self._standing.env_failures} if self._settings.env_retries else {}
+        self._can_checkpoint = True
 
     def _evaluate(self) -> dict[str, float]:
-        env = "eval" if "eval" in self._probes else "train"
-        calls = self._standing.env_calls if env == "train" else ()
-        cap = step_cap(self._settings.max_episode_steps, self._probes[env])
+        env = "eval" if "eval" in self._workers.envs else "train"
         count = self._settings.eval_episodes
-        results = list(
-            self._course.episodes(
-                env, calls, count, Purpose.EVALUATION, cap, deterministic=True, returns_only=True
-            )
-        )
+        how = {"deterministic": True, "returns_only": True}
+        with self._interrupts.allowed():
+            results = self._play(env, count, Purpose.EVALUATION, **how)
         returns = np.concatenate([result.returns for result in results])
         if not len(returns := returns[~np.isnan(returns)]):  # No trained policy played.
             return {}
-        self._standing.env_failures += sum(result.failures for result in results)
-        return self._failures() | {
+        return self._failures(results) | {
             "eval_return_mean": float(returns.mean()),
             "eval_return_std": float(returns.std()),
             "eval_length_mean": sum(result.steps for result in results) / count,
         }
 
-    def _has_reached(self, row: dict[str, Any]) -> bool:
-        target = self._plan.stop_return
-        if self._settings.eval_every:
-            score = row.get("eval_return_mean")
-        else:
-            score = row["return_mean"] if len(self._standing.recent) == RECENT_EPISODES else None
-        return target is not None and score is not None and score >= target
+    def _play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
+        players = self._learner.players(self._state.iteration, count)
+        calls = self._state.env_calls if env == "train" else ()
+        return list(self._workers.episodes(env, players, count, purpose, env_calls=calls, **fields))
 
-    def _consider(self, score: float, stored: dict[str, Any], iteration: int) -> None:
-        best, by = self._standing.best, "evaluation" if self._settings.eval_every else "training"
+    def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        state, earlier = self._state, len(self._state.env_calls)
+        for callback in self._config.callbacks:
+            callback(self.run, row, episodes)
+        if state.state:  # So that it reads the same with or without a resume in between.
+            plain = as_json(state.state, "The values in run.state")
+            state.state.clear()
+            state.state.update(plain)
+        # Once checkpointed, a call that fails would fail every resume, so a new method is tried.
+        calls = state.env_calls
+        if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
+            self._play("train", 1, Purpose.PROBE, max_steps=1)
+
+    def _failures(self, results: Sequence[RolloutResult]) -> dict[str, float]:
+        self._state.env_failures += sum(result.failures for result in results)
+        if any(result.restarted for result in results):
+            self._warn_once(
+                "Some unfinished episodes could not be rebuilt by replay, so new ones were "
+                "started, and this run is no longer exactly repeatable. Replay needs an env "
+                "that follows its seed, and episodes no longer than recovery_steps."
+            )
+        return {"env_failures": self._state.env_failures} if self._settings.env_retries else {}
+
+    def _keep_if_best(self, score: float, iteration: int) -> None:
+        best, by = self._state.best, "evaluation" if self._settings.eval_every else "training"
         # A mean over the first few episodes to end says little, so it is never held on to.
-        settled = by == "evaluation" or len(self._standing.recent) == RECENT_EPISODES
+        settled = by == "evaluation" or len(self._state.recent) == RECENT_EPISODES
         if not best or best["by"] != by or not best["settled"] or score >= best["score"]:
-            self._standing.best = {
-                "score": score,
-                "by": by,
-                "settled": settled,
-                "iteration": iteration,
-                **stored,
-            }
+            about = {"score": score, "by": by, "settled": settled, "iteration": iteration}
+            self._state.best = about | self._learner.policy_file()
 
     def _check_repeatable(self) -> None:
-        probe = self._probes["train"]
-        is_ordinary = probe.agents or probe.engine == OrdinaryEngine.kind
-        if self._standing.iteration or self._plan.collect or not is_ordinary:
+        env = self._workers.envs["train"]
+        is_ours = not env.agents and env.engine != "gymnasium"
+        if self._state.iteration or self._config.collect or is_ours:
             return
         with self._interrupts.allowed():
-            if not self._course.is_repeatable():
+            if not self._workers.is_repeatable(self._learner.players(0, 1)):
                 self._warn_once(
                     "The env did not repeat itself from one seed, so this run is not exactly "
                     "repeatable. Its reset(seed=...) should erase all history, and its randomness "
@@ -228,50 +182,38 @@ class Trainer:
                 )
 
     def _warn_once(self, message: str) -> None:
-        if not self._warned:  # Each of these says that the run cannot be repeated.
+        if not self._has_warned:  # Each of these says that the run cannot be repeated.
             log.warning(message)
-        self._warned = True
+        self._has_warned = True
 
     def _checkpoint_is_due(self) -> bool:
-        every, standing = self._plan.checkpoint_every, self._standing
-        if self._plan.is_finished(standing):
-            return True
-        if every:
-            return standing.iteration % every == 0
-        return time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+        every, state = self._config.checkpoint_every, self._state
+        is_late = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+        is_due = state.iteration % every == 0 if every else is_late
+        return is_due or state.is_finished(self._config)
 
-    def _snapshot(self) -> dict[str, Any]:
-        standing = {name: copy.copy(value) for name, value in vars(self._standing).items()}
-        standing["cursors"] = {g: self._logs[g].attach(c) for g, c in standing["cursors"].items()}
-        return self._course.stored() | {
-            "learner": self._course.state(),
-            "standing": standing | {"state": copy.deepcopy(self._standing.state)},
-        }
-
-    def _save(self, snapshot: dict[str, Any]) -> None:
-        """The checkpoint goes last: once it is there, all that it implies is there too."""
-        path, standing = self._folder.path, snapshot["standing"]
+    def _checkpoint(self) -> None:
+        state = vars(self._state) | {"cursors": self._source.state_dict()}
+        if unfinished := self._state.unfinished:
+            batches = [batch.to_data() for batch in unfinished["batches"]]
+            state["unfinished"] = {"row": as_row(unfinished["row"]), "batches": batches}
         self._folder.sync()
-        policy = {key: part for key, part in snapshot.items() if key not in ("learner", "standing")}
-        tensors.write(path / checkpoints.POLICY, policy)
-        if best := standing["best"]:
-            summary = {key: best[key] for key in ("iteration", "score", "by")}
-            then = {key: best.get(key, part) for key, part in policy.items()}
-            tensors.write(checkpoints.path_of(path, "best"), then, summary)
-        for name, data in self._course.reports().items() if self._is_whole else ():
-            write_atomically(path / name, data)
-        tensors.write(checkpoints.path_of(path, standing["iteration"]), snapshot)
-        checkpoints.prune(path, self._settings.keep_checkpoints)
-        self._saved, self._saved_at = standing["iteration"], time.monotonic()
+        for name, data in self._learner.reports().items():
+            write_atomically(self._folder.path / name, data)
+        parts = self._learner.policy_file(), self._learner.state_dict(), state
+        checkpoints.save(self._folder.path, *parts, self._settings.keep_checkpoints)
+        self._saved, self._saved_at = self._position(), time.monotonic()
+
+    def _position(self) -> tuple[int, bool]:
+        return self._state.iteration, not self._state.unfinished
 
     def _rescue(self, error: BaseException) -> None:
         """Saves what can be saved of a run that is ending early."""
         try:
-            snapshot = self._snapshot() if self._is_whole else self._fallback
-            if snapshot and snapshot["standing"]["iteration"] > self._saved:
-                self._save(snapshot)
+            if self._can_checkpoint and self._position() > self._saved:
+                self._checkpoint()
         except FlameError as second:
             if str(second) != str(error):
                 log.warning("%s", second)
-        if self._saved and not isinstance(error, KeyboardInterrupt):  # The caller reports those.
+        if self._saved[0] and not isinstance(error, KeyboardInterrupt):  # The caller reports those.
             self._folder.say_stopped()

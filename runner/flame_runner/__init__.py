@@ -2,7 +2,7 @@
 
     caller's threads           dispatch thread              one per executor
     ----------------           ---------------              ----------------
-    pickle a Call  --inbox-->  Dispatcher --back end-->     keeper -> flame-env.sh -> executor
+    pickle a Call  --inbox-->  Dispatcher --back end-->     supervisor -> flame-env.sh -> executor
     wait on it     <-finish--  Store      <--result, object request, output, exit--
 
 Only the dispatch thread touches queues and executors, so there are no locks around them, and an

@@ -18,6 +18,8 @@ _call_ids = itertools.count()
 
 @dataclass(eq=False)
 class Service:
+    """A pickled function, class or instance, with the options that it is run under."""
+
     name: str
     blob: Blob
     needs: Amounts

@@ -23,8 +23,7 @@ from flame_runner.errors import (
     FlameErrorCode,
     SetupError,
 )
-from flame_runner.pools import Pool, Seat
-from flame_runner.staffing import Staff, is_gone
+from flame_runner.pools import ExecutorGroup, ExecutorPool, ExecutorSlot, is_gone
 
 _TICK_SECONDS = 0.1
 _MAX_FAILED_STARTS = 10
@@ -41,11 +40,11 @@ class Dispatcher:
         self._backend = backend
         self._explain = explain
         try:
-            self._staff = Staff(backend, workers, most, self._events_of)
+            self._pool = ExecutorPool(backend, workers, most, self._events_of)
         except BaseException:
             backend.close()
             raise
-        self._pool_of: dict[Service, Pool] = {}
+        self._group_of: dict[Service, ExecutorGroup] = {}
         self._inbox: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
         self._woken = False
         self._closing: FlameError | None = None
@@ -59,7 +58,7 @@ class Dispatcher:
 
     @property
     def workers(self) -> int:
-        return self._staff.workers
+        return self._pool.workers
 
     def add(self, service: Service) -> None:
         """Finds a service its executors. Raises if its needs can never be met."""
@@ -116,33 +115,33 @@ class Dispatcher:
     def _add(self, service: Service) -> FlameError | None:
         try:
             if not self._closing:
-                self._pool_of[service] = self._staff.pool_for(service)
+                self._group_of[service] = self._pool.group_for(service)
         except SetupError as error:
             return error
         return self._closing
 
     def _remove(self, service: Service) -> None:
-        if (pool := self._pool_of.pop(service, None)) is None:
+        if (group := self._group_of.pop(service, None)) is None:
             return
         error = CancelledError(f"The service {service.name} was closed before this call ended.")
         service.end_calls(error)
-        pool.services -= 1
-        if not pool.services and pool is not self._staff.pools[0]:
-            pool.owner = service  # No new service may join a pool that is on its way out.
-            pool.fail(error)
-        for seat in pool.seats:
-            if seat.call and seat.call.service is service:
-                seat.stop(at_once=False)
-            elif service.id in seat.services:
-                seat.closed_services.append(service.id)
-                self._feed(seat)
+        group.services -= 1
+        if not group.services and group is not self._pool.groups[0]:
+            group.owner = service  # No new service may join a group that is on its way out.
+            group.fail(error)
+        for slot in group.slots:
+            if slot.call and slot.call.service is service:
+                slot.stop(at_once=False)
+            elif service.id in slot.services:
+                slot.closed_services.append(service.id)
+                self._feed(slot)
 
     # Calls
 
     def _accept(self, call: Call) -> None:
         waiting = {source for source in call.inputs.values() if not source.done}
         call.awaited = len(waiting)
-        if call.service.stateful or not waiting or call.service not in self._pool_of:
+        if call.service.stateful or not waiting or call.service not in self._group_of:
             self._enqueue(call)
         for source in waiting:
             source.watch(lambda _: self._post(self._unblock, call))
@@ -153,114 +152,114 @@ class Dispatcher:
             return
         if not call.service.stateful:
             self._enqueue(call)
-        elif pool := self._pool_of.get(call.service):
-            self._offer(pool)
+        elif group := self._group_of.get(call.service):
+            self._offer(group)
 
     def _enqueue(self, call: Call) -> None:
-        pool = self._pool_of.get(call.service)
-        if pool is None:
+        group = self._group_of.get(call.service)
+        if group is None:
             call.finish(self._closing or CancelledError(f"{call.service.name} was closed."))
-        elif pool.failure:
-            call.finish(pool.failure)
+        elif group.failure:
+            call.finish(group.failure)
         else:
-            pool.queue_for(call).append(call)
-            self._offer(pool)
+            group.queue_for(call).append(call)
+            self._offer(group)
 
-    def _offer(self, pool: Pool) -> None:
-        for seat in pool.seats:
-            if seat.call is None and (pool.queue or seat.queue):
-                self._feed(seat)
-        if pool.needs:
-            self._staff.fill(pool)
+    def _offer(self, group: ExecutorGroup) -> None:
+        for slot in group.slots:
+            if slot.call is None and (group.queue or slot.queue):
+                self._feed(slot)
+        if group.needs:
+            self._pool.fill(group)
 
-    def _feed(self, seat: Seat) -> None:
-        if seat.call or not seat.ready or not seat.link:
+    def _feed(self, slot: ExecutorSlot) -> None:
+        if slot.call or not slot.ready or not slot.link:
             return
-        while seat.closed_services:
-            seat.link.send(Message("drop", (seat.closed_services.pop(),)))
-        if freed := seat.loans.freed:
-            seat.link.send(Message("free", tuple(freed.popleft() for _ in range(len(freed)))))
-        while call := seat.pool.take(seat):
-            if request := call.start(with_service=call.service.id not in seat.services):
-                seat.services.add(call.service.id)
-                seat.call = call
-                seat.begin_wait()
-                seat.link.send(seat.loans.sending(request))
+        while slot.closed_services:
+            slot.link.send(Message("drop", (slot.closed_services.pop(),)))
+        if freed := slot.borrowed.freed:
+            slot.link.send(Message("free", tuple(freed.popleft() for _ in range(len(freed)))))
+        while call := slot.group.take(slot):
+            if request := call.start(with_service=call.service.id not in slot.services):
+                slot.services.add(call.service.id)
+                slot.call = call
+                slot.begin_wait()
+                slot.link.send(slot.borrowed.sending(request))
                 return
 
     def _abandon(self, call: Call) -> None:
-        if pool := self._pool_of.get(call.service):
-            for seat in pool.seats:
-                if seat.call is call:
-                    seat.stop(at_once=False)
-            self._offer(pool)
+        if group := self._group_of.get(call.service):
+            for slot in group.slots:
+                if slot.call is call:
+                    slot.stop(at_once=False)
+            self._offer(group)
 
     # Executors
 
-    def _events_of(self, seat: Seat) -> Events:
-        on_message = functools.partial(self._on_message, seat)
-        return Events(self._loop, on_message, functools.partial(self._on_exit, seat))
+    def _events_of(self, slot: ExecutorSlot) -> Events:
+        on_message = functools.partial(self._on_message, slot)
+        return Events(self._loop, on_message, functools.partial(self._on_exit, slot))
 
-    def _on_message(self, seat: Seat, message: Message) -> None:
-        seat.loans.received(message)
+    def _on_message(self, slot: ExecutorSlot, message: Message) -> None:
+        slot.borrowed.received(message)
         if message.kind in ("result", "error"):
-            self._on_reply(seat, message)
+            self._on_reply(slot, message)
         elif message.kind == "release":
-            seat.loans.release(message.fields)
+            slot.borrowed.release(message.fields)
         elif message.kind == "hello":
-            self._on_hello(seat, message.fields[0])
-        elif seat.link:
-            seat.link.send(seat.loans.answer(message))
+            self._on_hello(slot, message.fields[0])
+        elif slot.link:
+            slot.link.send(slot.borrowed.answer(message))
 
-    def _on_reply(self, seat: Seat, reply: Message) -> None:
-        call = seat.call
+    def _on_reply(self, slot: ExecutorSlot, reply: Message) -> None:
+        call = slot.call
         if call and reply.fields[0] == call.id:
-            seat.call = None
-            self._feed(seat)
-            call.answer(reply, seat.name, self._explain)
-        elif not seat.stopping:
-            log.warning("%s answered a call that it was not running, so it is stopped.", seat.name)
-            seat.stop(at_once=True)
+            slot.call = None
+            self._feed(slot)
+            call.answer(reply, slot.name, self._explain)
+        elif not slot.stopping:
+            log.warning("%s answered a call that it was not running, so it is stopped.", slot.name)
+            slot.stop(at_once=True)
 
-    def _on_hello(self, seat: Seat, version: tuple[int, ...]) -> None:
+    def _on_hello(self, slot: ExecutorSlot, version: tuple[int, ...]) -> None:
         if version[:2] != sys.version_info[:2]:
             theirs, ours = ("{}.{}".format(*v) for v in (version, sys.version_info))
-            seat.pool.fail(
+            slot.group.fail(
                 SetupError(
-                    f"{seat.name} runs Python {theirs} and the driver Python {ours}, but pickled "
+                    f"{slot.name} runs Python {theirs} and the driver Python {ours}, but pickled "
                     "code runs only on its own minor version. Use the same one for both."
                 )
             )
-        seat.ready, seat.ready_since, seat.failed_starts = not seat.stopping, time.monotonic(), 0
-        seat.pool.welcome()
-        self._feed(seat)
+        slot.ready, slot.ready_since, slot.failed_starts = not slot.stopping, time.monotonic(), 0
+        slot.group.rebalance()
+        self._feed(slot)
 
-    def _on_exit(self, seat: Seat, how: str, output: str) -> None:
-        pool, call, had_state = seat.pool, seat.call, bool(seat.services)
-        never_started = not seat.ready and not seat.stopping
-        seat.vacate()
-        lost = f"{seat.name} {how}"
+    def _on_exit(self, slot: ExecutorSlot, how: str, output: str) -> None:
+        group, call, had_state = slot.group, slot.call, bool(slot.services)
+        never_started = not slot.ready and not slot.stopping
+        slot.clear()
+        lost = f"{slot.name} {how}"
         if never_started:
-            seat.failed_starts += 1
-            if "was killed" not in how or seat.failed_starts >= _MAX_FAILED_STARTS:
-                pool.fail(SetupError(f"{lost} while starting. Its last output:\n{output}"))
-        elif pool.owner and pool.owner.stateful and had_state:
-            pool.fail(
+            slot.failed_starts += 1
+            if "was killed" not in how or slot.failed_starts >= _MAX_FAILED_STARTS:
+                group.fail(SetupError(f"{lost} while starting. Its last output:\n{output}"))
+        elif group.owner and group.owner.stateful and had_state:
+            group.fail(
                 ExecutorLostError(
-                    f"The state of {pool.owner.name} is lost: its {lost}. "
+                    f"The state of {group.owner.name} is lost: its {lost}. "
                     "Create the service again, from state that you have saved."
                 )
             )
         if call and not call.done:
-            self._retry(seat, call, lost)
-        if pool.may_have_gaps:
-            pool.reroute(seat.queue)
-            self._offer(pool)
-        self._restaff()
+            self._retry(slot, call, lost)
+        if group.may_have_gaps:
+            group.reroute(slot.queue)
+            self._offer(group)
+        self._review_pool()
 
-    def _retry(self, seat: Seat, call: Call, lost: str) -> None:
-        if seat.pool.failure:
-            call.finish(seat.pool.failure)
+    def _retry(self, slot: ExecutorSlot, call: Call, lost: str) -> None:
+        if slot.group.failure:
+            call.finish(slot.group.failure)
         elif call.attempts > call.service.retries:
             call.finish(
                 ExecutorLostError(
@@ -271,51 +270,51 @@ class Dispatcher:
         else:
             log.warning("%s during %s; trying it again.", lost, call.label)
             call.running = False
-            seat.pool.queue_for(call).appendleft(call)
-            self._offer(seat.pool)
+            slot.group.queue_for(call).appendleft(call)
+            self._offer(slot.group)
 
-    def _restaff(self) -> None:
-        if self._closing and all(map(is_gone, self._staff.pools)):
+    def _review_pool(self) -> None:
+        if self._closing and all(map(is_gone, self._pool.groups)):
             self._loop.stop()
-        self._staff.review()
+        self._pool.review()
 
     def _tick(self) -> None:
         self._loop.call_later(_TICK_SECONDS, self._tick)
         self._drain()
-        for pool in self._staff.pools:
-            for seat in pool.seats:
-                self._check_time(seat)
-                self._feed(seat)
-        self._restaff()
+        for group in self._pool.groups:
+            for slot in group.slots:
+                self._check_time(slot)
+                self._feed(slot)
+        self._review_pool()
 
-    def _check_time(self, seat: Seat) -> None:
-        call = seat.call
-        if not seat.link or seat.link.is_waiting or seat.stopping:
+    def _check_time(self, slot: ExecutorSlot) -> None:
+        call = slot.call
+        if not slot.link or slot.link.is_waiting or slot.stopping:
             return
-        if call.done if call else seat.ready:
+        if call.done if call else slot.ready:
             return
-        seconds = time.monotonic() - seat.busy_since
+        seconds = time.monotonic() - slot.busy_since
         if call and (limit := call.service.timeout) is not None and seconds > limit:
             call.finish(
                 CallTimeoutError(
-                    f"{call.label} passed its time limit of {limit:g} s, so {seat.name} was "
+                    f"{call.label} passed its time limit of {limit:g} s, so {slot.name} was "
                     "stopped. Raise the timeout if the call is only slow."
                 )
             )
-            seat.stop(at_once=True)
-        elif seconds > seat.report_after:
-            awaited = f"{call.label} on {seat.name}" if call else f"{seat.name} to start"
+            slot.stop(at_once=True)
+        elif seconds > slot.report_after:
+            awaited = f"{call.label} on {slot.name}" if call else f"{slot.name} to start"
             log.warning("Still waiting for %s after %d s.", awaited, seconds)
-            seat.report_after *= 2
+            slot.report_after *= 2
 
     def _close(self, error: FlameError) -> None:
         self._closing = self._closing or error
-        for service in self._pool_of:
+        for service in self._group_of:
             service.end_calls(self._closing)
-        for pool in self._staff.pools:
-            pool.fail(self._closing)
-        self._pool_of.clear()
-        self._restaff()
+        for group in self._pool.groups:
+            group.fail(self._closing)
+        self._group_of.clear()
+        self._review_pool()
 
     def _on_bug(self, _: object, context: dict[str, Any]) -> None:
         """Even a fault in this thread must end the calls, rather than leave them waiting."""

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class FlameErrorCode(enum.IntEnum):
+    """The kinds of error, as Flame numbers them."""
+
     INVALID_CONFIG = 0
     INVALID_STATE = 1
     INVALID_ARGUMENT = 2

@@ -16,7 +16,7 @@ from flame_runner.blobs import Blob, Hold
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import FlameError, FlameErrorCode
 from flame_runner.store import Replica
-from flame_runner.tasks import Host
+from flame_runner.tasks import ServiceHost
 
 
 class _Stop(BaseException):
@@ -49,7 +49,7 @@ class Driver:
         self.stopped = False
 
     def serve(self) -> None:
-        host = Host()
+        host = ServiceHost()
         self._channel.send(Message("hello", (tuple(sys.version_info[:3]), os.getpid())))
         while True:
             self._answer(host, self._receive())
@@ -66,7 +66,7 @@ class Driver:
         if self._calling_process:
             raise _Stop
 
-    def _answer(self, host: Host, request: Message) -> None:
+    def _answer(self, host: ServiceHost, request: Message) -> None:
         if request.kind == "call":
             self._calling_process = os.getpid()
             if self.stopped:  # The request was already on its way.

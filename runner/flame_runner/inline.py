@@ -5,7 +5,7 @@ import threading
 
 from flame_runner.calls import Call, Service
 from flame_runner.errors import CancelledError
-from flame_runner.tasks import Host
+from flame_runner.tasks import ServiceHost
 
 
 class InlineDispatcher:
@@ -14,7 +14,7 @@ class InlineDispatcher:
     workers = 0
 
     def __init__(self) -> None:
-        self._host = Host()
+        self._host = ServiceHost()
         self._running = threading.RLock()
 
     def add(self, service: Service) -> None:
@@ -37,4 +37,4 @@ class InlineDispatcher:
         self._host.drop(service.id)
 
     def close(self) -> None:
-        self._host = Host()
+        self._host = ServiceHost()

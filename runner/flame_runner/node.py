@@ -26,20 +26,20 @@ Event = tuple[str, Any]
 _READ_BYTES = 1 << 20
 
 
-def unpack(cargo: dict[str, Any]) -> tuple[Path, IO[bytes]]:
+def unpack(bundle: dict[str, Any]) -> tuple[Path, IO[bytes]]:
     """The job's folder, which its executors on this node share, and a lock that keeps it there."""
     workspace.sweep()
-    folder = cache.section("work") / cargo["id"]
+    folder = cache.section("work") / bundle["id"]
     lock = cache.use(folder)
     with cache.alone(folder):
         if not (folder / workspace.COPIED).exists():
             shutil.rmtree(folder, ignore_errors=True)
             (folder / "code").mkdir(parents=True)
-            zipfile.ZipFile(io.BytesIO(cargo["own_code"])).extractall(folder / "flame")
-            with tarfile.open(fileobj=io.BytesIO(cargo["files"])) as files:
+            zipfile.ZipFile(io.BytesIO(bundle["own_code"])).extractall(folder / "flame")
+            with tarfile.open(fileobj=io.BytesIO(bundle["files"])) as files:
                 files.extraction_filter = lambda member, _: member  # It is the driver's own.
                 files.extractall(folder)
-            relocation.arrange(cargo, folder)
+            relocation.arrange(bundle, folder)
             workspace.mark_copied(folder)
     return folder, lock
 
@@ -47,9 +47,9 @@ def unpack(cargo: dict[str, Any]) -> tuple[Path, IO[bytes]]:
 class Node(logging.Handler):
     """Hosts one executor after another. As a handler, it sends what we log here to the driver."""
 
-    def __init__(self, cargo: dict[str, Any], folder: Path, lock: IO[bytes]) -> None:
+    def __init__(self, bundle: dict[str, Any], folder: Path, lock: IO[bytes]) -> None:
         super().__init__()
-        self._cargo = {key: value for key, value in cargo.items() if not isinstance(value, bytes)}
+        self._bundle = {key: value for key, value in bundle.items() if not isinstance(value, bytes)}
         self._folder, self._locks = folder, [lock]
         self._loop = asyncio.get_running_loop()
         self._events: list[Event] = []
@@ -57,7 +57,7 @@ class Node(logging.Handler):
         self._site: Site | None = None
         self._turn: int | None = None
         logging.getLogger("flame").addHandler(self)
-        processes.shield_keepers()
+        processes.shield_supervisors()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._loop.call_soon_threadsafe(self._tell, "note", record.getMessage())
@@ -117,13 +117,13 @@ class Node(logging.Handler):
         self._loop.add_reader(self._process.lifeline, self._reap)
 
     def _set_up(self) -> Site:
-        cargo, python = self._cargo, Path(sys.executable)
-        theirs = cargo["driver_prefix"], cargo["driver_packages"]
+        bundle, python = self._bundle, Path(sys.executable)
+        theirs = bundle["driver_prefix"], bundle["driver_packages"]
         built = theirs != (sys.prefix, building.fingerprint())
         if built:
-            python, lock = building.build(*relocation.inputs_of(cargo, self._folder))
+            python, lock = building.build(*relocation.inputs_of(bundle, self._folder))
             self._locks.append(lock)
-        layout = Layout(**cargo["layout"])
+        layout = Layout(**bundle["layout"])
         return Site(python, built, self._folder, layout, self._folder / "code")
 
     def _read(self) -> bool:

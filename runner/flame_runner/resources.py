@@ -47,7 +47,7 @@ class ResourceRequirement:
         cpu, memory, gpu = (amounts.pop(name, 0) for name in ("cpu", "memory", "gpu"))
         return cls(cpu, int(memory), gpu, amounts)
 
-    def amounts(self) -> dict[str, float]:
+    def _amounts(self) -> dict[str, float]:
         everything = {"cpu": self.cpu, "memory": self.memory, "gpu": self.gpu, **self.resources}
         return {name: amount for name, amount in everything.items() if amount}
 

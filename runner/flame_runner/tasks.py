@@ -1,6 +1,7 @@
 """Runs one call, on an executor or in the driver, and words its failure."""
 
 import os
+import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,33 @@ from flame_runner import blobs
 from flame_runner.blobs import Blob
 from flame_runner.channel import Message
 from flame_runner.objects import ObjectRef, copy_object
-from flame_runner.processes import ForkGuard
 
 
-class Host:
+class ForkGuard:
+    """A process that is forked inside this `with` block exits where it leaves the block.
+
+    Otherwise it would go on as a second copy of its parent, and answer the parent's requests.
+    """
+
+    def __enter__(self) -> None:
+        self._pid = os.getpid()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if os.getpid() == self._pid:
+            return
+        code = error.code if isinstance(error, SystemExit) else error
+        try:
+            if isinstance(code, BaseException):
+                traceback.print_exception(code)
+            elif not isinstance(code, int | None):
+                print(code, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code & 255 if isinstance(code, int) else int(code is not None))
+
+
+class ServiceHost:
     """Holds the services that one process has been sent, and runs calls on them."""
 
     def __init__(self) -> None:

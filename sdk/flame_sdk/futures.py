@@ -35,7 +35,7 @@ class ObjectFuture:
         self._ref: ObjectRef | None = None
 
     def get(self, timeout: float | None = None) -> Any:
-        """The value, or the call's error. If `timeout` passes first, the call goes on."""
+        """The value, or the call's error. If `timeout` passes first, the call continues."""
         self.wait(timeout)
         return self._call.value()
 

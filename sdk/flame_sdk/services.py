@@ -134,7 +134,7 @@ def describe(
     return Service(
         name=name,
         blob=blobs.dump(obj, name),
-        needs=resreq.amounts() if resreq else {},
+        needs=resreq._amounts() if resreq else {},
         executors=max(warmup, 1) if fixed else None,
         stateful=is_instance or (is_class and fixed),
         warmup=warmup,

@@ -12,11 +12,11 @@ from gymnasium import spaces
 import flame_rl
 from flame_rl.algorithms.ars import shares_of_best
 from flame_rl.algorithms.es import ES
-from flame_rl.algorithms.generation import Generation
+from flame_rl.algorithms.losses import centred_ranks
 from flame_rl.algorithms.pgpe import clip_up
 from flame_rl.connectors import ClipRewards, FrameStack
-from flame_rl.rollout.collector import Collector
-from flame_rl.rollout.policy import Policy
+from flame_rl.policy.policy import Policy
+from flame_rl.rollout.worker import RolloutWorker
 from flame_rl.seeding import EpisodeSeeds, Purpose
 from recording import train
 from toy_envs import Counter, Cue, FewLegal, ImageCue, collect_episode
@@ -38,7 +38,8 @@ def generations(env, **settings):
     class Watching(ES):
         def __init__(self, settings, task):
             super().__init__(settings, task)
-            self.optimizer.flat += 0.1 * torch.randn_like(self.optimizer.flat)
+            weights = self.actor.flat_weights()
+            weights += 0.1 * torch.randn_like(weights)
 
         def update(self, generation, progress):
             seen.append(generation)
@@ -62,7 +63,7 @@ def test_each_candidate_scores_what_it_would_alone(network):
                 part, step = np.split(step, [centre.size])
                 weights[name] = centre + part.reshape(centre.shape)
         lengths = [
-            len(collect_episode(env, Policy(run.policy._blueprint, weights), seed))
+            len(collect_episode(env, Policy(run.policy._spec, weights), seed))
             for seed in seeds[2 * direction : 2 * direction + 2]
         ]
         assert fitness == 0.75 * np.mean(lengths)
@@ -83,14 +84,14 @@ def test_finished_slots_count_towards_nothing():
 
 
 def test_traffic_does_not_grow_with_population_times_parameters(monkeypatch):
-    sizes, collect = [], Collector.collect
+    sizes, collect = [], RolloutWorker.collect
 
     def weighing(self, *arguments):
         result = collect(self, *arguments)
         sizes.append(len(pickle.dumps((arguments, result))))
         return result
 
-    monkeypatch.setattr(Collector, "collect", weighing)
+    monkeypatch.setattr(RolloutWorker, "collect", weighing)
     for population in (8, 408):
         train("pgpe", "CartPole-v1", population=population, hidden=[64, 64], max_episode_steps=5)
     assert 0 < sizes[1] - sizes[0] < 400 * 32
@@ -115,7 +116,7 @@ def test_candidates_obey_masks():
 
 
 def test_ranks_are_centred_and_equals_share_one():
-    ranks = Generation(np.array([[9.0, -1], [3, 3]]), np.zeros((2, 1))).ranks()
+    ranks = centred_ranks(np.array([[9.0, -1], [3, 3]]))
     assert ranks.tolist() == [[0.5, -0.5], [0, 0]]
 
 

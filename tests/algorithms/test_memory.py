@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import flame_rl
-from flame_rl.algorithms.sequences import Sequences
+from flame_rl.algorithms.experience import Sequences
 from flame_rl.algorithms.settings import SequenceSettings
 from flame_rl.connectors import PreviousAction
 from recording import train

@@ -11,13 +11,13 @@ from gymnasium import spaces
 import flame_rl
 import small_runs
 from drivers import drive
-from flame_rl.algorithms import dqn, replayed
-from flame_rl.algorithms.replayed import Replayer, ReplaySettings
+from flame_rl.algorithms import losses, replay
+from flame_rl.algorithms.replay import ReplaySettings
 from flame_rl.connectors import FrameStack
-from flame_rl.networks.action_values import QNetwork
-from flame_rl.networks.adam import FlatAdam
-from flame_rl.networks.bodies import MLP
-from flame_rl.training.settings_file import merge_with_file
+from flame_rl.nn.adam import FlatAdam
+from flame_rl.nn.critics import QNetwork
+from flame_rl.policy.torch_networks import MLP
+from flame_rl.training.config_file import merge_with_file
 from recording import train
 from toy_envs import Counter, Cue, FewLegal, ImageCue, Noise, collect_episode
 
@@ -36,7 +36,7 @@ def minibatches(env, **settings):
         Settings = ReplaySettings
 
         def __init__(self, settings, task):
-            self.actor, self.replay = task.make_actor(), Replayer(settings, task)
+            self.actor, self.replay = task.make_actor(), task.make_replay()
 
         def update(self, experience, progress):
             seen[:] = ((m, self.actor) for m in self.replay.minibatches(experience, progress))
@@ -47,11 +47,11 @@ def minibatches(env, **settings):
 
 def test_a_masked_action_is_no_part_of_the_target():
     values, masks = torch.tensor([[100.0, 1.0]]), torch.tensor([[False, True]])
-    assert 0 + 0.9 * dqn.best_values(values, values, masks).item() == pytest.approx(0.9)
+    assert 0 + 0.9 * losses.double_q_values(values, values, masks).item() == pytest.approx(0.9)
 
 
 def test_double_targets_choose_by_one_network_and_value_by_the_other():
-    assert dqn.best_values(torch.tensor([[2.0, 1]]), torch.tensor([[5.0, 7]]), None) == 5
+    assert losses.double_q_values(torch.tensor([[2.0, 1]]), torch.tensor([[5.0, 7]]), None) == 5
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
@@ -67,8 +67,8 @@ def test_dqns_own_gradient_is_autograds(activation, dueling, hidden, threshold):
     loss = torch.nn.functional.huber_loss(values, targets, "sum", threshold or 1e9)
     expected = optimizer.gradient(loss).clone()
     optimizer.scratch.fill_(torch.nan)
-    values, gradient = network.chosen(inputs, choices, optimizer)
-    torch.testing.assert_close(gradient(dqn.huber_slopes(values - targets, threshold)), expected)
+    values, gradient = network.values_with_backward(inputs, choices, optimizer)
+    torch.testing.assert_close(gradient(losses.huber_grads(values - targets, threshold)), expected)
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -77,7 +77,7 @@ def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
     how = QUICK | {"double": double, "target_every": 5, "intensity": 8, "iterations": 4}
     how["n_step"] = 1  # With more, every return would reach its episode's end, and take no value.
     stacked = train("dqn", FewLegal, **how)
-    monkeypatch.setattr(replayed, "_STEPS_AT_ONCE", 1)
+    monkeypatch.setattr(replay, "_STEPS_AT_ONCE", 1)
     single = train("dqn", FewLegal, **how)
     for name, weights in single.policy._weights.items():
         np.testing.assert_allclose(stacked.policy._weights[name], weights, atol=1e-5)
@@ -102,8 +102,10 @@ def test_a_users_network_with_frozen_and_unused_parts_learns_by_autograd():
 
 def test_compressed_values_expand_to_what_they_were():
     values = torch.tensor([-1e6, -3.0, 0.0, 0.01, 8.0, 1e4])
-    assert dqn.compress(values)[4] == pytest.approx(2.008)
-    torch.testing.assert_close(dqn.expand(dqn.compress(values)), values, atol=1e-5, rtol=1e-5)
+    assert losses.compress_values(values)[4] == pytest.approx(2.008)
+    torch.testing.assert_close(
+        losses.expand_values(losses.compress_values(values)), values, atol=1e-5, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "sac", "r2d2", "rnnsac"])
@@ -120,7 +122,7 @@ def test_replayed_frames_are_those_that_the_policy_saw():
     pairs = {
         (*now, *later)
         for steps, _ in minibatches(lambda: Counter(3, first=5), **how, intensity=100)
-        for now, later in zip(*(x.tolist() for x in steps.seen_through(None)), strict=True)
+        for now, later in zip(*(x.tolist() for x in steps.inputs(None)), strict=True)
     }
     assert pairs == {(5, 5, 5, 5, 5, 6), (5, 5, 6, 5, 6, 7), (5, 6, 7, 6, 7, 8)}
 
@@ -135,7 +137,7 @@ def test_sequences_give_each_step_the_features_that_it_was_acted_on(memory, burn
         whole, _ = actor.memory(torch.arange(1.0, 17)[:, None], steps._burn_in[0][:1] * 0)
         padding = torch.tensor(np.diff(steps._sample.window, axis=0, prepend=-1).ravel() == 0)
         steps._window[padding] = 1e6
-        now, later = steps.seen_through(actor.memory)
+        now, later = steps.inputs(actor.memory)
         at = steps._both.elapsed
         torch.testing.assert_close(torch.cat([now, later]), whole[at], atol=1e-4, rtol=0)
         first, last = np.split(at, 2)

@@ -10,11 +10,10 @@ from mpe2 import simple_spread_v4
 
 import flame_rl
 from flame_rl.envs import engines
-from flame_rl.envs.engine import EnvOptions
+from flame_rl.envs.engine import mujoco_untimed
 from flame_rl.envs.engines.first_draws import first_draws
-from flame_rl.envs.engines.spread import Spread
-from flame_rl.envs.factory import EnvFactory
-from flame_rl.envs.stopwatch import mujoco_untimed
+from flame_rl.envs.engines.spread import SpreadEngine
+from flame_rl.envs.spec import EnvSpec
 
 BATCHED = [
     "CartPole-v1",
@@ -24,7 +23,7 @@ SPREAD = "mpe2.simple_spread_v4:parallel_env"
 
 
 def open_engine(env, size=1, kwargs=None, **options):
-    return engines.open_engine(EnvFactory(env, kwargs), size, EnvOptions(**options), 0)
+    return engines.open_engine(EnvSpec(env, kwargs, **options), size, 0)
 
 
 def compare_episodes(name, seeds, engine, choose):
@@ -127,8 +126,10 @@ def test_simple_spread_has_the_bits_of_mpes_own(cap):
     ],
 )
 def test_a_run_names_and_uses_the_engine_for_plain_simple_spread(how, kind, capsys, monkeypatch):
-    steps, step = [], Spread.step
-    monkeypatch.setattr(Spread, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    steps, step = [], SpreadEngine.step
+    monkeypatch.setattr(
+        SpreadEngine, "step", lambda *arguments: steps.append(1) or step(*arguments)
+    )
     flame_rl.train("ppo", SPREAD, iterations=1, episodes_per_iteration=4, workers=0, **how)
     assert kind in " ".join("".join(capsys.readouterr()).split())
     assert bool(steps) == (not how)
@@ -142,7 +143,7 @@ def test_a_call_on_simple_spread_reaches_real_envs(monkeypatch):
     monkeypatch.setattr(simple_spread_v4.raw_env, "set_curriculum_stage", stages.append)
     how = {"envs": 4, "groups": 1, "episodes_per_iteration": 4, "callbacks": [change]}
     flame_rl.train("ppo", SPREAD, iterations=2, workers=0, quiet=True, **how)
-    assert stages == [1] * 4
+    assert stages == [1] * (4 + 1)  # A new method is first tried on a spare env.
 
 
 @pytest.mark.parametrize(

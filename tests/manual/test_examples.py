@@ -9,7 +9,8 @@ from pathlib import Path
 
 import imageio.v2 as imageio
 
-from flame_rl.showing import rendering
+import flame_rl
+from flame_rl.viz import rendering
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,6 +32,12 @@ def test_own_env_and_network_learn_with_a_package_that_is_not_installed():
     assert not importlib.util.find_spec("pymunk")
     trained, untrained = figures(run("own_env", "--steps", "20k"))
     assert trained < untrained / 2
+
+
+def test_td3_swings_the_pendulum_up(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "td3")
+    run = flame_rl.train("td3:TD3", "Pendulum-v1", steps=20_000, workers=0, quiet=True)
+    assert flame_rl.evaluate(run.policy, "Pendulum-v1", 100, workers=0).mean > -200
 
 
 def test_a_memory_beats_none():

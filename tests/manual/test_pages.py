@@ -13,10 +13,15 @@ NEEDS_A_CLUSTER = re.compile(r"\bray\b")
 
 
 def program(page):
-    """Its Python blocks, and each `flame` command of its shell blocks as a call."""
-    parts = []
-    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
-        if language == "python":
+    """Its Python blocks, and each `flame` command of its shell blocks as a call.
+
+    A block that has a file's name after its language is saved under that name.
+    """
+    parts, pattern = [], r"^```(\w*) ?([\w.]*)\n(.*?)^```"
+    for language, name, block in re.findall(pattern, page.read_text(), re.M | re.S):
+        if name:
+            parts.append(f"import pathlib\npathlib.Path({name!r}).write_text({block!r})\n")
+        elif language == "python":
             parts.append(block)
         for line in block.splitlines() if language in ("sh", "bash") else ():
             if line.startswith("flame ") and not NEEDS_A_CLUSTER.search(line):

@@ -128,8 +128,8 @@ print(ray.is_initialized())
 
 def test_a_fault_in_a_link_ends_its_calls_and_lets_the_runner_close(start):
     program = """
-from flame_runner.backends.ray.link import Berth
-Berth.call = lambda *_: 1 / 0
+from flame_runner.backends.ray.link import ExecutorActor
+ExecutorActor.call = lambda *_: 1 / 0
 with Runner(backend="ray", workers=1) as runner:
     runner.service(abs)(1).get()
 """

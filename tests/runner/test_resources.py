@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from flame_runner.backends.ledger import Ledger
+from flame_runner.backends.ledger import ResourceLedger
 from flame_runner.resources import usable_cores, usable_memory
 from flame_sdk import FlameError, ResourceRequirement
 from wheelhouse import write_files
@@ -51,7 +51,7 @@ def test_a_bad_requirement_is_refused(text):
 
 def test_gpu_shares_are_packed_and_keep_the_users_numbering(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    ledger, tenth = Ledger({}), {"gpu": 0.1}
+    ledger, tenth = ResourceLedger({}), {"gpu": 0.1}
     assert [ledger.take(tenth) for _ in range(10)] == [["5"]] * 10
     assert ledger.take({"gpu": 1}) == ["7"]
     assert ledger.take(tenth) is None

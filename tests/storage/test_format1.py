@@ -1,4 +1,4 @@
-"""Files of format 1 must load for ever. Mend the reader rather than make them again.
+"""Files of format 1 must load for ever. Fix the reader rather than make them again.
 
 They were made by: scripts/dev python tests/storage/test_format1.py
 """

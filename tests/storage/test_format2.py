@@ -1,4 +1,4 @@
-"""Files of format 2 must load for ever. Mend the reader rather than make them again.
+"""Files of format 2 must load for ever. Fix the reader rather than make them again.
 
 They were made by: PYTHONPATH=tests scripts/dev python tests/storage/test_format2.py
 """
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import flame_rl
+from small_runs import outcome
 
 STORED = Path(__file__).with_name("format2")
 TINY = {"envs": 2, "groups": 1, "hidden": (3,), "max_episode_steps": 12, "lr": 0.02}
@@ -51,6 +52,23 @@ def test_a_stored_run_resumes_where_it_was(name):
         assert 0 < run.metrics[2]["replayed_steps"] - before[1]["replayed_steps"] < 16 + 8
     if name == "league":
         assert {"main@0", "main@2", "dice"} <= run.policies.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("r2d2", "dqn:R2D2"), ("sac", "sac:SAC"), ("pgpe", "pgpe:PGPE")]
+)
+def test_a_run_that_names_one_of_our_modules_resumes(name, path):
+    shutil.copytree(STORED / name, "plain")
+    config, path = (
+        Path(shutil.copytree(STORED / name, name), "config.toml"),
+        f"flame_rl.algorithms.{path}",
+    )
+    config.write_text(config.read_text().replace(f'"{name}"', f'"{path}"'))
+    flame_rl.resume(name, iterations=3, workers=0)
+    flame_rl.resume(name, algorithm=path, iterations=4, workers=0)
+    for iterations in (3, 4):
+        flame_rl.resume("plain", iterations=iterations, workers=0)
+    assert outcome(name) == outcome("plain")
 
 
 def make():

@@ -46,7 +46,7 @@ def test_state_reads_the_same_with_or_without_a_resume():
         (lambda run, metrics, episodes: run.state.update(x={1}), "run.state must be JSON"),
         (lambda run, metrics, episodes: run.call_envs("set_level", {1}), "must be JSON"),
         (lambda run, metrics, episodes: run.call_envs(len), "the name of a method"),
-        (lambda run, metrics, episodes: metrics.update(x=object()), "A metric is"),
+        (lambda run, metrics, episodes: metrics.update(x=object()), "Metrics must be JSON"),
         (lambda metrics: None, r"function of \(run, metrics, episodes\)"),
     ],
 )

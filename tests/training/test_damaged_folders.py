@@ -63,7 +63,7 @@ def test_a_policy_in_a_checkpoints_place_counts_as_damaged():
         ("envs = 8", "envs = 16", "config.toml: it has other envs or groups. Undo"),
         ("groups = 2", "groups = 1", "other envs or groups"),
         ("capacity = 100", "capacity = 50", "does not fit the settings in its config.toml"),
-        ('"dqn"', "3", "config.toml, algorithm is 3. It must be text"),
+        ('"dqn"', "33", "config.toml, algorithm is 33. It must be text"),
         ('"CartPole-v1"', "[]", "config.toml, env is"),
         ("[versions]", "[[versions]]", "versions is .* It must be a table"),
         ("seed = 0", "seed = " + "[" * 2000 + "]" * 2000, "config.toml is damaged"),

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run with one line, no survivor, and a checkpoint to go on from."""
+"""Ctrl-C and SIGTERM end a run with one line, no survivor, and a checkpoint to continue from."""
 
 import os
 import signal
@@ -58,12 +58,19 @@ def test_a_signal_does_not_wait_for_collection(number, workers, stuck):
     assert outcome("run") == outcome(train(out="alone").folder)
 
 
+def count_steps(run, metrics, episodes):
+    with open("counted", "a") as file:
+        print(sum(map(len, episodes)), file=file)
+
+
 def test_a_signal_does_not_wait_for_evaluation(stuck):
     Path("armed").touch()
     arguments = {"eval_env": stuck, "eval_every": 3, "eval_episodes": 2}
     driver = signal_when_stuck(signal.SIGTERM, "journal", **arguments)
-    assert (driver.status, checkpoints()) == (143, [0, 2])
-    resume(eval_env=stuck)
+    assert (driver.status, checkpoints()) == (143, [0, 3])
+    arguments["callbacks"] = [count_steps]
+    resume(eval_env=stuck, callbacks=[count_steps])
+    assert Path("counted").read_text().split() == ["32", "32"]  # Of iterations 3 and 4.
     assert outcome("run") == outcome(train(out="alone", **arguments).folder)
 
 

@@ -9,8 +9,8 @@ import pytest
 import flame_rl
 from flame_rl.algorithms.settings import setting
 from flame_rl.errors import InputError
+from flame_rl.training.config_file import merge_with_file
 from flame_rl.training.parsing import parse_settings
-from flame_rl.training.settings_file import merge_with_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +105,3 @@ def test_a_count_needs_no_quotes_but_a_small_m_is_no_rate():
     assert merge("steps = 1M  # enough\n")["steps"] == "1M"
     with pytest.raises(InputError, match="milli or million"):
         flame_rl.train("ppo", "CartPole-v1", lr="3m", workers=0)
-
-
-def test_a_name_from_another_library_is_translated():
-    with pytest.raises(InputError, match="Did you mean 'horizon'"):
-        flame_rl.train("ppo", "CartPole-v1", n_steps=128, workers=0)

@@ -1,4 +1,4 @@
-"""With resume=True, one command starts a run, goes on with it, or finds it finished."""
+"""With resume=True, one command starts a run, continues it, or finds it finished."""
 
 import os
 import random

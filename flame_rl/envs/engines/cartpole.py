@@ -5,15 +5,14 @@ The operations keep Gymnasium's order, so that both round alike.
 
 import math
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from flame_rl.envs.engine import Engine, Outcome
+from flame_rl.envs.engine import Engine, StepResult
 from flame_rl.envs.engines.first_draws import first_draws
-from flame_rl.envs.factory import Env
-from flame_rl.envs.trees import Array
-
-ENTRY_POINT = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.spaces import Array
 
 _GRAVITY, _SECONDS = 9.8, 0.02
 _POLE_MASS, _HALF_LENGTH = 0.1, 0.5
@@ -24,13 +23,20 @@ _FORESIGHT = 1024
 
 
 class CartPoleEngine(Engine):
+    """The batched engine for CartPole."""
+
     kind = "the CartPole engine"
 
-    def __init__(self, name: str, size: int, template: Env, limit: int) -> None:
-        super().__init__(name, size, template.observation_space, template.action_space, limit)
+    def __init__(self, spec: EnvSpec, size: int, env: Any = None) -> None:
+        env = env or spec.make()
+        super().__init__(spec, size, env.observation_space, env.action_space)
         self._states = np.zeros((4, size))
         self._rows: dict[int, int] = {}
         """For each seed that has been drawn from, its row of `_starts`."""
+
+    @classmethod
+    def mirror(cls, spec: EnvSpec, env: Any, slots: int, episodes: int) -> Self:
+        return cls(spec, episodes, env)  # A slot costs nothing, so each episode gets one.
 
     def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Array, dict[str, Array]]:
         if not all(map(self._rows.__contains__, seeds)):
@@ -41,7 +47,7 @@ class CartPoleEngine(Engine):
         self._states[:, slots] = states.T
         return states.astype(np.float32), {}
 
-    def _step(self, slots: Array, actions: Array) -> Outcome:
+    def _step(self, slots: Array, actions: Array) -> StepResult:
         states = self._states.take(slots, axis=1)
         position, speed, angle, spin = states
         sin, cos = np.sin(angle), np.cos(angle)
@@ -53,4 +59,4 @@ class CartPoleEngine(Engine):
         self._states[:, slots] = states
         fallen = (abs(position) > _FARTHEST) | (abs(angle) > _STEEPEST)
         observations = states.T.astype(np.float32, order="C")
-        return Outcome(observations, {}, np.ones(len(slots)), fallen, self.out_of_time(slots))
+        return StepResult(observations, {}, np.ones(len(slots)), fallen, self.out_of_time(slots))

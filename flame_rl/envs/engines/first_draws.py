@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from flame_rl.envs.trees import Array
+from flame_rl.spaces import Array
 
 _WORTH_IT = 32
 _POOL = 4
@@ -35,9 +35,8 @@ def _spread(seeds: Array) -> list[Array]:
     stir = _hasher(0x43B0D7E5, 0x931E8875)
     pool = [stir(seeds if index == 0 else np.zeros_like(seeds)) for index in range(_POOL)]
     for source, target in itertools.permutations(range(_POOL), 2):
-        mixed: Array = np.uint32(0xCA01F9DD) * pool[target] - np.uint32(0x4973F715) * stir(
-            pool[source]
-        )
+        stirred = stir(pool[source])
+        mixed: Array = np.uint32(0xCA01F9DD) * pool[target] - np.uint32(0x4973F715) * stirred
         pool[target] = mixed ^ mixed >> 16
     stir = _hasher(0x8B51F9DD, 0x58F38DED)
     halves = [stir(word).astype(np.uint64) for word in pool * 2]

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from flame_rl.envs.games import Ending, Game, View
-from flame_rl.envs.trees import Array
-
-NAME = "mpe2.simple_spread_v4:parallel_env"
+from flame_rl.envs.games import Ending, Game, GameStep, View
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.spaces import Array
 
 _REPRODUCED_VERSIONS = ("1.2.",)
 _AGENTS = ("agent_0", "agent_1", "agent_2")
@@ -25,32 +24,35 @@ _DIAMETER, _STIFFNESS, _SOFTNESS = 0.3, 100.0, 1e-3
 
 
 @functools.cache
-def is_reproduced() -> bool:
-    """Whether the installed mpe2 is one that this has been compared with."""
+def _has_reproduced_version() -> bool:
     try:
         return importlib.metadata.version("mpe2").startswith(_REPRODUCED_VERSIONS)
     except importlib.metadata.PackageNotFoundError:  # A copy in the user's project.
         return False
 
 
-class Spread(Game):
-    """Sums go in the env's own order, so that the bits are its bits."""
+class SpreadEngine(Game):
+    """One game of simple_spread. Sums go in the env's own order, so the bits are its bits."""
 
     kind = "the simple_spread engine"
     _rewards: list[float]
 
     def __init__(self) -> None:
-        super().__init__(SimpleNamespace(possible_agents=_AGENTS, agents=()))
-
-    def reset(self, seed: int) -> None:
-        self._places = np.random.default_rng(seed).uniform(-1, 1, (6, 2))
-        self._velocities = np.zeros((3, 2))
-        self._seen = _observe(self._places[None], self._velocities[None])[0]
-        self._steps, self.env.agents, self.endings = 0, _AGENTS, []
-        self.waiting = {name: self.view(name) for name in _AGENTS}
+        super().__init__(SimpleNamespace(possible_agents=_AGENTS))
 
     @classmethod
-    def work_ahead(cls, games: Sequence[Self], actions: Sequence[Mapping[str, Any]]) -> None:
+    def reproduces(cls, spec: EnvSpec) -> bool:
+        return not spec.kwargs and _has_reproduced_version()
+
+    def reset(self, seed: int) -> GameStep:
+        self._places = np.random.default_rng(seed).uniform(-1, 1, (6, 2))
+        self._velocities, self._steps = np.zeros((3, 2)), 0
+        self._seen = _observe(self._places[None], self._velocities[None])[0]
+        return GameStep({}, {name: self.current_view(name) for name in _AGENTS}, [], False)
+
+    @classmethod
+    def step_together(cls, games: Sequence[Self], actions: Sequence[Mapping[str, Any]]) -> None:
+        """Works out the next step of all these games. Each one's `step` then gives its part."""
         places = np.array([game._places for game in games])
         velocities = np.array([game._velocities for game in games])
         forces = _PUSHES[[[chosen[name] for name in _AGENTS] for chosen in actions]]
@@ -71,15 +73,15 @@ class Spread(Game):
         for game, row in zip(games, rows, strict=True):
             game._places, game._velocities, game._seen, game._rewards = row
 
-    def step(self, actions: dict[str, Any]) -> Mapping[Any, Any]:
+    def step(self, actions: dict[str, Any]) -> GameStep:
         self._steps += 1
-        self.waiting = {name: (seen, None) for name, seen in zip(_AGENTS, self._seen, strict=True)}
-        if self._steps == _STEPS:
-            self.endings = [Ending(*turn, False, True) for turn in self.waiting.items()]
-            self.waiting, self.env.agents = {}, ()
-        return dict(zip(_AGENTS, self._rewards, strict=True))
+        rewards = dict(zip(_AGENTS, self._rewards, strict=True))
+        views = {name: (seen, None) for name, seen in zip(_AGENTS, self._seen, strict=True)}
+        if self._steps < _STEPS:
+            return GameStep(rewards, views, [], False)
+        return GameStep(rewards, {}, [Ending(*view, False, True) for view in views.items()], True)
 
-    def view(self, name: str) -> View:
+    def current_view(self, name: str) -> View:
         return self._seen[_AGENTS.index(name)], None
 
 

@@ -52,6 +52,8 @@ class Link(Protocol):
 
 
 class Backend(Protocol):
+    """Where executors run: this machine, or a cluster."""
+
     is_elastic: bool
     """Whether room comes and goes. If so, each executor that asks for nothing reserves a CPU."""
 

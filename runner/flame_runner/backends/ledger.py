@@ -9,7 +9,9 @@ from flame_runner.resources import Amounts, usable_cores, usable_memory, visible
 _ROUNDING = 1e-9
 
 
-class Ledger:
+class ResourceLedger:
+    """What this machine has of each resource, and how much executors hold."""
+
     def __init__(self, declared: Amounts) -> None:
         self._declared = declared
         self._used: Counter[str] = Counter()

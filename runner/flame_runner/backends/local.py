@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import IO
 
 from flame_runner.backends import Events, executor_variables
-from flame_runner.backends.ledger import Ledger
-from flame_runner.backends.output import Relay
+from flame_runner.backends.ledger import ResourceLedger
+from flame_runner.backends.output import OutputRelay
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import SetupError, describe_exit
 from flame_runner.provision.job import Job
@@ -17,12 +17,14 @@ from flame_runner.resources import Amounts, usable_cores
 
 
 class LocalBackend:
+    """The back end that starts executors on this machine."""
+
     is_elastic = False
 
     def __init__(self, job: Job, address: str | None, resources: Amounts) -> None:
         if address:
             raise SetupError(f"The local back end takes no address, but was given {address!r}.")
-        self._ledger = Ledger(resources)
+        self._ledger = ResourceLedger(resources)
         self._launch = Launch(job)
 
     def default_workers(self) -> int:
@@ -49,6 +51,8 @@ class LocalBackend:
 
 
 class LocalLink:
+    """The driver's end of one local executor."""
+
     is_waiting = False
 
     def __init__(
@@ -64,11 +68,11 @@ class LocalLink:
         self._process, ours = launch.site.start_executor(variables, shares_memory=True)
         self._channel = Channel(ours)
         self._tail: deque[str] = deque(maxlen=30)
-        self._relays: dict[IO[bytes], Relay] = {}
+        self._relays: dict[IO[bytes], OutputRelay] = {}
         for stream in ("stdout", "stderr"):
             pipe = getattr(self._process.popen, stream)
             os.set_blocking(pipe.fileno(), False)
-            self._relays[pipe] = Relay(name, stream, self._tail)
+            self._relays[pipe] = OutputRelay(name, stream, self._tail)
             events.loop.add_reader(pipe, self._relay, pipe)
         events.loop.add_reader(ours, self._read)
         events.loop.add_reader(self._process.lifeline, self._reap)

@@ -7,7 +7,7 @@ from collections import deque
 _LONGEST_LINE = 1 << 16
 
 
-class Relay:
+class OutputRelay:
     """One stream of one executor. `tail` keeps the last lines, for an account of its death."""
 
     def __init__(self, executor: str, stream: str, tail: deque[str]) -> None:

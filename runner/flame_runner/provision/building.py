@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from flame_runner.errors import SetupError
-from flame_runner.processes import KeptProcess
+from flame_runner.processes import SupervisedProcess
 from flame_runner.provision import cache, indexes
 
 log = logging.getLogger("flame")
@@ -112,7 +112,7 @@ def run(command: Sequence[str], folder: str, variables: Mapping[str, str]) -> tu
     """Its exit status and output. Neither it nor a build that it starts outlives this call."""
     if not cache.home_folder():  # Else uv would put its cache in the working folder.
         variables = {"UV_CACHE_DIR": str(cache.section("uv")), **variables}
-    process = KeptProcess(
+    process = SupervisedProcess(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
     assert process.popen.stdout

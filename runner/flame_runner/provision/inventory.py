@@ -11,6 +11,8 @@ _ABOUT = {"work": "a Runner's copy of its project", "written": "files that tasks
 
 
 class Entry(NamedTuple):
+    """One folder of the cache."""
+
     path: Path
     size: int
     used: float

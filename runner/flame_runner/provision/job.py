@@ -34,6 +34,8 @@ _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*$(?!\n    
 
 @dataclass
 class Job:
+    """The code and the requirements that a Runner gives its executors."""
+
     project: Project
     dependencies: Sequence[str]
     """Those given to the Runner."""

@@ -13,6 +13,8 @@ _MARKERS = ("pyproject.toml", "requirements.txt", ".flameignore", ".git")
 
 @dataclass(frozen=True)
 class Project:
+    """The user's folder, and the script that was run."""
+
     root: Path | None
     """None for a home folder and the like, which is never copied."""
     script: Path | None

@@ -15,27 +15,27 @@ from flame_runner.provision.building import Recipe
 _DEFAULT_INDEX = {"UV_INDEX_URL", "UV_DEFAULT_INDEX"}
 
 
-def arrange(cargo: dict[str, Any], folder: Path) -> None:
+def arrange(bundle: dict[str, Any], folder: Path) -> None:
     """Corrects the absolute paths in the files that uv reads, and puts the project beside them."""
-    for name in cargo["declarations"]:
+    for name in bundle["declarations"]:
         if (path := Path(f"{folder}/sources{name}")).exists():
             text = path.read_text("utf-8", "surrogateescape")
-            if (moved := _relocate(text, cargo, folder)) != text:
+            if (moved := _relocate(text, bundle, folder)) != text:
                 path.unlink()  # It may be read-only.
                 path.write_text(moved, "utf-8", "surrogateescape")
-    _link_missing(folder / "code", Path(f"{folder}/sources{cargo['recipe']['folder']}"))
+    _link_missing(folder / "code", Path(f"{folder}/sources{bundle['recipe']['folder']}"))
 
 
 def inputs_of(
-    cargo: dict[str, Any], folder: Path
+    bundle: dict[str, Any], folder: Path
 ) -> tuple[Recipe, dict[str, list[str]], dict[str, str]]:
     """For `building.build`. The node's own index settings apply, or else the driver's."""
-    recipe = Recipe(**cargo["recipe"])
+    recipe = Recipe(**bundle["recipe"])
     recipe.folder = f"{folder}/sources{recipe.folder}"
-    recipe.lines = [_relocate(line, cargo, folder) for line in recipe.lines]
-    recipe.generated = _relocate(recipe.generated, cargo, folder)
-    variables = {name: _relocate(x, cargo, folder) for name, x in cargo["variables"].items()}
-    pip_settings, own = dict(cargo["pip_settings"]), indexes.pip_settings()
+    recipe.lines = [_relocate(line, bundle, folder) for line in recipe.lines]
+    recipe.generated = _relocate(recipe.generated, bundle, folder)
+    variables = {name: _relocate(x, bundle, folder) for name, x in bundle["variables"].items()}
+    pip_settings, own = dict(bundle["pip_settings"]), indexes.pip_settings()
     if "index-url" in own or _DEFAULT_INDEX & os.environ.keys():
         pip_settings = {key: value for key, value in pip_settings.items() if "index" not in key}
         for name in (*_DEFAULT_INDEX, "UV_INDEX", "UV_EXTRA_INDEX_URL"):
@@ -52,8 +52,8 @@ def _is_here(link: str) -> bool:
     return "://" in path or os.path.exists(urllib.parse.unquote(path))
 
 
-def _relocate(text: str, cargo: dict[str, Any], folder: Path) -> str:
-    paths = {cargo["recipe"]["folder"], *cargo["declarations"], *cargo["packages"]} - {"/"}
+def _relocate(text: str, bundle: dict[str, Any], folder: Path) -> str:
+    paths = {bundle["recipe"]["folder"], *bundle["declarations"], *bundle["packages"]} - {"/"}
     spellings = [re.escape(x) for path in paths for x in (path, urllib.parse.quote(path))]
     # Not after "git+": a repository is not sent.
     pattern = rf"(?<![\w./+-])(file://)?(?=({'|'.join(spellings) or '(?!)'})(?![\w.-]))"

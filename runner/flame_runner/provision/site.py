@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from flame_runner.processes import KeptProcess
+from flame_runner.processes import SupervisedProcess
 from flame_runner.provision import cache
 from flame_runner.provision.building import script
 
@@ -60,12 +60,12 @@ class Site:
 
     def start_executor(
         self, variables: dict[str, str], *, shares_memory: bool
-    ) -> tuple[KeptProcess, socket.socket]:
+    ) -> tuple[SupervisedProcess, socket.socket]:
         """The process, with pipes for its output, and a non-blocking socket to it."""
         ours, theirs = socket.socketpair()
         settings = json.dumps([self._endpoint, self._import_path, shares_memory])
         with theirs:
-            process = KeptProcess(
+            process = SupervisedProcess(
                 self.command("-P", "-m", "flame_runner.executor", str(theirs.fileno()), settings),
                 pass_fds=[theirs.fileno()],
                 cwd=self._working_folder,

@@ -74,7 +74,7 @@ def _rules(folder: Path, name: str) -> _Rules:
     try:
         return [(folder, GitIgnoreSpec.from_lines(lines))]
     except ValueError as error:
-        raise SetupError(f"Cannot read {folder / name}: {error}. Mend that line.") from None
+        raise SetupError(f"Cannot read {folder / name}: {error}. Fix that line.") from None
 
 
 def _inherited_rules(root: Path) -> _Rules:

@@ -26,6 +26,8 @@ log = logging.getLogger("flame")
 
 
 class Workspace:
+    """A new folder in the cache, held until `close`."""
+
     def __init__(self) -> None:
         sweep()
         self.folder = cache.section("work") / uuid.uuid4().hex[:16]

@@ -14,7 +14,7 @@ import pytest
 import uv
 
 from flame_runner import node
-from flame_runner.provision import building, cache, cargo, relocation
+from flame_runner.provision import building, bundle, cache, relocation
 from flame_runner.provision.job import Job
 from flame_runner.provision.launch import Launch
 from flame_runner.provision.project import project_of
@@ -132,7 +132,7 @@ def test_a_package_comes_from_where_uv_sync_takes_it(name, server, monkeypatch):
 @pytest.mark.parametrize("name", PROJECTS)
 def test_a_node_without_the_drivers_files_takes_the_same_package(name, server):
 
-    packed = cargo.pack(job_of(PROJECTS[name], server))
+    packed = bundle.pack(job_of(PROJECTS[name], server))
     shutil.rmtree("driver")
     folder, held = node.unpack(packed)
     python, lock = building.build(*relocation.inputs_of(packed, folder))

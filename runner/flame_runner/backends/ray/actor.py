@@ -17,7 +17,7 @@ def actor_class() -> Any:
         async def locate(self) -> str:
             return f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
 
-        async def board(self, cargo: dict[str, Any]) -> None:
+        async def board(self, bundle: dict[str, Any]) -> None:
             """Imports enough from the archive to unpack it, and then the rest from the files."""
 
             def load(path: str) -> Any:
@@ -30,10 +30,10 @@ def actor_class() -> Any:
                     sys.path.remove(path)
 
             with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
-                archive.write(cargo["own_code"])
+                archive.write(bundle["own_code"])
                 archive.flush()
-                folder, lock = load(archive.name).unpack(cargo)
-            self.node = load(str(folder / "flame")).Node(cargo, folder, lock)
+                folder, lock = load(archive.name).unpack(bundle)
+            self.node = load(str(folder / "flame")).Node(bundle, folder, lock)
 
         async def ask(self, method: str, *arguments: Any) -> Any:
             return await getattr(self.node, method)(*arguments)

@@ -12,9 +12,9 @@ from ray.exceptions import RayError
 from flame_runner.backends import Events, executor_variables
 from flame_runner.backends.ray import connection
 from flame_runner.backends.ray.actor import actor_class
-from flame_runner.backends.ray.link import Berth, RayLink
+from flame_runner.backends.ray.link import ExecutorActor, RayLink
 from flame_runner.errors import SetupError
-from flame_runner.provision import cargo
+from flame_runner.provision import bundle
 from flame_runner.provision.job import Job
 from flame_runner.resources import Amounts
 
@@ -28,13 +28,15 @@ log = logging.getLogger("flame")
 
 
 class RayBackend:
+    """The back end that starts executors on a Ray cluster."""
+
     is_elastic = True
 
     def __init__(self, job: Job, address: str | None, resources: Amounts) -> None:
-        packed = cargo.pack(job)
+        packed = bundle.pack(job)
         connection.attach(address)
         try:
-            self._cargo = ray.put(packed)
+            self._bundle = ray.put(packed)
             self._declared = resources
             self._nodes = _live_nodes()
             self._workers = int(ray.available_resources().get("CPU", 0))
@@ -42,8 +44,8 @@ class RayBackend:
             connection.detach()
             raise
         self._links: list[RayLink] = []
-        self._spare: list[Berth] = []
-        self._leaving: dict[Any, Berth] = {}
+        self._spare: list[ExecutorActor] = []
+        self._leaving: dict[Any, ExecutorActor] = {}
         self._closed = False
         self._wake = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="flame-ray-nodes", daemon=True)
@@ -67,19 +69,19 @@ class RayBackend:
         """Where there is no room, the actor waits in Ray's queue, which an autoscaler sees."""
         connection.require()
         self._links = [link for link in self._links if link.is_live]
-        if berth := next((berth for berth in self._spare if berth.needs == needs), None):
-            self._spare.remove(berth)
+        if actor := next((actor for actor in self._spare if actor.needs == needs), None):
+            self._spare.remove(actor)
         else:
-            berth = self._new_berth(needs)
+            actor = self._new_actor(needs)
 
-        def on_end(berth: Berth, is_sound: bool) -> None:
+        def on_end(actor: ExecutorActor, is_sound: bool) -> None:
             if is_sound:  # A replacement, if one is wanted, is started before the loop turns.
-                self._spare.append(berth)
+                self._spare.append(actor)
                 events.loop.call_soon(self._dismiss_spares)
             else:
-                berth.kill()
+                actor.kill()
 
-        link = RayLink(name, berth, self._cargo, executor_variables(name, needs), events, on_end)
+        link = RayLink(name, actor, self._bundle, executor_variables(name, needs), events, on_end)
         self._links.append(link)
         return link
 
@@ -90,13 +92,13 @@ class RayBackend:
             self._dismiss_spares()
             self._watcher.join(_LEAVING_SECONDS)
             self._collect_leavers(_LEAVING_SECONDS)
-            for berth in list(self._leaving.values()):
-                berth.kill()
+            for actor in list(self._leaving.values()):
+                actor.kill()
         finally:
             self._leaving.clear()
             connection.detach()
 
-    def _new_berth(self, needs: Amounts) -> Berth:
+    def _new_actor(self, needs: Amounts) -> ExecutorActor:
         options = _options(needs)
         spared = [name for name, node in self._nodes.items() if not _amount(node, "cpu")]
         # A head gets 0 CPUs to keep work off it, but Ray would put an actor that needs none there.
@@ -106,25 +108,27 @@ class RayBackend:
             actor = actor_class().options(**options).remote()
         except ValueError as error:
             raise SetupError(f"Ray cannot reserve {dict(needs)}: {error}") from None
-        held = [needs, *(link.berth.needs for link in self._links if not link.is_waiting)]
+        held = [needs, *(link.actor.needs for link in self._links if not link.is_waiting)]
         fits = all(sum(h.get(k, 0) for h in held) <= self.capacity(k) + 1e-9 for k in needs)
-        return Berth(actor, dict(needs), time.monotonic() + (_PLACING_SECONDS if fits else 0))
+        return ExecutorActor(
+            actor, dict(needs), time.monotonic() + (_PLACING_SECONDS if fits else 0)
+        )
 
     def _dismiss_spares(self) -> None:
         while self._spare and ray.is_initialized():
-            berth = self._spare.pop()
-            farewell = berth.call("ask", "leave")
-            self._leaving[farewell] = berth
+            actor = self._spare.pop()
+            farewell = actor.call("ask", "leave")
+            self._leaving[farewell] = actor
             farewell.future().add_done_callback(lambda _: self._wake.set())  # Its room is wanted.
 
     def _collect_leavers(self, seconds: float) -> None:
         if (farewells := list(self._leaving)) and ray.is_initialized():
             for farewell in ray.wait(farewells, num_returns=len(farewells), timeout=seconds)[0]:
-                if berth := self._leaving.pop(farewell, None):
+                if actor := self._leaving.pop(farewell, None):
                     with contextlib.suppress(RayError):
                         for note in ray.get(farewell):
-                            log.warning("On %s: %s", berth.node, note)
-                    berth.kill()
+                            log.warning("On %s: %s", actor.node, note)
+                    actor.kill()
 
     def _watch(self) -> None:
         """In a thread of its own, since asking Ray blocks."""

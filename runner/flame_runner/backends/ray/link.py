@@ -14,12 +14,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from flame_runner.backends import Events
-from flame_runner.backends.output import Relay
+from flame_runner.backends.output import OutputRelay
 from flame_runner.backends.ray import connection
 from flame_runner.blobs import Blob
 from flame_runner.channel import Decoder, Message, bare_frame, blob_frame
 from flame_runner.errors import SetupError
-from flame_runner.keeper import GRACE_SECONDS
+from flame_runner.supervisor import GRACE_SECONDS
 
 SHARED_FROM_BYTES = 1 << 13
 """A stored object of this size goes through Ray's object store, and so once to each node."""
@@ -29,10 +29,10 @@ log = logging.getLogger("flame")
 
 
 @dataclass
-class Berth:
-    """An actor. It outlives an executor that crashes, so that the next one starts quickly."""
+class ExecutorActor:
+    """The Ray actor that hosts an executor. It outlives a crash, so the next starts quickly."""
 
-    actor: Any
+    handle: Any
     needs: dict[str, float]
     due: float
     """The time from which, if it has no node, it counts as waiting for room."""
@@ -41,11 +41,11 @@ class Berth:
 
     def call(self, method: str, *arguments: Any) -> Any:
         connection.require()
-        return getattr(self.actor, method).remote(*arguments)
+        return getattr(self.handle, method).remote(*arguments)
 
     def kill(self) -> None:
         if ray.is_initialized():
-            ray.kill(self.actor)
+            ray.kill(self.handle)
 
 
 class RayLink:
@@ -54,26 +54,28 @@ class RayLink:
     def __init__(
         self,
         name: str,
-        berth: Berth,
-        cargo: Any,
+        actor: ExecutorActor,
+        bundle: Any,
         variables: dict[str, str],
         events: Events,
-        on_end: Callable[[Berth, bool], None],
+        on_end: Callable[[ExecutorActor, bool], None],
     ) -> None:
-        self.berth, self._events, self._on_end = berth, events, on_end
+        self.actor, self._events, self._on_end = actor, events, on_end
         self._turn = next(_turns)
         self._outgoing: list[Any] = []
         self._has_outgoing = asyncio.Event()
         self._started = False
         self._decoder = Decoder()
         self._tail: deque[str] = deque(maxlen=30)
-        self._relays = {stream: Relay(name, stream, self._tail) for stream in ("stdout", "stderr")}
-        self._task = events.loop.create_task(self._live(cargo, variables))
+        self._relays = {
+            stream: OutputRelay(name, stream, self._tail) for stream in ("stdout", "stderr")
+        }
+        self._task = events.loop.create_task(self._live(bundle, variables))
         self._task.add_done_callback(self._end)
 
     @property
     def is_waiting(self) -> bool:
-        return not self.berth.node and time.monotonic() >= self.berth.due
+        return not self.actor.node and time.monotonic() >= self.actor.due
 
     @property
     def is_live(self) -> bool:
@@ -98,18 +100,18 @@ class RayLink:
         self._outgoing += pieces
         self._has_outgoing.set()
 
-    async def _live(self, cargo: Any, variables: dict[str, str]) -> str:
+    async def _live(self, bundle: Any, variables: dict[str, str]) -> str:
         """Returns how the executor ended."""
-        berth = self.berth
-        if not berth.node:
-            berth.node = await berth.call("locate")
-            await berth.call("board", cargo)
-        await berth.call("ask", "start", self._turn, variables)
+        actor = self.actor
+        if not actor.node:
+            actor.node = await actor.call("locate")
+            await actor.call("board", bundle)
+        await actor.call("ask", "start", self._turn, variables)
         sending = asyncio.create_task(self._send_all())
         sending.add_done_callback(self._on_sending_ended)
         try:
             while True:
-                for kind, content in await berth.call("ask", "receive"):
+                for kind, content in await actor.call("ask", "receive"):
                     if kind == "exit":
                         return str(content)
                     self._handle(kind, content)
@@ -120,7 +122,7 @@ class RayLink:
         while await self._has_outgoing.wait():
             self._has_outgoing.clear()
             pieces, self._outgoing = self._outgoing, []
-            await self.berth.call("send", self._turn, pieces)
+            await self.actor.call("send", self._turn, pieces)
 
     def _on_sending_ended(self, sending: "asyncio.Task[None]") -> None:
         if not sending.cancelled() and sending.exception():  # Nobody knows what has arrived.
@@ -130,7 +132,7 @@ class RayLink:
         if kind == "started":
             self._started = True
         elif kind == "note":
-            log.warning("On %s: %s", self.berth.node, content)
+            log.warning("On %s: %s", self.actor.node, content)
         elif kind in self._relays:
             self._relays[kind].feed(content)
         else:
@@ -155,8 +157,8 @@ class RayLink:
         else:  # Even after a fault of ours the exit is told, or the Runner could never close.
             how = f"failed with {error!r}" if error else task.result()
         self._flush_output()
-        self._on_end(self.berth, not task.cancelled() and not error)
-        where = f"on {self.berth.node} " if self.berth.node else ""
+        self._on_end(self.actor, not task.cancelled() and not error)
+        where = f"on {self.actor.node} " if self.actor.node else ""
         self._events.on_exit(where + how, "\n".join(self._tail))
 
 

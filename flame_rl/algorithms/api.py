@@ -1,0 +1,33 @@
+"""All that an algorithm may use, with `flame_rl.algorithms.losses`. Built-in ones use no more."""
+
+from flame_rl.algorithms.experience import Experience, Sequences
+from flame_rl.algorithms.generation import Generation, PopulationSettings
+from flame_rl.algorithms.replay import Minibatch, ReplayBuffer, ReplaySettings
+from flame_rl.algorithms.settings import SequenceSettings, Settings, setting
+from flame_rl.algorithms.task import Task
+from flame_rl.errors import InputError
+from flame_rl.nn.adam import FlatAdam
+from flame_rl.nn.critics import ValueNormalizer, polyak_update
+from flame_rl.spaces import ActionLayout, has_image
+from flame_rl.spaces.trees import take
+
+__all__ = [
+    "ActionLayout",
+    "Experience",
+    "FlatAdam",
+    "Generation",
+    "InputError",
+    "Minibatch",
+    "PopulationSettings",
+    "ReplayBuffer",
+    "ReplaySettings",
+    "SequenceSettings",
+    "Sequences",
+    "Settings",
+    "Task",
+    "ValueNormalizer",
+    "has_image",
+    "polyak_update",
+    "setting",
+    "take",
+]

@@ -1,0 +1,107 @@
+"""Returns, advantages and losses, as pure functions. Shapes are in brackets."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flame_rl.spaces import Array
+
+__all__ = [
+    "centred_ranks",
+    "clipped_surrogate_loss",
+    "compress_values",
+    "double_q_values",
+    "expand_values",
+    "gae",
+    "huber_grads",
+    "soft_values",
+    "standardize",
+]
+
+_LARGEST_LOG_RATIO = 20.0
+_SLOPE = 1e-3
+
+
+def gae(
+    rewards: Array,
+    values: Array,
+    final_values: Array,
+    lengths: Array,
+    terminated: Array,
+    gamma: float,
+    lam: float,
+) -> Array:
+    """Generalized advantage estimates [steps] (Schulman et al., 2016, equation 16), in O(steps).
+
+    Args:
+        rewards: [steps], of pieces of episodes laid end to end.
+        values: [steps], of the observations acted on.
+        final_values: [pieces], of each piece's final observation.
+        lengths: [pieces], each at least 1.
+        terminated: [pieces]. These have no future; truncated and cut pieces bootstrap.
+    """
+    shapes = rewards.shape, values.shape, final_values.shape, terminated.shape
+    if shapes != ((lengths.sum(),),) * 2 + (lengths.shape,) * 2 or not lengths.all():
+        raise ValueError(f"Shapes {shapes} do not fit pieces of {lengths} steps.")
+    lasts = np.cumsum(lengths) - 1
+    next_values = np.roll(values, -1).astype(np.float64)
+    next_values[lasts] = np.where(terminated, 0.0, final_values)
+    decays = np.full(len(rewards), gamma * lam)
+    decays[lasts] = 0.0
+    errors, total = rewards + gamma * next_values - values, 0.0
+    backwards = zip(errors[::-1].tolist(), decays[::-1].tolist(), strict=True)
+    return np.array([total := error + decay * total for error, decay in backwards][::-1])
+
+
+def standardize(values: Array) -> Array:
+    """Zero mean and unit standard deviation. Values that do not vary become zeros."""
+    centred = values - values.mean()
+    std = centred.std()
+    return centred / std if std > 1e-9 * abs(values).max() else np.zeros_like(values)
+
+
+def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """PPO's loss (Schulman et al., 2017, minus equation 7). Both tensors are [n]."""
+    ratios = log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
+
+
+def double_q_values(selecting: Tensor, evaluating: Tensor, masks: Tensor | None = None) -> Tensor:
+    """[n]: what `evaluating` [n, actions] gives the allowed action that `selecting` rates highest.
+
+    This is the next value of van Hasselt et al. (2016). With one tensor as both, it is DQN's.
+    """
+    allowed = selecting if masks is None else selecting.where(masks, -torch.inf)
+    return evaluating.gather(1, allowed.argmax(dim=1, keepdim=True)).squeeze(1)
+
+
+def huber_grads(errors: Tensor, threshold: float) -> Tensor:
+    """[n]: the Huber loss's gradient at each error. A threshold of 0 gives the squared loss's."""
+    return errors.clamp(-threshold, threshold) if threshold else errors
+
+
+def compress_values(values: Tensor) -> Tensor:
+    """Value rescaling (Pohlen et al., 2018): about the signed square root."""
+    return values.sign() * ((values.abs() + 1).sqrt() - 1) + _SLOPE * values
+
+
+def expand_values(values: Tensor) -> Tensor:
+    """The inverse of `compress_values`, in a form that loses no digits."""
+    shifted = values.abs() + 1 + _SLOPE
+    root = 2 * shifted / (1 + (1 + 4 * _SLOPE * shifted).sqrt())
+    return values.sign() * (root.square() - 1)
+
+
+def soft_values(q_values: Tensor, probs: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
+    """Soft state values [n] (Haarnoja et al., 2018, equation 3), by the lower of two critics.
+
+    `q_values` is [2, n, k], for k actions with `probs` and `log_probs` [n, k].
+    """
+    return (probs * (q_values.amin(dim=0) - temperature * log_probs)).sum(dim=1)
+
+
+def centred_ranks(fitness: Array) -> Array:
+    """Ranks from -0.5 to 0.5, in the same shape. Equals share a rank, so they pull nowhere."""
+    ordered = np.sort(fitness, axis=None)
+    first, after = (ordered.searchsorted(fitness, side) for side in ("left", "right"))
+    return np.asarray((first + after - 1) / (2 * (len(ordered) - 1)) - 0.5)

@@ -1,0 +1,256 @@
+"""Replay as off-policy algorithms use it: a buffer that gives minibatches of tensors."""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flame_rl.algorithms.experience import Experience
+from flame_rl.algorithms.settings import SequenceSettings, only_with, setting
+from flame_rl.connectors.pipelines import Preprocessor
+from flame_rl.data.batch import Table
+from flame_rl.data.replay import ReplaySample, ReplayStorage, RingStepReader
+from flame_rl.errors import ContractError, InputError
+from flame_rl.nn.memory import Memory
+from flame_rl.policy.spec import PolicySpec
+from flame_rl.policy.torch_networks import to_tensors
+from flame_rl.spaces import ActionLayout, Array, Tree, trees
+from flame_rl.spaces.checks import SpaceChecker
+
+_STEPS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(SequenceSettings):
+    """The settings of an algorithm that learns from a ReplayBuffer."""
+
+    activation: Literal["tanh", "relu"] = "relu"
+    capacity: int = setting(100_000, "Steps that replay holds.", 2, alias="buffer_size")
+    warm_up: int = setting(
+        1_000, "Steps collected before learning starts.", alias="learning_starts"
+    )
+    intensity: float = setting(32.0, "Steps replayed for each step collected.", 1e-6)
+    minibatch: int = setting(128, "Steps in each gradient step.", 1, 2**20, alias="batch_size")
+    gamma: float = setting(0.99, "The discount factor.", 0, 1)
+    n_step: int = setting(
+        1, "Rewards that a return sums before it takes a value.", 1, 1000, alias="n_steps"
+    )
+    prioritized: bool = setting(False, "Replay steps with large errors more often.")
+    priority_exponent: float = setting(None, "With prioritized, 0.6: its strength.", 0, 2)
+    importance: float = setting(None, "With prioritized, 0.4: the first correction.", 0, 1)
+    burn_in: int = setting(None, "With memory, 8: steps that warm it up before a sequence.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        only_with(self, self.prioritized, "prioritized=true", priority_exponent=0.6, importance=0.4)
+        only_with(self, self.memory != "none", 'memory="lstm" or "gru"', burn_in=8)
+        if self.prioritized and not self.priority_exponent:
+            raise InputError("A priority_exponent of 0 is uniform. Raise it, or unset prioritized.")
+        self._check_capacity(lookback=0)
+        if self.sequence > self.minibatch:
+            raise InputError(
+                f"A sequence of {self.sequence} steps does not fit in a minibatch of "
+                f"{self.minibatch} steps. Raise minibatch, or shorten sequence."
+            )
+
+    def _check_capacity(self, lookback: int) -> None:
+        parts = {"sequence": self.sequence, "burn_in": self.burn_in, "n_step": self.n_step}
+        parts["the connectors' lookback"] = lookback
+        if (reach := sum(parts.values()) + (not self.sequence)) > self.capacity:
+            names = ", ".join(name for name, steps in parts.items() if steps)
+            raise InputError(
+                f"With {names}, one sample spans {reach} steps, but capacity is {self.capacity}. "
+                "Raise capacity, or shorten those."
+            )
+
+
+class ReplayBuffer:
+    """Past steps, given out again at the intensity that the settings ask for.
+
+    Attributes:
+        collected: How many steps have been added.
+        replayed: How many have been given out.
+    """
+
+    def __init__(
+        self,
+        settings: ReplaySettings,
+        spec: PolicySpec,
+        actor: Preprocessor,
+        critic: Preprocessor,
+        device: Any,
+    ) -> None:
+        self._settings, self._network, self._device = settings, spec.network, device
+        self._for_actor, self._for_critic = actor, critic
+        self._length = max(settings.sequence, 1)
+        self._lookback = lookback = max(actor.lookback, critic.lookback)
+        settings._check_capacity(lookback)
+        row = _example_row(spec, lookback)
+        exponent = settings.priority_exponent
+        self._replay = ReplayStorage(settings.capacity, row, lookback, self._length, exponent)
+        self.collected = self.replayed = 0
+
+    def minibatches(self, experience: Experience, progress: float) -> Iterator["Minibatch"]:
+        """Adds an iteration's steps, and yields the minibatches that are then due."""
+        for stack in self.stacks(experience, progress, lambda: _STEPS_AT_ONCE):
+            yield from stack.split()
+
+    def stacks(
+        self, experience: Experience, progress: float, most: Callable[[], int]
+    ) -> Iterator["Minibatch"]:
+        """As `minibatches`, but joins up to `most()` of them where that is quicker. See `split`."""
+        settings = self._settings
+        self._replay.add(experience._batch)
+        self.collected += len(experience)
+        rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
+        importance = settings.importance + (1 - settings.importance) * progress
+        count, due = settings.minibatch // self._length, self.collected - settings.warm_up
+        network = self._network
+        is_plain = not (settings.prioritized or network.memory_size or network.needs_torch)
+        while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
+            times = min(math.ceil(owed / count), _STEPS_AT_ONCE // count, most()) if is_plain else 1
+            sample = self._replay.sample(
+                count, settings.n_step, settings.gamma, importance, rng, max(times, 1)
+            )
+            self.replayed += int(sample.real.sum())
+            yield Minibatch(self, sample)
+
+    def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
+        """An iteration's metrics, from the figures of each of its gradient steps."""
+        columns = (list(map(torch.as_tensor, column)) for column in zip(*figures, strict=True))
+        means = [torch.stack(column).float().mean().item() for column in columns]
+        return dict(zip(names, means, strict=False)) | {"replayed_steps": self.replayed}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._replay.load_state_dict(state)
+        self.collected, self.replayed = state["collected"], state["replayed"]
+
+
+class Minibatch:
+    """Replayed steps. Tensors have a row for each, whether they were drawn singly or in sequences.
+
+    Attributes:
+        samples: The actions as they were drawn, before any rescaling or clipping.
+        returns: The n-step returns. A step's target is `returns + discounts * next_values`.
+        discounts: Of the next observation's value. 0 where the episode has terminated.
+        weights: The importance weights of prioritized replay, or ones.
+        masks: The actions that were allowed, or None. `next_masks` goes with the next observations.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, sample: ReplaySample) -> None:
+        replay = self._replay = buffer._replay
+        self._buffer, self._sample, self._settings = buffer, sample, buffer._settings
+        count, now = sample.real.shape[1], np.flatnonzero(sample.real)
+        self._places = np.concatenate([now, now + count * sample.spans.take(now)])
+        """Where in the window each step is, and then where each one's next observation is."""
+        rows = sample.window.take(self._places)
+        self._both = RingStepReader(replay.ring, rows, buffer._lookback)
+        columns = sample.returns.take(now), sample.discounts.take(now), sample.weights[now % count]
+        self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
+        self.samples = self._tensors(replay.ring.table["extras"]["sample"][rows[: len(now)]])
+        self.masks = self.next_masks = None
+        if (masks := buffer._for_actor.masks(self._both)) is not None:
+            # After an episode's last step, an env need allow nothing.
+            allowed = self._tensors(masks | ~masks.any(axis=1, keepdims=True))
+            self.masks, self.next_masks = allowed.chunk(2)
+
+    def split(self) -> Iterator["Minibatch"]:
+        """Each minibatch of a stack, as views."""
+        if (count := len(self.returns) // self._settings.minibatch) <= 1:
+            yield self
+            return
+        names = ["returns", "discounts", "weights", "samples", "_inputs"]
+        names += ["masks", "next_masks"] * (self.masks is not None)
+        names += ["_critic_inputs"] * bool(self._settings.critic_keys)
+        columns = {name: getattr(self, name) for name in names}
+        pieces = trees.tree_map(lambda column: iter(column.chunk(count)), columns)
+        for _ in range(count):
+            part = copy.copy(self)
+            vars(part).update(trees.tree_map(next, pieces))
+            yield part
+
+    def inputs(self, memory: Memory | None = None) -> tuple[Tree, Tree]:
+        """The observations and the next ones, as the actor sees them, or through a memory."""
+        if memory is None and self._settings.memory != "none":
+            raise ContractError(
+                "The policy has a memory, so the algorithm must call steps.inputs(network.memory). "
+                "Do that, or leave the setting memory out."
+            )
+        if memory is None:
+            return self._inputs
+        features = memory(self._window, self._warm_states(memory))[0]
+        return features.index_select(0, self._tensors(self._places)).chunk(2)  # type: ignore[no-any-return]
+
+    def critic_inputs(self) -> tuple[Tree, Tree]:
+        """As `inputs`, with the keys that only a critic sees."""
+        return self._critic_inputs if self._settings.critic_keys else self._inputs
+
+    def update_priorities(self, errors: Tensor) -> None:
+        """Takes each step's TD error. Without prioritized replay, it does nothing."""
+        if self._settings.prioritized:
+            self._replay.update_priorities(self._sample, errors.detach().cpu().numpy())
+
+    @functools.cached_property
+    def _inputs(self) -> tuple[Tree, Tree]:
+        return self._halves(self._buffer._for_actor)
+
+    @functools.cached_property
+    def _critic_inputs(self) -> tuple[Tree, Tree]:
+        return self._halves(self._buffer._for_critic)
+
+    @functools.cached_property
+    def _window(self) -> Tree:
+        return self._read(self._sample.window)
+
+    @functools.cached_property
+    def _burn_in(self) -> tuple[Tensor, list[tuple[Tree, Tensor]]]:
+        """The stored states, and stretches of steps, each with the sequences that have begun."""
+        steps = self._settings.burn_in
+        rows, lengths = self._replay.burn_in(self._sample, steps)
+        bounds = [*sorted(set(lengths.tolist()) - {0}, reverse=True), 0]
+        stretches = [
+            (self._read(rows[steps - far : steps - near]), self._tensors(lengths[:, None] >= far))
+            for far, near in itertools.pairwise(bounds)
+        ]
+        return self._tensors(self._replay.ring.table["extras"]["memory"][rows[0]]), stretches
+
+    @torch.no_grad()
+    def _warm_states(self, memory: Memory) -> Tensor:
+        states, stretches = self._burn_in
+        for inputs, begun in stretches:
+            states = memory(inputs, states)[1].where(begun, states)
+        return states
+
+    def _halves(self, preprocessor: Preprocessor) -> tuple[Tree, Tree]:
+        inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)
+        return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
+
+    def _read(self, rows: Array) -> Tree:
+        source = RingStepReader(self._replay.ring, rows.reshape(-1), self._buffer._lookback)
+        return self._tensors(self._buffer._for_actor.inputs(source))
+
+    def _tensors(self, tree: Tree) -> Any:
+        return to_tensors(tree, self._buffer._device)
+
+
+def _example_row(spec: PolicySpec, lookback: int) -> Table:
+    layout, network = ActionLayout(spec.action_space), spec.network
+    extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
+    observation = SpaceChecker(spec.observation_space, "").zeros(1)
+    row = {"observations": observation, "rewards": np.zeros(1)}
+    if network.state_size:
+        extras["memory"] = np.zeros((1, network.state_size), np.float32)
+    if lookback:
+        row["actions"] = SpaceChecker(spec.action_space, "").zeros(1)
+        extras["env_reward"] = np.zeros(1)
+    return row | {"extras": extras}

@@ -1,0 +1,168 @@
+"""`train`, `resume`, `evaluate` and `collect`: the functions that a program calls."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from flame_rl.connectors.pipelines import Choice
+from flame_rl.data.batch import Batch, Episodes
+from flame_rl.data.episode import Episode
+from flame_rl.envs.spec import EnvLike
+from flame_rl.errors import InputError
+from flame_rl.imports import find_function
+from flame_rl.launch import launch
+from flame_rl.policy.spec import NetworkBuilder
+from flame_rl.rollout.loops import Loop
+from flame_rl.seeding import Purpose
+from flame_rl.spaces import trees
+from flame_rl.storage import datasets
+from flame_rl.storage.run_folder import read_config
+from flame_rl.training.config import ARGUMENTS, RunConfig
+from flame_rl.training.evaluation import Actors, Evaluation, play
+from flame_rl.training.run import Run
+from flame_sdk import Runner
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    algorithm: str | type,
+    env: EnvLike,
+    *,
+    steps: int | None = None,
+    iterations: int | None = None,
+    stop_return: float | None = None,
+    seed: int | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    init: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    collect: Loop | None = None,
+    network: NetworkBuilder | None = None,
+    connectors: Choice = None,
+    callbacks: Sequence[Callable[..., Any]] | None = None,
+    eval_env: EnvLike | None = None,
+    device: Any = None,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains a policy. Keywords other than these are the algorithm's settings.
+
+    Args:
+        algorithm: A name such as "ppo", `module:Class`, or a class.
+        env: A Gymnasium id, `module:id`, `module:function`, an env class or a function.
+        steps: Stop after this many env steps. With no `iterations` either, a million.
+        stop_return: Stop early at this mean return: of evaluation if there is one, else training.
+        seed: With the settings, it fixes the weights. The default is 0.
+        out: The run folder. The default is a new one under `runs`.
+        resume: If `out` holds this run, continue it, or do nothing if it has finished.
+        init: A run folder or policy file whose networks and normalizer to start from.
+        checkpoint_every: Iterations between checkpoints, instead of `checkpoint_seconds`.
+        collect: Your own `collect_episode(env, policy, seed)`.
+        network: Builds your own `nn.Module` from `(observation_space, output_space)`.
+        connectors: A list of connectors to add, or a function that edits the Pipelines.
+        callbacks: Functions of `(run, metrics, episodes)`, called after each iteration.
+        eval_env: Evaluate on this, every `eval_every` iterations (by default 10).
+        device: Where the learner runs. The default is "cpu".
+        runner: Collect on this Runner, instead of a new one with `workers`, `backend`, `address`.
+        quiet: Print no progress.
+    """
+    given = locals()
+    config = RunConfig(**{name: given[name] for name in ARGUMENTS}, settings=settings)
+    if algorithm is None or env is None:
+        raise InputError('train needs an algorithm and an env, as in train("ppo", "CartPole-v1").')
+    if resume and out is None:
+        raise InputError("Resuming needs the run's folder. Give it as out= (--out).")
+    return launch(config, out, resume, _where(given), quiet)
+
+
+def resume(
+    folder: PathLike,
+    *,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+    **changes: Any,
+) -> Run:
+    """Continues a run from its last checkpoint, as if it had never stopped.
+
+    It imports the modules that the run names. Other keywords are those of `train`: code that
+    has no import path, and limits such as a larger `steps`, which extends a finished run.
+    """
+    read_config(Path(folder).expanduser())
+    return launch(RunConfig.of(changes), folder, True, _where(locals()), quiet)
+
+
+def evaluate(
+    policy: Actors,
+    env: EnvLike,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Plays a fixed set of episodes to their ends, on seeds that training never uses.
+
+    A policy of None acts at random. A PettingZoo env takes one policy for all its agents, or a dict
+    with one for each. Other keywords are the settings that say how envs are run:
+    env_kwargs, max_episode_steps, info_keys, engine, step_timeout, env_retries and one_env.
+    """
+    how: Any = {"deterministic": deterministic and policy is not None, "returns_only": True}
+    where = _where(locals())
+    results = list(play(env, policy, episodes, seed, Purpose.EVALUATION, where, settings, **how))
+    return Evaluation(
+        *trees.concatenate([(r.returns, r.lengths, r.agent_returns or {}) for r in results])
+    )
+
+
+def collect(
+    env: EnvLike,
+    policy: Actors = None,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    out: PathLike | None = None,
+    collect: Loop | None = None,
+    deterministic: bool = False,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    **settings: Any,
+) -> Sequence[Episode]:
+    """Whole episodes, each with its seed and the extras "log_prob" and "sample".
+
+    A policy of None acts at random. Other keywords are as for `evaluate`.
+
+    Args:
+        out: Write the episodes to this folder as they come, and return `load_episodes(out)`.
+        collect: Your own `collect_episode(env, policy, seed)`.
+    """
+    where, loop = _where(locals()), find_function("collect", collect, "env", "policy", "seed")
+    how: Any = {"loop": loop, "deterministic": deterministic}
+    results = play(env, policy, episodes, seed, Purpose.DATASET, where, settings, **how)
+    with contextlib.closing(results):
+        batches = (batch for result in results for batch in result.batches.values())
+        if out is None:
+            whole = list(batches)
+            is_mixed = not whole or "agent" in whole[0].table["extras"]
+            return Episodes(whole) if is_mixed else Batch.join(whole)
+        datasets.write_episodes(Path(out).expanduser(), batches)
+    return datasets.load_episodes(out)
+
+
+def _where(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in ("runner", "workers", "backend", "address")}

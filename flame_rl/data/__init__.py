@@ -1,0 +1,1 @@
+"""Experience as arrays: episodes, batches of them, and replay storage."""

@@ -1,0 +1,61 @@
+"""Hosts a group's envs, of one agent or of many: in this process, or each in a subprocess."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flame_rl.envs.spec import EnvCall, EnvSpec, call_method, close_env
+from flame_rl.envs.subprocess_env import SubprocessEnv
+from flame_rl.seeding import derive, isolated
+
+
+class EnvGroup:
+    """One live env for each slot, built from seeds of its own.
+
+    Args:
+        key: With a slot's number, it seeds the global generators while that env is built.
+        make: Builds an env in place of `spec.make`.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, size: int, key: Sequence[int], make: Callable[[], Any] | None = None
+    ) -> None:
+        self.envs: list[Any] = []
+        self.calls: Sequence[EnvCall] = ()
+        """Every call made on the envs so far. A slot catches up before its next reset."""
+        self.applied = np.zeros(size, np.int64)
+        """How many of those each slot's env has had."""
+        self.is_batched = make is not None
+        self._in_subprocesses = spec.needs_subprocess
+        try:
+            for slot in range(size):
+                if self._in_subprocesses:
+                    self.envs.append(SubprocessEnv(spec, derive(*key, slot)))
+                elif make:
+                    self.envs.append(make())
+                else:
+                    with isolated(derive(*key, slot)):
+                        self.envs.append(spec.make())
+        except BaseException:
+            self.close()
+            raise
+
+    def catch_up(self, slot: int, count: int | None = None) -> None:
+        """Makes the calls that a slot's env has missed, or those among the first `count`."""
+        for call in self.calls[self.applied[slot] : count]:
+            if self._in_subprocesses:
+                self.envs[slot].call_method(*call)
+            else:
+                call_method(self.envs[slot], *call)
+            self.applied[slot] += 1
+
+    def take_failures(self) -> int:
+        """How many envs have been rebuilt since this was last asked."""
+        return sum(env.take_failures() for env in self.envs) if self._in_subprocesses else 0
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:  # One that raises does not keep the rest open.
+            while self.envs:
+                closing.callback(close_env, self.envs.pop())

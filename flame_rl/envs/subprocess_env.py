@@ -1,0 +1,244 @@
+"""An env in a process of its own, so that it can be stopped when it hangs and built again."""
+
+import contextlib
+import functools
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from flame_rl.envs.spec import EnvCall, EnvSpec, call_method, close_env
+from flame_rl.errors import ContractError, InputError
+from flame_rl.seeding import SpaceSeeder, seed_globals
+from flame_rl.spaces.checks import InvalidValue
+from flame_sdk.internal import ForkGuard, SupervisedProcess, adopt_orphans, describe_exit, dumps
+
+BUILD_SECONDS = 120.0
+"""What building an env may take beyond `step_timeout`."""
+_CLOSE_SECONDS = 2.0
+_LONGEST_POLL = 2**31 / 1000
+
+_reported: set[str] = set()
+"""The envs whose first failure this process has shown."""
+
+log = logging.getLogger("flame")
+
+
+class EnvFailure(Exception):
+    """The env raised, hung or died. Its episode is over, and the next reset builds it again."""
+
+
+class SubprocessEnv:
+    """A proxy for an env in a subprocess. Only `step` ever raises EnvFailure."""
+
+    def __init__(self, spec: EnvSpec, seed: int) -> None:
+        self._name, self._spec = spec.name, spec
+        self._recipe = dumps((spec, seed), spec.name)
+        self._calls: list[EnvCall] = []
+        self._failures = self._in_a_row = 0
+        self._built = False
+        self._process: SupervisedProcess | None = None
+        self._start()  # A group's processes start side by side.
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._insist("reset", kwargs)
+
+    def step(self, action: Any) -> Any:
+        try:
+            result = self._ask("step", action, self._spec.step_timeout)
+        except EnvFailure as failure:
+            self._give_up(failure)
+            raise
+        self._in_a_row = 0
+        return result
+
+    def call_method(self, *call: Any) -> Any:
+        """Unlike a call through an attribute, this is made again when the env is rebuilt."""
+        result = self._insist("call", call)
+        self._calls.append(call)
+        return result
+
+    def take_failures(self) -> int:
+        count, self._failures = self._failures, 0
+        return count
+
+    def close(self) -> None:
+        self._discard()
+        self._stop()
+
+    @property
+    def unwrapped(self) -> "SubprocessEnv":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kind, value = self._insist("get", name)
+        if kind == "missing":
+            raise AttributeError(f"{self._name} has no attribute {name!r}")
+        if kind == "method":
+            return lambda *args, **kwargs: self._insist("call", (name, args, kwargs))
+        if name.endswith("_space"):
+            setattr(self, name, value)
+        return value
+
+    def _insist(self, request: str, argument: Any) -> Any:
+        timeout = self._spec.step_timeout
+        while True:
+            try:
+                if not self._built:
+                    self._start()
+                    longer = timeout and timeout + BUILD_SECONDS
+                    self._ask("build", (self._recipe, self._calls), longer)
+                    self._built = True
+                return self._ask(request, argument, timeout)
+            except EnvFailure as failure:
+                self._give_up(failure)
+
+    def _ask(self, request: str, argument: Any, timeout: float) -> Any:
+        assert self._process
+        message = pickle.dumps((request, argument))
+        try:
+            self._unanswered += 1  # First, since a signal often lands as the send returns.
+            self._connection.send_bytes(message)
+            while self._unanswered:  # More than one only if a wait was interrupted.
+                if not self._connection.poll(timeout if 0 < timeout < _LONGEST_POLL else None):
+                    self._stop()
+                    raise EnvFailure(f"took more than {timeout:g} s to {request}.")
+                self._unanswered -= 1
+                kind, value = self._connection.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            self._stop()
+            raise EnvFailure(f"{describe_exit(status)} during {request}.") from None
+        if kind == "refused":
+            raise value
+        if kind == "raised":
+            raise EnvFailure(f"raised during {request}:\n\n{value}")
+        return value
+
+    def _give_up(self, failure: EnvFailure) -> None:
+        """Discards the env, and raises if it has now failed too often."""
+        self._failures += 1
+        self._in_a_row += 1
+        self._discard()
+        if self._in_a_row > self._spec.env_retries:
+            raise ContractError(
+                f"{self._name} {failure}\nThat is {self._in_a_row} failure(s) in a row, and "
+                f"env_retries is {self._spec.env_retries}. Raise env_retries to build the env "
+                "again and continue, or step_timeout if it is only slow."
+            ) from None
+        if self._name not in _reported:  # Else a plain bug would be retried for ever, unseen.
+            _reported.add(self._name)
+            log.warning("%s %s\nIt is built again. Repeats are only counted.", self._name, failure)
+
+    def _discard(self) -> None:
+        """Closes the env. Its process is used again only if it has left no children."""
+        built, self._built = self._built, False
+        if built and self._process:
+            with contextlib.suppress(EnvFailure):
+                patience = 0 if self._unanswered else self._spec.step_timeout
+                if self._ask("close", None, patience + _CLOSE_SECONDS):
+                    return
+        self._stop()
+
+    def _start(self) -> None:
+        if self._process:
+            return
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._process = SupervisedProcess(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
+                )
+        except OSError as error:
+            raise InputError(
+                f"Cannot start a process for {self._name}: {error.strerror}. With step_timeout or "
+                "env_retries each env has its own, so lower envs, or raise `ulimit -n` and `-u`."
+            ) from None
+        self._connection = Connection(ours.detach())
+        self._unanswered = 0
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            if process.popen.returncode is None:
+                process.stop(at_once=True)
+                process.wait()
+            self._connection.close()
+
+
+class _EnvServer:
+    """The other end. Each method answers the request of its name."""
+
+    env: Any = None
+
+    def build(self, recipe: tuple[bytes, list[EnvCall]]) -> None:
+        spec, seed = pickle.loads(recipe[0])
+        seed_globals(seed)
+        self.env = spec.make()
+        self._seeder = SpaceSeeder(self.env)
+        for call in recipe[1]:
+            self.call(call)
+
+    def reset(self, kwargs: dict[str, Any]) -> Any:
+        if (seed := kwargs.get("seed")) is not None:
+            seed_globals(seed % 2**32)
+            self._seeder.seed(seed)
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def call(self, call: EnvCall) -> Any:
+        return call_method(self.env, *call)
+
+    def get(self, name: str) -> tuple[str, Any]:
+        for layer in (self.env, getattr(self.env, "unwrapped", None)):
+            if hasattr(layer, name):
+                value = getattr(layer, name)
+                return ("method", None) if callable(value) else ("value", value)
+        return "missing", None
+
+    def close(self, _: None) -> bool:
+        env, self.env = self.env, None
+        close_env(env)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return True
+        return False
+
+
+def _serve(connection: Connection) -> None:
+    adopt_orphans()  # A daemon that the env starts still counts as its child.
+    os.set_inheritable(connection.fileno(), False)
+    host, pack = _EnvServer(), functools.partial(dumps, name="what the env returned")
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Sent when the owner dies.
+        while True:
+            request, argument = connection.recv()
+            try:
+                with ForkGuard():
+                    value = getattr(host, request)(argument)
+                reply = pack(("value", value))
+            except (InputError, InvalidValue) as error:  # A rebuilt env would do the same.
+                reply = pack(("refused", error))
+            except Exception:
+                reply = pack(("raised", traceback.format_exc().rstrip()))
+            connection.send_bytes(reply)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    host.close(None)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,1 +1,0 @@
-"""Experience: one episode at a time, or many as columns."""

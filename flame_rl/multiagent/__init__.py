@@ -1,0 +1,1 @@
+"""Training many agents: their policies, who plays whom, and learners on executors."""

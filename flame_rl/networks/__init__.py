@@ -1,1 +1,0 @@
-"""The torch side of a policy: modules, distributions and the optimizer."""

@@ -1,0 +1,162 @@
+"""Policy networks, as the learner trains them."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flame_rl.nn.adam import split_like
+from flame_rl.nn.memory import Memory
+from flame_rl.policy.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
+from flame_rl.policy.spec import NetworkSpec
+from flame_rl.policy.torch_networks import build_body
+from flame_rl.spaces import ActionLayout, Space, Tree
+
+# Finite, so that 0 times it is 0, and no gradient is NaN.
+_RULED_OUT = -1e30
+_NEGLIGIBLE = -100.0
+
+
+class PolicyNetwork(nn.Module):
+    """A network that executors act with. If it has a memory, its inputs are that one's features."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.memory: Memory | None = None
+
+    @classmethod
+    def build(cls, network: NetworkSpec, space: Space, gain: float, *arguments: Any) -> Self:
+        """For inputs of this space. `arguments` are those of a subclass, after its body."""
+        actor = cls(build_body(*network.after_memory(space), gain), *arguments)
+        if network.memory_size:
+            actor.memory = Memory(network, space)
+        return actor
+
+
+class Actor(PolicyNetwork):
+    """A stochastic policy: Gaussians for continuous values, and categoricals for choices."""
+
+    log_std: Tensor
+
+    def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float) -> None:
+        super().__init__(body)
+        self.groups = LogitPadder(layout)
+        self._continuous, self._has_choices = layout.continuous, bool(layout.choices)
+        if layout.continuous:
+            self.log_std = nn.Parameter(torch.full((layout.continuous,), log_std))
+
+    def forward(
+        self, inputs: Tree, samples: Tensor, masks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability [n] of each sample, and the entropy [n] of its distribution."""
+        outputs, split = self.body(inputs), self._continuous
+        if not self._has_choices:
+            return self._gaussian(outputs, samples)
+        log_probs = self.groups(outputs[:, split:], masks).log_softmax(dim=2)
+        chosen = log_probs.gather(2, samples[:, split:, None].long()).sum(dim=(1, 2))
+        entropy = -(log_probs.exp() * log_probs).sum(dim=(1, 2))
+        if not split:
+            return chosen, entropy
+        density, more = self._gaussian(outputs[:, :split], samples[:, :split])
+        return chosen + density, entropy + more
+
+    def _gaussian(self, means: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        noise = (values - means) / self.log_std.exp()
+        constant = self.log_std.sum() + self._continuous * LOG_SQRT_2PI
+        density = torch.add(-constant, noise.square().sum(dim=1), alpha=-0.5)
+        return density, (constant + self._continuous / 2).expand(len(means))
+
+
+class SquashedActor(PolicyNetwork):
+    """Squashed Gaussians whose standard deviations depend on the input, or one categorical."""
+
+    bounded: Tensor
+
+    def __init__(self, body: nn.Module, layout: ActionLayout) -> None:
+        super().__init__(body)
+        self.register_buffer("bounded", torch.tensor(layout.bounded), persistent=False)
+        self._all_bounded = bool(layout.bounded.all())
+
+    def forward(self, inputs: Tree, masks: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Actions to average over, and their probs and log_probs [n, k].
+
+        That is one drawn action [n, values], which gradients pass through, or None for all choices.
+        """
+        outputs = self.body(inputs)
+        if not len(self.bounded):
+            logits = outputs if masks is None else outputs.where(masks, _RULED_OUT)
+            log_probs = logits.log_softmax(dim=1)
+            return None, log_probs.exp(), log_probs.clamp(min=_NEGLIGIBLE)
+        means, log_std = outputs.chunk(2, dim=1)
+        noise, log_std = torch.randn_like(means), log_std.clamp(*LOG_STD_RANGE)
+        values = means.addcmul(noise, log_std.exp())
+        actions = values.tanh()
+        log_jacobians = 2 * (math.log(2) + values - functional.softplus(2 * values))
+        if not self._all_bounded:
+            actions = actions.where(self.bounded, values)
+            log_jacobians = log_jacobians * self.bounded
+        densities = -0.5 * noise.square() - LOG_SQRT_2PI - log_std - log_jacobians
+        return actions, outputs.new_ones(1, 1), densities.sum(dim=1, keepdim=True)
+
+
+class DeterministicActor(PolicyNetwork):
+    """One action for each input. Executors add Gaussian noise of `noise_std` to explore."""
+
+    bounded: Tensor
+    noise_std: Tensor
+
+    def __init__(self, body: nn.Module, layout: ActionLayout, noise_std: float) -> None:
+        super().__init__(body)
+        self.register_buffer("bounded", torch.tensor(layout.bounded), persistent=False)
+        self.register_buffer("noise_std", torch.tensor(float(noise_std)))
+
+    def forward(self, inputs: Tree) -> Tensor:
+        """Actions [n, values], through tanh where a value has both bounds."""
+        outputs: Tensor = self.body(inputs)
+        return outputs.tanh().where(self.bounded, outputs)
+
+    def clip(self, actions: Tensor) -> Tensor:
+        """Brings actions back within their bounds, as after adding noise."""
+        return actions.clamp(-1, 1).where(self.bounded, actions)
+
+
+class MeanPolicy(PolicyNetwork):
+    """The mean of a search distribution, with the standard deviation `spread` in each weight."""
+
+    spread: Tensor
+    _flat: Tensor | None = None
+
+    def __init__(self, body: nn.Module, spread: float) -> None:
+        super().__init__(body)
+        self.register_buffer("spread", torch.tensor(float(spread)))
+
+    def flat_weights(self) -> Tensor:
+        """One tensor, of which all the parameters become views. Change it in place."""
+        if self._flat is None:
+            parameters = list(self.parameters())
+            self._flat = torch.cat([p.detach().reshape(-1) for p in parameters])
+            for parameter, part in zip(parameters, split_like(self._flat, parameters), strict=True):
+                parameter.data = part
+        return self._flat
+
+
+class LogitPadder(nn.Module):
+    """Turns scores [n, choices] into [n, groups, widest], very low where no choice is allowed."""
+
+    places: Tensor
+    real: Tensor
+
+    def __init__(self, layout: ActionLayout) -> None:
+        super().__init__()
+        self.register_buffer("places", torch.tensor(layout.places), persistent=False)
+        self.register_buffer("real", torch.tensor(layout.real), persistent=False)
+
+    def forward(self, scores: Tensor, masks: Tensor | None) -> Tensor:
+        if masks is not None:
+            scores = scores.where(masks, _RULED_OUT)
+        if len(self.places) == 1:
+            return scores[:, None]
+        return scores[:, self.places].where(self.real, _RULED_OUT)

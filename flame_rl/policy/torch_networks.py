@@ -1,0 +1,211 @@
+"""The networks that both act and learn in torch: the MLP, the CNN and a user's own.
+
+This is imported only by a learner, or for a policy that cannot act in NumPy.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flame_rl.errors import ContractError, InputError
+from flame_rl.policy.spec import NetworkSpec
+from flame_rl.seeding import isolated
+from flame_rl.spaces import (
+    Array,
+    Space,
+    Tree,
+    as_tree,
+    channels_first,
+    is_image,
+    leaves,
+    tree_map,
+    unbounded,
+)
+from flame_sdk.internal import usable_memory
+
+TORCH_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+_IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
+_ACTIVATION_GRADS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "tanh": torch.ops.aten.tanh_backward.default,
+    "relu": lambda grads, outputs: torch.ops.aten.threshold_backward.default(grads, outputs, 0),
+}
+
+
+class MLP(nn.Module):
+    """Orthogonally initialized, with the last layer scaled by `gain`."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
+        super().__init__()
+        check_memory(sizes)
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
+        for layer in layers:
+            _initialize(layer, gain if layer is layers[-1] else math.sqrt(2))
+        self.layers = nn.ModuleList(layers)
+        self._layers = layers  # A plain list is quicker to go through.
+        self._activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.trace(x)[-1]
+
+    def trace(self, x: Tensor) -> list[Tensor]:
+        """What goes into each layer, and then the outputs."""
+        trace, activate = [x.float()], _IN_PLACE[self._activation]
+        for layer in self._layers:
+            x = functional.linear(trace[-1], layer.weight, layer.bias)
+            trace.append(x if layer is self._layers[-1] else activate(x))
+        return trace
+
+    @torch.no_grad()
+    def backward(self, trace: Sequence[Tensor], grads: Tensor, out: Sequence[Tensor]) -> None:
+        """From a loss's grads at the outputs, writes its gradient for each parameter in `out`."""
+        for index in reversed(range(len(self._layers))):
+            torch.mm(grads.t(), trace[index], out=out[2 * index])
+            torch.sum(grads, dim=0, out=out[2 * index + 1])
+            if index:
+                grads = grads.mm(self._layers[index].weight)
+                grads = _ACTIVATION_GRADS[self._activation](grads, trace[index])
+
+
+class ImageEncoder(nn.Module):
+    """The convolutions of Mnih et al. (2015), or finer ones for an image under 36 pixels."""
+
+    def __init__(self, image: spaces.Box) -> None:
+        super().__init__()
+        self._channels_last = len(image.shape) > 2 and not channels_first(image)
+        low, high = float(image.low.min()), float(image.high.max())
+        self._low, self._range = (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
+        example = self._as_channels(torch.zeros(1, *image.shape))
+        large = min(example.shape[2:]) >= 36
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 2), (32, 3, 1)]
+        self.layers, channels = nn.Sequential(), example.shape[1]
+        for width, kernel, stride in plan:
+            self.layers.extend([_initialize(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
+            channels = width
+        self.size = 512 if large else 128
+        linear = _initialize(nn.Linear(self.layers(example).numel(), self.size))
+        self.layers.extend([nn.Flatten(), linear, nn.ReLU()])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers((self._as_channels(images).float() - self._low) / self._range)  # type: ignore[no-any-return]
+
+    def _as_channels(self, images: Tensor) -> Tensor:
+        """[n, channels, height, width], with any stacked frames among the channels."""
+        images = images.movedim(-1, -3) if self._channels_last else images
+        return images.reshape(images.shape[0], -1, *images.shape[-2:])
+
+
+class CNN(nn.Module):
+    """An encoder for each image, whose features join the other values in an MLP."""
+
+    def __init__(self, space: Space, network: NetworkSpec, gain: float) -> None:
+        super().__init__()
+        parts = leaves(as_tree(space))
+        self.encoders = nn.ModuleList(
+            ImageEncoder(x) if is_image(x) else nn.Identity() for x in parts
+        )
+        width = sum(
+            getattr(e, "size", math.prod(x.shape))
+            for e, x in zip(self.encoders, parts, strict=True)
+        )
+        self.mlp = MLP([width, *network.hidden, network.outputs], network.activation, gain)
+
+    def forward(self, inputs: Tree) -> Tensor:
+        pairs = zip(self.encoders, leaves(inputs), strict=True)
+        return self.mlp(torch.cat([e(x).reshape(x.shape[0], -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
+
+
+def build_body(network: NetworkSpec, space: Space, gain: float) -> nn.Module:
+    if network.kind == "mlp":
+        assert space.shape
+        return MLP([space.shape[0], *network.hidden, network.outputs], network.activation, gain)
+    if network.builder is None:
+        return CNN(space, network, gain)
+    if isinstance(network.builder, nn.Module):
+        raise InputError(
+            f"network is an instance of {type(network.builder).__name__}. Give a class or function "
+            "of (observation_space, output_space), which builds the actor's and the critic's."
+        )
+    body = network.builder(space, unbounded(network.outputs))
+    _check_contract(body, space, network.outputs)
+    return body  # type: ignore[no-any-return]
+
+
+def check_memory(sizes: Sequence[int]) -> None:
+    """Refuses layers that the kernel would kill the process for. Adam keeps four copies."""
+    count = sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
+    if count > 10**7 and (needed := 16 * count) > (room := usable_memory()):
+        raise InputError(
+            f"Layers of {', '.join(map(str, sizes))} units need {needed / 1e9:,.0f} GB to train, "
+            f"and this machine has {room / 1e9:,.0f} GB. Lower hidden, or the observation's size."
+        )
+
+
+def load_weights(module: nn.Module, weights: dict[str, Array]) -> None:
+    try:
+        module.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+    except RuntimeError as error:
+        raise InputError(f"The stored weights do not fit this network. {error}") from None
+
+
+def to_tensors(tree: Tree, device: Any = None) -> Tree:
+    """Copies, with floats as float32. Torch's own alignment keeps its results the same."""
+
+    def convert(leaf: Array) -> Tensor:
+        dtype = torch.float32 if leaf.dtype.kind == "f" else None
+        return torch.tensor(np.ascontiguousarray(leaf), dtype=dtype, device=device)
+
+    return tree_map(convert, tree)
+
+
+def _initialize(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _check_contract(body: Any, space: Space, outputs: int) -> None:
+    """Also gives lazy layers their shapes."""
+    given = body
+    if isinstance(body, nn.Module):
+        example = tree_map(
+            lambda leaf: np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype),
+            as_tree(space),
+        )
+        try:
+            with torch.no_grad():
+                given = body.eval()(to_tensors(example))
+        except Exception as error:
+            error.add_note(f"The network was given a batch of 2 from {space}.")
+            raise
+        body.train()
+        if isinstance(given, Tensor) and given.shape == (2, outputs):
+            return
+    shown = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+    raise ContractError(
+        "network(observation_space, output_space) must return an nn.Module that maps a batch of "
+        f"observations to one tensor [batch, output_space.shape[0]]. Expected (2, {outputs}), but "
+        f"got {shown}."
+    )
+
+
+class TorchNetwork:
+    """A torch module where a policy acts, behind the interface of NumpyMLP."""
+
+    def __init__(self, network: NetworkSpec, space: Space) -> None:
+        with isolated(0):  # Its first weights are thrown away, and must not use up the caller's.
+            self._module = build_body(network, space, gain=1.0).eval()
+
+    def load(self, weights: dict[str, Array]) -> None:
+        load_weights(self._module, weights)
+
+    def __call__(self, inputs: Tree) -> Array:
+        with torch.no_grad():
+            return self._module(to_tensors(inputs)).float().numpy()  # type: ignore[no-any-return]

@@ -1,1 +1,0 @@
-"""Past steps, kept in NumPy arrays for the algorithms that learn from them again."""

@@ -1,0 +1,251 @@
+"""The env and the policy that a user's `collect_episode` is given.
+
+A batched engine may answer the loop's `env.step`. A loop must step with the action that the policy
+gave, so the engine takes that step for the whole group beforehand. A loop that does anything else
+with its env gets the real one, brought to the same point by replay.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import greenlet
+import gymnasium
+import numpy as np
+
+from flame_rl.envs.engine import Engine
+from flame_rl.envs.engines import find_engine
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine, unpack_reset, unpack_step
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.subprocess_env import EnvFailure
+from flame_rl.errors import ContractError
+from flame_rl.rollout.request import RolloutRequest
+from flame_rl.seeding import EpisodeSeeds
+from flame_rl.spaces import Array
+
+
+def _forwarded(name: str) -> Any:
+    return property(lambda self: getattr(self.env, name))
+
+
+class LoopEnv(gymnasium.Env[Any, Any]):
+    """A slot's env for one episode. It checks results, applies the step cap and is never closed."""
+
+    action_space = _forwarded("action_space")
+    observation_space = _forwarded("observation_space")
+    metadata = _forwarded("metadata")
+    np_random = _forwarded("np_random")
+    render = _forwarded("render")
+    render_mode = _forwarded("render_mode")
+    spec = _forwarded("spec")
+    unwrapped = _forwarded("unwrapped")
+    get_wrapper_attr = _forwarded("get_wrapper_attr")
+    set_wrapper_attr = _forwarded("set_wrapper_attr")
+
+    def __init__(self, engine: GymnasiumEngine, slot: int, seed: int) -> None:
+        self._engine, self._slot, self._cap = engine, slot, engine.cap
+        self._nested = engine.observations.is_nested
+        self._seed: int | None = seed
+        self._own_seed = seed
+        self._steps = 0
+        self._failed = False
+        self._last: tuple[Any, ...] = (None, 0.0, False, False, {})
+        engine.seeds[slot] = seed
+        self._take_env()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """The first reset has the episode's seed, even if the loop does not pass it."""
+        env = self.env  # First, since a subclass may have to bring it up to date.
+        seed, self._seed, self._steps = self._seed if seed is None else seed, None, 0
+        extra = {} if options is None else {"options": options}
+        try:
+            observation, info = unpack_reset(env.reset(seed=seed, **extra))
+        except Exception as error:
+            raise self._locate(error) from error.__cause__
+        observation = self._engine.observations.with_tuples(observation)
+        self._last = observation, 0.0, False, False, info
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        self._steps += 1
+        try:
+            if self._failed:
+                raise EnvFailure
+            last = self._last = unpack_step(self.env.step(action))
+        except EnvFailure:  # The loop is made to end, and this step is dropped afterwards.
+            self._failed = True
+            return self._last[0], 0.0, False, True, self._last[4]
+        except Exception as error:
+            raise self._locate(error) from error.__cause__
+        if self._nested:
+            last = self._last = (self._engine.observations.with_tuples(last[0]), *last[1:])
+        return last if self._steps < self._cap else (*last[:3], True, last[4])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def _take_env(self) -> None:
+        self._engine.prepare(self._slot, self._own_seed)
+        self.env = self._engine.envs[self._slot]
+
+    def _locate(self, error: Exception) -> Exception:
+        self._engine.elapsed[self._slot] = self._steps
+        return self._engine.locate(error, self._slot)
+
+
+class LoopPolicy:
+    """`act` hands its observation to the collector, and waits for the whole group's actions."""
+
+    def __init__(self, env: LoopEnv, takes_masks: bool) -> None:
+        self.action_space = env._engine.action_space
+        self.observation_space = env._engine.observation_space
+        self._env, self._takes_masks = env, takes_masks
+        self._collector = greenlet.getcurrent()
+        self._info: Mapping[str, Any] | None = None
+
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = False,
+        info: Mapping[str, Any] | None = None,
+        *,
+        reward: float = 0.0,
+    ) -> Any:
+        """As `Policy.act`. The reward, and the info if none is given, are the env's latest."""
+        if deterministic:
+            raise ContractError(
+                "collect_episode called policy.act(deterministic=True), but its actions must be "
+                "drawn from the policy. Leave that out, and use evaluate() for deterministic ones."
+            )
+        own_mask = info and "action_mask" in info and "action_mask" not in self._env._last[4]
+        if own_mask and not self._takes_masks:
+            raise ContractError(
+                "policy.act was given an action mask, but the env's own info has none. "
+                'Pass connectors=[ActionMask("info")] to use it.'
+            )
+        self._info = info
+        return self._collector.switch(observation)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Does nothing: each episode starts with a fresh policy."""
+
+
+_Start = tuple[Array, dict[str, Any]]
+
+
+class MirroredEnv(LoopEnv):
+    """A LoopEnv that gives an EngineMirror's answers, until the loop needs the real env."""
+
+    def __init__(
+        self, engine: GymnasiumEngine, slot: int, seed: int, start: _Start, twin: int
+    ) -> None:
+        self._start, self._twin_slot = start, twin
+        self._taken: list[Any] = []
+        """The actions that the engine has answered."""
+        self._ahead: tuple[Any, ...] | None = None
+        self._was_reset = self._is_real = False
+        self._awaits_action = False
+        """Whether the engine's slot is where this env is, in an episode that has not terminated."""
+        super().__init__(engine, slot, seed)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        usual = options is None and seed in (None, self._own_seed)
+        if self._is_real or self._was_reset or not usual:
+            return super().reset(seed=seed, options=options)
+        self._was_reset, self._awaits_action, self._seed = True, True, None
+        self._last = self._start[0], 0.0, False, False, self._start[1]
+        return self._start
+
+    def step(self, action: Any) -> Any:
+        ahead, self._ahead = self._ahead, None
+        if not ahead or not (action is ahead[0] or _is_same_array(action, ahead[0])):
+            return super().step(action)
+        self._taken.append(ahead[0])
+        self._steps += 1
+        last = self._last = ahead[1:]
+        self._awaits_action = not last[2]
+        return last
+
+    def _take_env(self) -> None:
+        """Not until it is needed."""
+
+    @functools.cached_property
+    def env(self) -> Any:
+        super()._take_env()
+        env = self._engine.envs[self._slot]
+        self._is_real, self._awaits_action, self._ahead = True, False, None
+        self._engine.handled.add(self._slot)
+        if self._was_reset:
+            env.reset(seed=self._own_seed)
+            for action in self._taken:
+                env.step(action)
+        return env
+
+
+class EngineMirror:
+    """Steps a batched engine, `twin`, ahead of a group's loops, to answer their `env.step`.
+
+    Given a slot of it for each of the request's episodes, it resets them all at once.
+    """
+
+    def __init__(self, twin: Engine, engine: GymnasiumEngine, request: RolloutRequest) -> None:
+        self._twin, self._engine, twin.cap = twin, engine, engine.cap
+        self._starts: list[_Start] = []
+        if (count := len(request.episodes)) <= len(twin.seeds):
+            seeds = EpisodeSeeds(request.seed, request.purpose, request.episodes).take(count)
+            self._starts = self._reset(np.arange(count), seeds)
+
+    @classmethod
+    def open(cls, spec: EnvSpec, engine: GymnasiumEngine, request: RolloutRequest) -> Self | None:
+        """None unless a batched engine can give just what these envs would."""
+        untouched = [env for slot, env in enumerate(engine.envs) if slot not in engine.handled]
+        kind = find_engine(spec) if untouched and not engine.calls else None
+        twin = kind and kind.mirror(spec, untouched[0], len(engine.envs), len(request.episodes))
+        return cls(twin, engine, request) if twin else None
+
+    def env(self, slot: int, seed: int, piece: int) -> LoopEnv:
+        if slot in self._engine.handled:  # An earlier loop may have changed it for good.
+            return LoopEnv(self._engine, slot, seed)
+        if self._starts:
+            return MirroredEnv(self._engine, slot, seed, self._starts[piece], piece)
+        return MirroredEnv(self._engine, slot, seed, self._reset(np.array([slot]), [seed])[0], slot)
+
+    def step(self, envs: list[Any], actions: Array) -> None:
+        rows = [
+            row for row, env in enumerate(envs) if type(env) is MirroredEnv and env._awaits_action
+        ]
+        if not rows:
+            return
+        actions = actions[rows]
+        outcome = self._twin.step(np.array([envs[row]._twin_slot for row in rows]), actions)
+        # Gymnasium's CartPole deals in Python's numbers, and its MuJoCo tasks in NumPy's.
+        plain = actions.ndim == 1
+        aheads = zip(
+            actions.tolist() if plain else actions,
+            outcome.observations,
+            outcome.rewards.tolist() if plain else outcome.rewards,
+            outcome.terminated.tolist(),
+            outcome.truncated.tolist(),
+            _by_row(outcome.infos, len(rows)),
+            strict=True,
+        )
+        for row, ahead in zip(rows, aheads, strict=True):
+            env = envs[row]
+            env._ahead, env._awaits_action = ahead, False
+
+    def _reset(self, slots: Array, seeds: list[int]) -> list[_Start]:
+        observations, infos = self._twin.reset(slots, seeds)
+        return list(zip(observations, _by_row(infos, len(seeds)), strict=True))
+
+
+def _by_row(columns: dict[str, Array], count: int) -> list[dict[str, Any]]:
+    if not columns:
+        return [{} for _ in range(count)]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_same_array(given: Any, expected: Any) -> bool:
+    if not (type(given) is type(expected) is np.ndarray):
+        return False
+    alike = (given.shape, given.dtype) == (expected.shape, expected.dtype)
+    return alike and given.tobytes() == expected.tobytes()

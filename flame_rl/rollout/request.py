@@ -1,0 +1,103 @@
+"""What the driver asks of a RolloutWorker, and what it gets back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flame_rl.data.batch import Batch
+from flame_rl.envs.spec import EnvCall
+from flame_rl.policy.distributions import Weights
+from flame_rl.policy.spec import PolicySpec
+from flame_rl.seeding import Purpose
+from flame_rl.spaces import Array, Tree
+from flame_sdk import ObjectRef
+
+SOLE_POLICY = ""
+"""The policy's name in a run of one agent, which is otherwise the case of many with one entry."""
+
+RolloutState = dict[str, Any]
+"""The state of one group's unfinished episodes between two rollouts, as arrays and numbers."""
+
+
+class PolicyWeights(NamedTuple):
+    """One version of a policy. Its arrays are replaced by an update, and never changed."""
+
+    spec: PolicySpec
+    weights: Weights
+
+
+class Matchup(NamedTuple):
+    """Which policy plays each agent, in one game."""
+
+    policies: dict[str, str]
+    kept: tuple[str, ...]
+    """The agents whose episodes are sent back, and whose mean return is the game's."""
+
+
+class ActingPolicies(NamedTuple):
+    """Who acts in some rollouts: every policy by name, and for games a Matchup for each."""
+
+    policies: Mapping[str, PolicyWeights]
+    matchups: Sequence[Matchup] = ()
+    always_sample: bool = False
+    """Whether actions are sampled in evaluation too."""
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """One rollout of one group. It fixes every bit of the result."""
+
+    env: str
+    """Which of the worker's envs: "train" or "eval"."""
+    seed: int
+    purpose: Purpose
+    group: int
+    iteration: int
+    slots: int
+    """How many envs are stepped together."""
+    episodes: Sequence[int]
+    """The numbers of the episodes that may be started, in order."""
+    horizon: int = 0
+    """Steps for each slot. With 0, all of `episodes` are played to their ends."""
+    max_steps: int = 0
+    """Where any episode is truncated, or 0."""
+    replay_limit: int = 0
+    deterministic: bool = False
+    own_loop: bool = False
+    returns_only: bool = False
+    directions: range = range(0)
+    """If any, the episodes are played by the mirrored candidates of these search directions."""
+    matchups: Sequence[Matchup] = ()
+    """For a game, one for each episode."""
+    policies: Mapping[str, ObjectRef] = field(default_factory=dict)
+    """The pickled spec and the weights of each policy that acts."""
+    policy_names: Sequence[str] = ()
+    """All of the run's policies. A worker forgets any other."""
+    env_calls: Sequence[EnvCall] = ()
+    state: RolloutState | None = None
+
+
+@dataclass
+class RolloutResult:
+    """One group's steps, and the statistics of the episodes that ended in them."""
+
+    batches: dict[str, Batch]
+    """By policy. One that took no step has none."""
+    steps: int
+    returns: Array
+    """Of each episode that ended. NaN for a game in which no kept agent played."""
+    lengths: Array
+    cut: Array
+    """Which of those ended only because their env failed."""
+    state: RolloutState | None = None
+    actions: Tree = None
+    """With `state`, for the group's ActionLog: [slots, horizon]."""
+    restarted: int = 0
+    """How many unfinished episodes could not be rebuilt by replay."""
+    failures: int = 0
+    seconds: float = 0.0
+    executor: str = ""
+    moments: Any = None
+    """From a population, in place of its steps: their moments, for the normalizers."""
+    agent_returns: Any = None
+    """From games: each agent's return in each, or NaN where it took no part."""

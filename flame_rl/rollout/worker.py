@@ -1,0 +1,174 @@
+"""The service that executors run. Its calls are pure: its live envs and policies are a cache."""
+
+import contextlib
+import os
+import pickle
+import time
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flame_rl.envs.engine import mujoco_untimed
+from flame_rl.envs.engines import find_engine, open_engine
+from flame_rl.envs.group import EnvGroup
+from flame_rl.envs.gymnasium_engine import ManyAgentsError
+from flame_rl.envs.spec import EnvInfo, EnvSpec
+from flame_rl.policy.batched import BatchedPolicy
+from flame_rl.policy.distributions import Rng, Weights
+from flame_rl.rollout import recovery
+from flame_rl.rollout.games import GameCollector, inspect_game
+from flame_rl.rollout.loops import Loop, LoopCollector
+from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
+from flame_rl.rollout.vector import PopulationCollector, VectorCollector
+from flame_rl.seeding import EpisodeSeeds, Purpose, derive, isolated
+from flame_rl.spaces import leaves
+from flame_sdk import get_object
+
+
+@dataclass
+class _LiveEnvs:
+    """An Engine, or for games an EnvGroup, with what it was built for."""
+
+    engine: Any
+    built_for: tuple[str, tuple[str, ...]]
+    position: tuple[int, int] | None = None
+    """The group and the iteration that can continue from these envs as they stand."""
+
+
+class _CachedPolicy(NamedTuple):
+    ref_key: str
+    pickled_spec: bytes
+    weights: Weights
+    policy: BatchedPolicy
+
+
+class RolloutWorker:
+    """Collects rollouts on one executor, with the collector that each request calls for."""
+
+    def __init__(self, envs: dict[str, EnvSpec], loop: Loop | None) -> None:
+        self._envs, self._loop = envs, loop
+        self._live: dict[Hashable, _LiveEnvs] = {}
+        self._policies: dict[str, _CachedPolicy] = {}
+
+    def __call__(self, method: str, *args: Any) -> Any:
+        """A callable service runs on every executor, where an instance would have only one."""
+        return getattr(self, method)(*args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        weakref.finalize(self, _close, self._live)
+
+    def close(self) -> None:
+        _close(self._live)
+
+    def inspect(self, env: str, seed: int) -> EnvInfo:
+        """Builds one env and resets it, to see its spaces and where it gives action masks."""
+        spec = self._envs[env].replace(info_keys=(*self._envs[env].info_keys, "action_mask"))
+        seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
+        with isolated(derive(seed, Purpose.PROBE)):
+            if spec.one_env:
+                self.close()
+            try:
+                engine = open_engine(spec, 1, seed)
+            except ManyAgentsError:
+                return inspect_game(spec, seeds[0])
+            with contextlib.closing(engine):
+                _, infos = engine.reset(np.arange(1), seeds)
+        seen, acts = engine.observation_space, engine.action_space
+        return EnvInfo.of(seen, acts, "action_mask" in infos, engine.limit, engine.kind)
+
+    def is_repeatable(self, request: RolloutRequest) -> bool:
+        """Whether one env, given the same seeds and actions twice, does the same."""
+        results: list[Any] = [self.collect(request) for _ in range(2)]
+        self.close()
+        ours, theirs = (
+            leaves(tuple((b.table["observations"], b.table["rewards"]) for b in r.batches.values()))
+            for r in results
+        )
+        return any(r.failures for r in results) or all(map(np.array_equal, ours, theirs))
+
+    def collect(self, request: RolloutRequest) -> RolloutResult | None:
+        """One rollout. None asks for the request again, with the actions to replay in its state."""
+        start, key = time.perf_counter(), (request.seed, request.purpose, request.group)
+        key_now, policies = (*key, request.iteration), self._load_policies(request)
+        live, restarted = self._open_envs(request, policies), 0
+        in_place, live.position = live.position == (request.group, request.iteration), None
+        if request.state and not in_place:
+            if "actions" not in request.state:
+                return None
+            with isolated(derive(*key_now, 1)):
+                restarted = recovery.replay(live.engine, request.state, request.replay_limit)
+        rng = np.random.default_rng([*key_now, 1])
+        with isolated(derive(*key_now)), mujoco_untimed():
+            result = self._play(live.engine, policies, request, rng)
+        if result.state and request.purpose == Purpose.TRAINING:
+            live.position = request.group, request.iteration + 1
+        batches = {} if request.returns_only else result.batches
+        result.batches = {name: batch.nonempty() for name, batch in batches.items() if batch.steps}
+        result.restarted, result.failures = restarted, live.engine.take_failures()
+        result.executor = os.environ.get("FLAME_EXECUTOR", "")
+        result.seconds = time.perf_counter() - start
+        return result
+
+    def _play(
+        self, engine: Any, policies: dict[str, BatchedPolicy], request: RolloutRequest, rng: Rng
+    ) -> RolloutResult:
+        spec = self._envs[request.env]
+        if request.matchups:
+            return GameCollector(spec, engine, policies, request, rng).play()
+        policy, rng = policies[SOLE_POLICY], None if request.deterministic else rng
+        if self._loop and request.own_loop:
+            return LoopCollector(self._loop, spec, engine, policy, request, rng).play_episodes()
+        if request.directions:
+            return PopulationCollector(engine, policy, request).play_episodes()
+        collector = VectorCollector(engine, policy, request, rng)
+        return collector.play_fragment() if request.horizon else collector.play_episodes()
+
+    def _load_policies(self, request: RolloutRequest) -> dict[str, BatchedPolicy]:
+        """A policy is fetched when it first acts here, and again only once it has changed."""
+        cache, names = self._policies, request.policy_names
+        cache = self._policies = {name: cache[name] for name in names if name in cache}
+        for name, ref in request.policies.items():
+            if not (old := cache.get(name)) or old.ref_key != ref.key:
+                pickled, weights = get_object(ref)
+                is_same = old and old.pickled_spec == pickled
+                policy = old.policy if old and is_same else BatchedPolicy(pickle.loads(pickled))
+                cache[name] = _CachedPolicy(ref.key, pickled, weights, policy)
+            cache[name].policy.load(cache[name].weights)
+        return {name: cache[name].policy for name in request.policies}
+
+    def _open_envs(self, request: RolloutRequest, policies: dict[str, BatchedPolicy]) -> _LiveEnvs:
+        """In training each group has envs of its own. Whole games and other requests share some."""
+        spec, needs_envs = self._envs[request.env], request.own_loop or request.env_calls
+        needed = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
+        built_for = request.env, tuple(dict.fromkeys(spec.info_keys + needed))
+        is_own = request.purpose == Purpose.TRAINING and not spec.one_env
+        name = (0 if request.matchups else request.group) if is_own else None
+        if live := self._live.get(name):
+            spare = len(live.engine.applied) - request.slots
+            fits = spare == 0 if getattr(live.engine, "size_matters", False) else spare >= 0
+            fits &= live.built_for == built_for and not (needs_envs and live.engine.is_batched)
+            # A call made on an env cannot be taken back, so replay needs envs without later ones.
+            must_replay = request.horizon and live.position != (request.group, request.iteration)
+            if not fits or (must_replay and request.env_calls):
+                self._live.pop(name).engine.close()
+        if name not in self._live:
+            wanted = "gymnasium" if needs_envs else spec.engine
+            spec = spec.replace(info_keys=built_for[1], engine=wanted)
+            key = request.seed, Purpose.BUILDING
+            if request.matchups:
+                engine: Any = EnvGroup(spec, request.slots, key, find_engine(spec))
+            else:
+                seed = derive(*key, is_own * (request.group + 1))
+                engine = open_engine(spec, request.slots, seed)
+            self._live[name] = _LiveEnvs(engine, built_for)
+        self._live[name].engine.calls = request.env_calls
+        return self._live[name]
+
+
+def _close(live: dict[Hashable, _LiveEnvs]) -> None:
+    while live:
+        live.popitem()[1].engine.close()

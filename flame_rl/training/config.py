@@ -1,0 +1,269 @@
+"""What a run is to do: the arguments of `train`, checked, and as `config.toml` records them."""
+
+import ast
+import contextlib
+import dataclasses
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from flame_rl import algorithms, imports
+from flame_rl.algorithms.settings import Settings, setting
+from flame_rl.connectors import text
+from flame_rl.connectors.base import Connector
+from flame_rl.errors import InputError
+from flame_rl.imports import find_function, require_extra
+from flame_rl.training.parsing import parse, parse_settings, without_aliases
+
+DEFAULT_STEPS = 1_000_000
+LIMITS = ("steps", "iterations", "stop_return")
+CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
+FLAGS_ONLY = ("out", "resume", "runner", "workers", "backend", "address", "quiet")
+"""The arguments of `train` that say where and how it runs, and are no part of its config."""
+MAY_CHANGE = (
+    *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
+    *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
+    *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
+)
+"""What may differ when a run is resumed."""
+_NAMELESS = {"<lambda>", "<partial>"}
+
+
+@dataclass
+class RunConfig:
+    """A run's arguments and settings. None means not given, and code may be its import path."""
+
+    algorithm: Any = None
+    env: Any = None
+    seed: int | None = None
+    steps: int | None = None
+    iterations: int | None = None
+    stop_return: float | None = None
+    checkpoint_every: int | None = None
+    device: Any = None
+    init: Any = None
+    eval_env: Any = None
+    collect: Any = None
+    network: Any = None
+    connectors: Any = None
+    callbacks: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in (
+            ("seed", int, 0, 2**63 - 1),
+            ("steps", int, 1, None),
+            ("iterations", int, 1, None),
+            ("checkpoint_every", int, 1, None),
+            ("stop_return", float, None, None),
+        ):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, parse(name, value, kind, low, high))
+        if not isinstance(self.init, str | os.PathLike | None):
+            raise InputError(f"init must be the path of a run or a policy, not {self.init!r:.60}.")
+        if self.algorithm is not None:
+            algorithms.name_of(self.algorithm)
+        if callable(self.callbacks) or isinstance(self.callbacks, str):
+            self.callbacks = [self.callbacks]
+        if not isinstance(self.callbacks, list | tuple | None):
+            raise InputError(f"callbacks must be a list of functions, not {self.callbacks!r:.60}.")
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "RunConfig":
+        """Keywords that are not arguments of `train` are settings."""
+        own = {key: value for key, value in keywords.items() if key in ARGUMENTS}
+        return cls(**own, settings={k: v for k, v in keywords.items() if k not in own})
+
+    def with_defaults(self) -> "RunConfig":
+        steps = self.steps or (None if self.iterations else DEFAULT_STEPS)
+        return dataclasses.replace(
+            self, seed=self.seed or 0, steps=steps, device=self.device or "cpu"
+        )
+
+    def given(self) -> dict[str, Any]:
+        """The inverse of `of`."""
+        return {k: v for k in ARGUMENTS if (v := getattr(self, k)) is not None} | self.settings
+
+    def parsed(self, kind: type[Settings]) -> "RunConfig":
+        """With each setting under its own name, as a value of its own type."""
+        config = RunConfig.of(without_aliases(kind, self.given()))
+        own, rest = config._split(kind)
+        others = [*ARGUMENTS, *FLAGS_ONLY, *_names(RunSettings)]
+        own, rest = parse_settings(kind, own, others), parse_settings(RunSettings, rest)
+        for name, value in rest.items():
+            if isinstance(value, str) and value.lstrip().startswith("{"):
+                raise InputError(
+                    f'Cannot read {name}. Quote the text in a table: {{"key": "value"}}.'
+                )
+        if isinstance(sources := rest.get("policies"), Mapping):
+            rest["policies"] = {
+                k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in sources.items()
+            }
+        return dataclasses.replace(config, settings=own | rest)
+
+    def algorithm_settings(self, kind: type[Settings], **defaults: Any) -> Settings:
+        """Those given win over `defaults`, and those over the algorithm's preset."""
+        preset = algorithms.PRESETS.get(algorithms.name_of(self.algorithm), {})
+        return kind(**preset | defaults | self._split(kind)[0])
+
+    def run_settings(self, kind: type[Settings]) -> "RunSettings":
+        return RunSettings(**self._split(kind)[1])
+
+    def _split(self, kind: type[Settings]) -> tuple[dict[str, Any], dict[str, Any]]:
+        ours = _names(RunSettings) - _names(kind)
+        rest = {name: value for name, value in self.settings.items() if name in ours}
+        return {name: value for name, value in self.settings.items() if name not in ours}, rest
+
+    def with_code(self) -> "RunConfig":
+        """With the functions that import paths name, each checked for its arguments."""
+        connectors = self.connectors
+        if isinstance(connectors, str):
+            connectors = [connectors] if "(" in connectors else imports.find(connectors)
+        if isinstance(connectors, list | tuple):
+            connectors = [text.from_text(c) if isinstance(c, str) else c for c in connectors]
+        return dataclasses.replace(
+            self,
+            collect=find_function("collect", self.collect, "env", "policy", "seed"),
+            network=find_function("network", self.network, "observation_space", "output_space"),
+            connectors=connectors,
+            callbacks=[
+                find_function("A callback", callback, "run", "metrics", "episodes")
+                for callback in self.callbacks or ()
+            ],
+        )
+
+    def record(self) -> dict[str, Any]:
+        """As TOML can hold it. What has no such form is named in angle brackets."""
+        record: dict[str, Any] = {}
+        for name in ARGUMENTS:
+            if (value := getattr(self, name)) is None or value == []:
+                continue
+            if name == "algorithm":
+                value = algorithms.name_of(value)
+            elif name in CODE:
+                value = _code_text(value)
+            elif name in ("device", "init"):
+                value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+            record[name] = value
+        return record | {"settings": {k: _setting_text(k, v) for k, v in self.settings.items()}}
+
+    def resumed_from(self, record: dict[str, Any], folder: object) -> "RunConfig":
+        """The recorded config with this one's code and limits. Refuses what may not change."""
+        ours = self.record()
+        stored = {name: record.get(name) for name in ARGUMENTS} | record["settings"]
+        if self.steps or self.iterations:
+            stored |= {"steps": None, "iterations": None}
+        if self.eval_env and not stored["eval_env"] and not stored.get("eval_every"):
+            stored.pop("eval_every", None)  # Or the new eval_env would never be used.
+        changes = [
+            f"{name} was {stored.get(name)!r} and is now {value!r}"
+            for name, value in (ours | ours.pop("settings")).items()
+            if name not in (*MAY_CHANGE, "settings") and _differs(name, stored.get(name), value)
+        ]
+        if changes:
+            raise InputError(
+                f"The run in {folder} has other settings: {'; '.join(changes)}. Resume without the "
+                "change, or start a new run from its policy with init= (--init)."
+            )
+        given = self.given()
+        for name, value in stored.items():
+            if name not in given and is_unrecorded(value):
+                raise InputError(
+                    f"The run in {folder} has {name} = {value}, which cannot be imported. Pass it "
+                    f"again, as in resume(folder, {name}=...), or run its script with resume=True."
+                )
+        return RunConfig.of(stored | given)
+
+
+ARGUMENTS = tuple(f.name for f in dataclasses.fields(RunConfig) if f.name != "settings")
+
+
+def _code_text(code: Any) -> Any:
+    if isinstance(code, Connector):
+        return text.to_text(code)
+    if isinstance(code, list | tuple):
+        return [_code_text(item) for item in code]
+    return code if isinstance(code, str) else imports.path_of(code)
+
+
+def _setting_text(name: str, value: Any) -> Any:
+    if name == "mapping" and callable(value):
+        return imports.path_of(value)
+    plain = list(value) if isinstance(value, tuple) else value
+    with contextlib.suppress(TypeError, ValueError):
+        if tomllib.loads(tomli_w.dumps({"x": plain}))["x"] == plain:
+            return plain
+    with contextlib.suppress(ValueError, SyntaxError):
+        if ast.literal_eval(repr(value)) == value:
+            return repr(value)
+    return f"<{type(value).__name__}>"
+
+
+def is_unrecorded(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, str) and not imports.is_importable(item) for item in items)
+
+
+def _differs(name: str, stored: Any, given: Any) -> bool:
+    if isinstance(stored, str) and isinstance(given, str):
+        if name == "init":
+            return Path(stored).expanduser().resolve() != Path(given).expanduser().resolve()
+        if name in CODE and name != "connectors":
+            return not _may_be_same_code(stored, given)
+    if stored is not None and (is_unrecorded(stored) or (name in CODE and is_unrecorded(given))):
+        return False
+    return bool(stored != given)
+
+
+def _may_be_same_code(*paths: str) -> bool:
+    """Code may move between a script and a module, and an id may gain its module. Names stay."""
+    if _NAMELESS.intersection(paths):
+        return True
+    if all(":" in path for path in paths):
+        return len(set(paths)) == 1
+    names = {path.strip("<>").rpartition(":")[2] for path in paths}
+    if not all(map(imports.is_importable, paths)):
+        names = {name.rpartition(".")[2] for name in names}
+    return len(names) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The settings of a run that are no algorithm's. An algorithm's own of the same name wins."""
+
+    tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
+    policies: Any = setting((), "Many agents: policies' names, or a table of what each starts as.")
+    mapping: Any = setting(None, "Many agents: each one's policy, as a table or a function.")
+    trained: tuple[str, ...] = setting((), "Many agents: the policies that learn.")
+    league: Any = setting(None, "Two agents: true, or a table of the league's settings.")
+    learners: int = setting(0, "Many agents: executors for learners; 0 is the driver.", 0, 1024)
+    learner_gpu: float = setting(0.0, "The share of a GPU that each of those reserves.", 0, 1)
+
+    def __post_init__(self) -> None:
+        if self.tensorboard:
+            require_extra("tensorboard", "tensorboard=true", "tensorboard")
+        sources, league = self.policies, self.league
+        if not isinstance(sources, Mapping):
+            sources = dict.fromkeys(parse("policies", sources, tuple[str, ...]))
+        if not isinstance(league, Mapping | None):
+            league = {} if parse("league", league, bool) else None
+        object.__setattr__(self, "policies", sources)
+        object.__setattr__(self, "league", league)
+        if league is not None and self.mapping is not None:
+            raise InputError("A league makes its own matches. Give league or mapping, not both.")
+        if self.learner_gpu and not self.learners:
+            raise InputError("learner_gpu applies only with learners. Set that, or use device.")
+
+    def check_one_agent(self) -> None:
+        for name in ("policies", "mapping", "trained", "league", "learners"):
+            if getattr(self, name) != getattr(RunSettings(), name):
+                raise InputError(f"{name} applies only to a PettingZoo env. Leave it out.")
+
+
+def _names(kind: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)}

@@ -1,0 +1,66 @@
+"""Reads a TOML file of settings, such as a run's own `config.toml`."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from flame_rl import algorithms
+from flame_rl.errors import InputError
+from flame_rl.storage.tensors import check_format
+from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
+from flame_rl.training.parsing import by_name, without_aliases
+
+_BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
+"""As in steps = 1M, which TOML would need in quotes."""
+
+
+def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Keywords for `train`: the file's, at its top or under [settings], and over them `given`."""
+    table = _read(path)
+    check_format(path, table.pop("format", 1))
+    table.pop("versions", None)
+    if not isinstance(nested := table.pop("settings", {}), dict):
+        raise InputError(f"In {path}, settings must be a table, headed [settings].")
+    stored = by_name([*table.items(), *nested.items()])
+    theirs, ours = (
+        algorithms.name_of(d.get("algorithm", given["algorithm"])) for d in (stored, given)
+    )
+    if theirs != ours:
+        raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
+    kind = algorithms.find_algorithm(ours).Settings
+    stored, given = without_aliases(kind, stored), without_aliases(kind, given)
+    if given.keys() & {"steps", "iterations"}:
+        stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
+    for key, value in stored.items():
+        if key in FLAGS_ONLY:
+            remedy = "Leave it out" if key in ("quiet", "runner") else "Give it as a flag"
+            raise InputError(f"In {path}, {key} is not a setting. {remedy}.")
+        if key not in given and is_unrecorded(value):
+            raise InputError(
+                f"{path} has {key} = {value}, which cannot be imported. Move that code into a "
+                f"module, and give it as --set {key}=module:name."
+            )
+    return stored | given
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply. Flatten them.") from None
+    except tomllib.TOMLDecodeError as error:
+        keys = re.findall(r"(?m)^\s*([\w-]+)\s*=", text) if "overwrite" in str(error) else []
+        for key in (key for key in keys if keys.count(key) > 1):
+            raise InputError(f"In {path}, {key} is given twice. Give it once.") from None
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Write lines such as lr = 3e-4 or steps = "1M", '
+            "each key once."
+        ) from None

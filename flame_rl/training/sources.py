@@ -1,0 +1,272 @@
+"""The driver's side of collection: sends requests to RolloutWorkers, and takes results in order."""
+
+import contextlib
+import dataclasses
+import importlib
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from flame_rl.algorithms.settings import Settings
+from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvInfo, EnvSpec
+from flame_rl.errors import ContractError, InputError
+from flame_rl.rollout.loops import Loop
+from flame_rl.rollout.recovery import ActionLog
+from flame_rl.rollout.request import (
+    ActingPolicies,
+    PolicyWeights,
+    RolloutRequest,
+    RolloutResult,
+    RolloutState,
+)
+from flame_rl.rollout.worker import RolloutWorker
+from flame_rl.seeding import Purpose
+from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
+from flame_sdk.internal import dumps
+
+STEP_CAP = 10_000
+"""Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
+_CHUNKS, _LARGEST_CHUNK = 8, 32
+_WITHOUT_END = 2**62
+
+
+class WorkerPool:
+    """A Runner whose executors each run a RolloutWorker.
+
+    Executors start at once, so that they load their modules while the driver loads torch.
+
+    Args:
+        where: The arguments `runner`, or `workers`, `backend` and `address`.
+        useful: The most executors that it starts by default.
+        needs: Packages for the executors.
+        gpus: What learners will reserve. A cluster is told, since its autoscaler may yet add them.
+    """
+
+    def __init__(
+        self, where: Mapping[str, Any], useful: int, needs: Sequence[str], gpus: int = 0
+    ) -> None:
+        self._given: Runner | None = where.get("runner")
+        self._options = {k: v for k, v in where.items() if k != "runner" and v is not None}
+        if not isinstance(self._given, Runner | None):
+            raise InputError(f"runner must be a flame_sdk.Runner, not {self._given!r:.60}.")
+        if self._given and self._options:
+            raise InputError(
+                "Give workers, backend and address to the Runner, or leave runner out."
+            )
+        if gpus and (where.get("backend") or os.environ.get("FLAME_BACKEND") or "local") != "local":
+            self._options["resources"] = {"gpu": gpus}
+        self._kind, self._needs = type("Runner", (Runner,), {"_most_workers": useful}), list(needs)
+        self.runner = self._given or self._open_runner()
+        self.envs: dict[str, EnvInfo] = {}
+        self.services = [preload := self.runner.service(_import)]
+        """Others of the Runner's, to close at the end."""
+        self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef]] = {}
+        self._service: Any = None
+        for _ in range(self.runner.workers):
+            preload(RolloutWorker.__module__)
+
+    def serve(self, envs: dict[str, Any], loop: Loop | None, settings: Settings, seed: int) -> None:
+        """Sends the envs and the loop, and fills in `self.envs`. Only "train" gets `env_kwargs`."""
+        how = {name: getattr(settings, name) for name in ENV_SETTINGS}
+        specs = {
+            k: EnvSpec(env, **how | ({} if k == "train" else {"env_kwargs": {}}))
+            for k, env in envs.items()
+        }
+        for name, code in (*((spec.name, spec) for spec in specs.values()), ("collect", loop)):
+            dumps(code, name)  # For an error that names it as the user does.
+        self._worker, self.settings, self.seed = RolloutWorker(specs, loop), settings, seed
+        self._service = self.runner.service(self._worker)
+        for name in envs:  # On one executor, which then has no other env alive.
+            future = self.submit("the first reset", 0, "inspect", name, seed)
+            (self.envs[name],) = self.get([future])
+
+    def provide_torch(self) -> None:
+        """For a network that acts in torch, where executors were set up without it."""
+        if self.envs["train"].has_torch or "torch" in self._needs:
+            return
+        if self._given:
+            raise InputError(
+                'This run needs torch on executors. Give the Runner dependencies=["torch"].'
+            )
+        self.runner.close()
+        self._needs.append("torch")
+        self.runner = self._open_runner()
+        self._service = self.runner.service(self._worker)
+
+    def _open_runner(self) -> Runner:
+        return cast(Runner, self._kind("flame-rl", dependencies=self._needs, **self._options))
+
+    def request_fields(self, players: ActingPolicies, games: range) -> dict[str, Any]:
+        """The fields of a request that say who acts: in these `games`, if there are matchups.
+
+        A policy's ref lasts until its weights change, so an executor fetches a frozen one once.
+        """
+        matchups, refs = players.matchups[games.start : games.stop], {}
+        playing = dict.fromkeys(name for each in matchups for name in each.policies.values())
+        for name in playing or players.policies:
+            policy = players.policies[name]
+            (old, pickled, ref) = self._sent.get(name, (None, b"", None))
+            if not old or old.spec is not policy.spec:
+                old, pickled = None, dumps(policy.spec, "the policy")
+            if not (old and ref and old.weights is policy.weights):
+                ref = self.runner.put_object((pickled, policy.weights))
+            self._sent[name], refs[name] = (policy, pickled, ref), ref
+        for name in self._sent.keys() - players.policies.keys():
+            del self._sent[name]
+        return {"matchups": matchups, "policies": refs, "policy_names": list(players.policies)}
+
+    def episodes(
+        self, env: str, players: ActingPolicies, count: int, purpose: Purpose, **fields: Any
+    ) -> Iterator[RolloutResult]:
+        """Whole episodes, in chunks that depend on `count` alone. `fields` go to each request."""
+        size, window = min(math.ceil(count / _CHUNKS), _LARGEST_CHUNK), deque[ObjectFuture]()
+        fields = {"max_steps": self.step_cap(env)} | fields
+        fields |= {"deterministic": False} if players.always_sample else {}
+        for chunk, start in enumerate(range(0, count, size)):
+            numbers = range(start, min(start + size, count))
+            slots = 1 if self.settings.one_env else len(numbers)
+            more = fields | self.request_fields(players, numbers)
+            request = RolloutRequest(env, self.seed, purpose, chunk, 0, slots, numbers, **more)
+            label = f"episodes {start + 1} to {numbers.stop}"
+            window.append(self.submit(label, None, "collect", request))
+            if len(window) > 4 * self.runner.workers:
+                yield from self.get([window.popleft()])
+        while window:
+            yield from self.get([window.popleft()])
+
+    def is_repeatable(self, players: ActingPolicies) -> bool:
+        """Whether the training env does the same twice, from one seed."""
+        everyone = [each._replace(kept=tuple(each.policies)) for each in players.matchups]
+        fields = self.request_fields(players._replace(matchups=everyone), range(1))
+        episodes, limit = (range(1), "max_steps") if everyone else (range(100), "horizon")
+        fields[limit] = 3
+        request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
+        return bool(self.get([self.submit("a trial", 0, "is_repeatable", request)])[0])
+
+    def step_cap(self, env: str) -> int:
+        return self.settings.max_episode_steps or max(self.envs[env].limit, STEP_CAP)
+
+    def submit(self, label: str, group: int | None, *arguments: Any) -> ObjectFuture:
+        """Calls a method of a RolloutWorker. A group goes back to the one that holds its envs."""
+        affinity = None if group is None else (id(self), group)
+        return self.runner.submit(self._service, arguments, affinity=affinity, label=label)
+
+    def get(self, futures: list[ObjectFuture]) -> list[Any]:
+        try:
+            return self.runner.get(futures)
+        except TaskError as error:
+            if isinstance(cause := error.__cause__, InputError | ContractError):
+                raise cause from None  # Its message is all there is to say.
+            raise
+
+    def close(self) -> None:
+        if self._service and not self.runner.workers:
+            with contextlib.suppress(Exception):
+                self._service("close").wait()
+        ours = [*self.services, self._service] if self._given else [self.runner]
+        for opened in filter(None, ours):
+            opened.close()
+
+
+class RolloutSource:
+    """The Trainer's source of rollouts. It cuts each iteration into groups, by the settings alone.
+
+    `submit` starts an iteration's rollouts, `result` waits for them, and `advance` takes on the
+    state that they end in.
+    """
+
+    def __init__(self, workers: WorkerPool, own_loop: bool) -> None:
+        self._workers, self._own_loop, settings = workers, own_loop, workers.settings
+        self._horizon = 0 if own_loop or workers.envs["train"].agents else settings.horizon
+        self._units, episodes_each = self._work()
+        most = _WITHOUT_END if self._horizon else self._units
+        envs = min(settings.envs, most * episodes_each)
+        self.groups = min(envs, most, envs if settings.one_env else settings.groups)
+        self.envs = self.groups if settings.one_env else envs
+        self._states: dict[int, RolloutState] = {}
+        self._logs = [ActionLog(settings.recovery_steps) for _ in range(self.groups)]
+
+    def submit(self, players: ActingPolicies, iteration: int, env_calls: Sequence[EnvCall]) -> None:
+        """For the iteration that follows `iteration` finished ones."""
+        bounds = itertools.pairwise(itertools.accumulate(self._shares(self._units), initial=0))
+        settings, self._pending = self._workers.settings, []
+        cap = settings.max_episode_steps if self._horizon else self._workers.step_cap("train")
+        for group, slots in enumerate(self._shares(self.envs)):
+            units = range(*next(bounds))
+            fields = self._workers.request_fields(players, units)
+            fields |= self._episodes(iteration, group, units)
+            request = RolloutRequest(
+                *("train", self._workers.seed, Purpose.TRAINING, group, iteration, slots),
+                horizon=self._horizon,
+                max_steps=cap,
+                replay_limit=settings.recovery_steps,
+                own_loop=self._own_loop,
+                env_calls=env_calls,
+                state=self._states.get(group),
+                **fields,
+            )
+            self._pending.append((request, self._send(request)))
+
+    def result(self) -> list[RolloutResult]:
+        """In group order. An executor that lacks a group's envs is sent the actions to replay."""
+        results, again = self._workers.get([future for _, future in self._pending]), []
+        for (request, _), result, actions in zip(self._pending, results, self._logs, strict=True):
+            if result is None:
+                state = actions.attach(request.state)
+                again.append(self._send(dataclasses.replace(request, state=state)))
+        replayed = iter(self._workers.get(again))
+        return [result or next(replayed) for result in results]
+
+    def advance(self, results: Sequence[RolloutResult]) -> None:
+        for group, result in enumerate(results):
+            if result.state:
+                self._states[group] = result.state
+                self._logs[group].add(result.state, result.actions)
+
+    def state_dict(self) -> dict[int, RolloutState]:
+        return {group: self._logs[group].attach(state) for group, state in self._states.items()}
+
+    def load_state_dict(self, stored: dict[int, RolloutState]) -> None:
+        states = {group: state for group, state in stored.items() if state}
+        if states and [len(state["open"]) for state in states.values()] != self._shares(self.envs):
+            raise ValueError("it has other envs or groups")
+        self._states = {group: self._logs[group].detach(state) for group, state in states.items()}
+
+    def _work(self) -> tuple[int, int]:
+        """How many units of work the groups share out, and the episodes of each."""
+        return self._workers.settings.episodes_per_iteration, 1
+
+    def _episodes(self, iteration: int, group: int, units: range) -> dict[str, Any]:
+        before = iteration * self._units
+        whole = range(before + units.start, before + units.stop)
+        return {"episodes": range(group, _WITHOUT_END, self.groups) if self._horizon else whole}
+
+    def _send(self, request: RolloutRequest) -> ObjectFuture:
+        label = f"group {request.group} of iteration {request.iteration + 1}"
+        return self._workers.submit(label, request.group, "collect", request)
+
+    def _shares(self, total: int) -> list[int]:
+        each, extra = divmod(total, self.groups)
+        return [each + (group < extra) for group in range(self.groups)]
+
+
+class PopulationSource(RolloutSource):
+    """An evolution strategy's source. A unit of work is one direction's mirrored candidates."""
+
+    def _work(self) -> tuple[int, int]:
+        settings: Any = self._workers.settings
+        return settings.population // 2, 2 * settings.episodes_per_candidate
+
+    def _episodes(self, iteration: int, group: int, units: range) -> dict[str, Any]:
+        directions = super()._episodes(iteration, group, units)["episodes"]
+        each = self._work()[1] // 2
+        # Mirrored candidates meet the same episodes, so that luck cancels between them.
+        numbers = [n * each + k for n in directions for _ in range(2) for k in range(each)]
+        return {"episodes": numbers, "directions": units, "returns_only": True}
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)

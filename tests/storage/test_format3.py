@@ -1,0 +1,63 @@
+"""Files of format 3 must load for ever. Fix the reader rather than make them again.
+
+They were made by: PYTHONPATH=examples/td3 scripts/dev python tests/storage/test_format3.py
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+import flame_rl
+
+STORED = Path(__file__).with_name("format3")
+TINY = {"envs": 2, "groups": 1, "hidden": (3,), "max_episode_steps": 12, "lr": 0.02, "horizon": 8}
+REPLAY = {"warm_up": 0, "minibatch": 8, "intensity": 1, "capacity": 30}
+
+
+def actions(folder):
+    policy = flame_rl.load_policy(folder)
+    return [policy.act([0.6, 0.8, speed], deterministic=True).item() for speed in (-1.0, 0.0, 1.0)]
+
+
+def test_a_deterministic_policy_acts_as_recorded():
+    recorded = json.loads((STORED / "recorded.json").read_text())
+    np.testing.assert_allclose(actions(STORED / "td3"), recorded, atol=1e-5)
+
+
+def test_a_run_that_stopped_in_evaluation_finishes_that_iteration(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/td3")
+    shutil.copytree(STORED / "td3", "run")
+    steps = []
+    count = [lambda run, metrics, episodes: steps.append(sum(map(len, episodes)))]
+    run = flame_rl.resume("run", eval_env="Pendulum-v1", callbacks=count, workers=0)
+    assert [row["iteration"] for row in run.metrics] == [1, 2, 3]
+    assert {"value_loss", "eval_return_mean"} <= run.metrics[1].keys()
+    assert steps == [16, 16]
+
+
+class Interrupting(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+
+    def step(self, action):
+        raise KeyboardInterrupt
+
+
+def make():
+    shutil.rmtree(STORED, ignore_errors=True)
+    how = {"iterations": 3, "eval_env": Interrupting, "eval_every": 2, "eval_episodes": 1}
+    try:
+        flame_rl.train(
+            "td3:TD3", "Pendulum-v1", **TINY, **REPLAY, **how, out=STORED / "td3", workers=0
+        )
+    except KeyboardInterrupt:
+        for spare in ("checkpoints/00000000.safetensors", ".flame"):
+            (STORED / "td3" / spare).unlink()
+    (STORED / "recorded.json").write_text(json.dumps(actions(STORED / "td3")) + "\n")
+
+
+if __name__ == "__main__":
+    make()
