@@ -13,7 +13,8 @@ from flame_sdk.internal import __version__
 if TYPE_CHECKING:
     from flame_rl import connectors
     from flame_rl.algorithms.api import Experience, Settings, Task
-    from flame_rl.api import collect, evaluate, resume, train
+    from flame_rl.api import check, collect, evaluate, resume, train
+    from flame_rl.checking import CheckReport
     from flame_rl.data.episode import Episode
     from flame_rl.envs.vector import VectorEnv
     from flame_rl.policy.policy import Policy
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from flame_rl.training.run import Run
 
 __all__ = [
+    "CheckReport",
     "ContractError",
     "Episode",
     "Evaluation",
@@ -38,6 +40,7 @@ __all__ = [
     "TaskError",
     "VectorEnv",
     "__version__",
+    "check",
     "collect",
     "connectors",
     "evaluate",
@@ -47,7 +50,8 @@ __all__ = [
     "train",
 ]
 
-_HOMES = dict.fromkeys(("collect", "evaluate", "resume", "train"), "api") | {
+_HOMES = dict.fromkeys(("check", "collect", "evaluate", "resume", "train"), "api") | {
+    "CheckReport": "checking",
     "Episode": "data.episode",
     "Evaluation": "training.evaluation",
     "Experience": "algorithms.experience",

@@ -1,4 +1,4 @@
-"""`train`, `resume`, `evaluate` and `collect`: the functions that a program calls."""
+"""`train`, `resume`, `check`, `evaluate` and `collect`: the functions that a program calls."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from flame_rl.checking import CheckReport, run_checks
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch, Episodes
 from flame_rl.data.episode import Episode
@@ -99,6 +100,28 @@ def resume(
     """
     read_config(Path(folder).expanduser())
     return launch(RunConfig.of(changes), folder, True, _where(locals()), quiet)
+
+
+def check(
+    env: EnvLike,
+    algorithm: str | type = "ppo",
+    *,
+    runner: Runner | None = None,
+    workers: int | None = None,
+    backend: str | None = None,
+    address: str | None = None,
+    **settings: Any,
+) -> CheckReport:
+    """Sets a run up and plays a few episodes, in seconds, to find what training would meet.
+
+    Other keywords are those of `train`, such as `network`, `connectors` and `env_kwargs`. Unless
+    told where to run, it stays in this process.
+    """
+    where = _where(locals())
+    config = RunConfig.of(settings | {"algorithm": algorithm, "env": env})
+    return run_checks(
+        config, where if any(x is not None for x in where.values()) else {"workers": 0}
+    )
 
 
 def evaluate(

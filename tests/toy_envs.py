@@ -53,6 +53,27 @@ class Faulty(Counter):
         return self.spoil(*result) if self.t == 7 else result
 
 
+def replacing(field, value):
+    return lambda *result: (*result[:field], value, *result[field + 1 :])
+
+
+FAULTS = {
+    "returned 4 value.*old Gym": lambda o, r, terminated, _, info: (o, r, terminated, info),
+    r"observation has shape \(2,\), but its space has \(1,\)": replacing(0, np.zeros(2)),
+    r"observation\[0\] is NaN": replacing(0, np.array([np.nan], np.float32)),
+    r"observation\[0\] is infinite": replacing(0, np.array([1e300])),
+    "observation is None": replacing(0, None),
+    "reward is NaN": replacing(1, float("nan")),
+    "reward is infinite": replacing(1, np.float32("-inf")),
+    "reward is None": replacing(1, None),
+    r"reward is \[1, 2\]": replacing(1, [1, 2]),
+    r"reward is \(1, \[2\]\)": replacing(1, (1, [2])),
+    "terminated is None": replacing(2, None),
+    "truncated is {}": replacing(3, {}),
+    "info is None": replacing(4, None),
+}
+
+
 class Noise(gymnasium.Env):
     """Random observations and rewards, for 1 to 6 steps. It refuses actions outside its space.
 

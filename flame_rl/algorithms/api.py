@@ -8,7 +8,8 @@ from flame_rl.algorithms.task import Task
 from flame_rl.errors import InputError
 from flame_rl.nn.adam import FlatAdam
 from flame_rl.nn.critics import ValueNormalizer, polyak_update
-from flame_rl.spaces import ActionLayout, has_image
+from flame_rl.spaces import ActionLayout
+from flame_rl.spaces.images import has_image
 from flame_rl.spaces.trees import take
 
 __all__ = [

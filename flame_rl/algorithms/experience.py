@@ -18,7 +18,7 @@ from flame_rl.policy.torch_networks import to_tensors
 from flame_rl.spaces import Array, Tree, trees
 
 Values = TypeVar("Values", Tensor, Array)
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 2048, 2**28
 
 
 class Experience:
@@ -161,9 +161,9 @@ class Sequences:
 
 
 def _values(critic: nn.Module, inputs: Tree) -> Array:
-    starts = range(0, len(trees.leaves(inputs)[0]), _ROWS_AT_ONCE)
-    critic.eval()
+    columns = trees.leaves(inputs)
+    rows = min(_ROWS_AT_ONCE, max(1, _VALUES_AT_ONCE // sum(x.shape[1:].numel() for x in columns)))
     with torch.no_grad():
-        parts = [critic(trees.take(inputs, slice(at, at + _ROWS_AT_ONCE))) for at in starts]
-    critic.train()
+        starts = range(0, len(columns[0]), rows)
+        parts = [critic(trees.take(inputs, slice(at, at + rows))) for at in starts]
     return torch.cat(parts).cpu().numpy().astype(np.float64)

@@ -14,6 +14,7 @@ __all__ = [
     "expand_values",
     "gae",
     "huber_grads",
+    "soft_returns",
     "soft_values",
     "standardize",
 ]
@@ -98,6 +99,17 @@ def soft_values(q_values: Tensor, probs: Tensor, log_probs: Tensor, temperature:
     `q_values` is [2, n, k], for k actions with `probs` and `log_probs` [n, k].
     """
     return (probs * (q_values.amin(dim=0) - temperature * log_probs)).sum(dim=1)
+
+
+def soft_returns(
+    returns: Tensor, entropies: Tensor, discounts: Tensor, temperature: Tensor
+) -> Tensor:
+    """n-step returns [n] with the entropy bonus of each state that they pass through.
+
+    That is equation 2 of Haarnoja et al. (2018), unrolled. `entropies` and `discounts` are
+    [n, steps between].
+    """
+    return returns + temperature * (discounts * entropies).sum(dim=1)
 
 
 def centred_ranks(fitness: Array) -> Array:

@@ -158,11 +158,11 @@ class Minibatch:
         columns = sample.returns.take(now), sample.discounts.take(now), sample.weights[now % count]
         self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
         self.samples = self._tensors(replay.ring.table["extras"]["sample"][rows[: len(now)]])
-        self.masks = self.next_masks = None
-        if (masks := buffer._for_actor.masks(self._both)) is not None:
-            # After an episode's last step, an env need allow nothing.
-            allowed = self._tensors(masks | ~masks.any(axis=1, keepdims=True))
-            self.masks, self.next_masks = allowed.chunk(2)
+        masks = self._masks(self._both)
+        halves: Any = (None, None) if masks is None else masks.chunk(2)
+        self.masks, self.next_masks = halves
+        self._rows = slice(None)
+        """Its rows in the stack that it was split from."""
 
     def split(self) -> Iterator["Minibatch"]:
         """Each minibatch of a stack, as views."""
@@ -174,8 +174,9 @@ class Minibatch:
         names += ["_critic_inputs"] * bool(self._settings.critic_keys)
         columns = {name: getattr(self, name) for name in names}
         pieces = trees.tree_map(lambda column: iter(column.chunk(count)), columns)
-        for _ in range(count):
+        for start in range(0, len(self.returns), size := self._settings.minibatch):
             part = copy.copy(self)
+            part._rows = slice(start, start + size)
             vars(part).update(trees.tree_map(next, pieces))
             yield part
 
@@ -194,6 +195,25 @@ class Minibatch:
     def critic_inputs(self) -> tuple[Tree, Tree]:
         """As `inputs`, with the keys that only a critic sees."""
         return self._critic_inputs if self._settings.critic_keys else self._inputs
+
+    def between(self, memory: Memory | None = None) -> tuple[Tree, Tensor | None, Tensor]:
+        """The observations that each n-step return passes through, after its first.
+
+        Gives inputs and masks of [rows * (n_step - 1)] and discounts [rows, n_step - 1], which are
+        0 past a return's end.
+        """
+        sample, ahead = self._sample, np.arange(1, self._settings.n_step)
+        now = np.flatnonzero(sample.real)[self._rows, None]
+        places = (now + sample.real.shape[1] * ahead).reshape(-1)
+        source = RingStepReader(
+            self._replay.ring, sample.window.take(places), self._buffer._lookback
+        )
+        if memory is None:
+            inputs = self._tensors(self._buffer._for_actor.inputs(source))
+        else:
+            inputs = memory(self._window, self._warm_states(memory))[0][self._tensors(places)]
+        discounts = self._settings.gamma**ahead * (ahead < sample.spans.take(now))
+        return inputs, self._masks(source), self._tensors(discounts)
 
     def update_priorities(self, errors: Tensor) -> None:
         """Takes each step's TD error. Without prioritized replay, it does nothing."""
@@ -230,6 +250,12 @@ class Minibatch:
         for inputs, begun in stretches:
             states = memory(inputs, states)[1].where(begun, states)
         return states
+
+    def _masks(self, source: RingStepReader) -> Tensor | None:
+        """After an episode's last step, an env need allow nothing."""
+        if (masks := self._buffer._for_actor.masks(source)) is None:
+            return None
+        return self._tensors(masks | ~masks.any(axis=1, keepdims=True))  # type: ignore[no-any-return]
 
     def _halves(self, preprocessor: Preprocessor) -> tuple[Tree, Tree]:
         inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)

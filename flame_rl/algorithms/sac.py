@@ -98,12 +98,20 @@ class SAC:
             actions, probs, log_probs = self.actor(next_obs, steps.next_masks)
             next_q = self.target["critics"](next_critic_obs, actions)
             next_values = losses.soft_values(next_q, probs, log_probs, temperature)
-            targets = steps.returns.addcmul(steps.discounts, next_values)
+            targets = self._soft_returns(steps, temperature).addcmul(steps.discounts, next_values)
         value_loss = self._fit_critics(steps, critic_obs, targets, continuous=actions is not None)
         if memory:
             obs = critic_obs = obs.detach()
         policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature)
         return value_loss, policy_loss, entropy, temperature
+
+    def _soft_returns(self, steps: Minibatch, temperature: Tensor) -> Tensor:
+        if self.settings.n_step == 1:
+            return steps.returns  # type: ignore[no-any-return]
+        inputs, masks, discounts = steps.between(self.actor.memory)
+        _, probs, log_probs = self.actor(inputs, masks)
+        entropies = -(probs * log_probs).sum(dim=1).view_as(discounts)
+        return losses.soft_returns(steps.returns, entropies, discounts, temperature)
 
     def _fit_critics(
         self, steps: Minibatch, inputs: Any, targets: Tensor, continuous: bool

@@ -11,17 +11,23 @@ from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import MemorySettings, Settings
 from flame_rl.connectors.pipelines import Choice, customize
-from flame_rl.envs.spec import EnvInfo
+from flame_rl.data.replay import check_room
+from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
 from flame_rl.nn.critics import Critic, QNetwork, TwinCritics
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
 from flame_rl.policy.torch_networks import build_body
 from flame_rl.spaces import ActionLayout, Space, unbounded
+from flame_rl.spaces.checks import SpaceChecker
+from flame_rl.spaces.trees import row_bytes
+from flame_sdk.internal import usable_memory
 
 Module = TypeVar("Module", bound=nn.Module)
 Network = TypeVar("Network", bound=PolicyNetwork)
 _FEATURES = 64
+_COPIES_OF_A_ROLLOUT = 4
+"""An executor's, the one received, the joined one, and the learner's tensors."""
 
 
 class Task:
@@ -49,13 +55,15 @@ class Task:
         self.action_layout, self.device = ActionLayout(self.action_space), _find_device(device)
         self._settings, self._builder = settings, network
         self._actor: PolicyNetwork | None = None
+        self._copies: dict[int, Any] = {}
 
         def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
             normalize = settings.normalize_observations
-            defaults = default_pipelines(*both, env.mask, hidden_keys, normalize, network is None)
+            defaults = default_pipelines(env, hidden_keys, normalize, network is None)
             pipelines = customize(defaults, connectors)
-            return PolicySpec(*both, defaults, pipelines, info_keys=settings.info_keys)
+            return PolicySpec(*both, defaults, pipelines, env.images, settings.info_keys)
 
+        _check_sizes(settings, env.observation_space)
         self._spec = spec(settings.critic_keys)
         self._for_actor = self._spec.preprocessor()
         self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
@@ -67,7 +75,10 @@ class Task:
         """
         layout = self.action_layout
         outputs = layout.continuous + layout.choices
-        return self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std)
+        actor = self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std)
+        if own := actor.own_network:
+            own.learns_in_eval_mode = True
+        return actor
 
     def make_squashed_actor(self) -> SquashedActor:
         """SAC's policy: tanh of a Gaussian whose width depends on the input, or one categorical."""
@@ -106,21 +117,22 @@ class Task:
 
     def make_critic(self) -> Critic:
         """A value function. `critic(critic_inputs)` gives a value for each row."""
-        return Critic(build_body(*self._critic_network(), 1.0)).to(self.device)
+        return Critic(build_body(*self._critic_network(), 1.0, self._copies)).to(self.device)
 
     def make_twin_critics(self) -> TwinCritics:
         """Two action-value functions in one module, called as `critics(inputs, actions)`."""
         (network, space), encoder, layout = self._critic_network(), None, self.action_layout
         if network.needs_torch:
             width = max(network.hidden, default=_FEATURES)
-            encoder, space = build_body(network.encoder(width), space, 1.0), unbounded(width)
+            encoder = build_body(network.encoder(width), space, 1.0, self._copies)
+            space = unbounded(width)
         assert space.shape
         sizes = space.shape[0] + layout.continuous, *network.hidden, layout.choices or 1
         return TwinCritics(encoder, sizes, network.activation).to(self.device)
 
     def make_target(self, network: Module) -> Module:
-        """A copy that takes no gradients. Move it with `polyak_update`."""
-        return copy.deepcopy(network).requires_grad_(False)
+        """A copy that takes no gradients, in eval mode. Move it with `polyak_update`."""
+        return copy.deepcopy(network).requires_grad_(False).eval()
 
     def make_replay(self) -> ReplayBuffer:
         """A replay buffer, for an algorithm with ReplaySettings. Make the policy network first."""
@@ -146,7 +158,8 @@ class Task:
             raise ContractError("A task has one actor. For a second, use task.make_target(actor).")
         space = self._for_actor.input_space
         network = self._spec.network = self._network(space, head, outputs)
-        actor = self._actor = kind.build(network, space, gain, *arguments).to(self.device)
+        actor = kind.build(network, space, gain, *arguments, copies=self._copies).to(self.device)
+        self._actor = actor
         return actor
 
     def _critic_network(self) -> tuple[NetworkSpec, Space]:
@@ -159,6 +172,20 @@ class Task:
         memory: Any = (given.memory, given.memory_size) if isinstance(given, MemorySettings) else ()
         return NetworkSpec(
             kind, head, outputs, given.hidden, given.activation, self._builder, *memory
+        )
+
+
+def _check_sizes(settings: Settings, space: Space) -> None:
+    """Before any network is built, since those for large observations are large too."""
+    row = SpaceChecker(space, "").zeros(0)
+    if isinstance(settings, ReplaySettings):
+        check_room(settings.capacity, row)
+    needed = _COPIES_OF_A_ROLLOUT * settings.envs * settings.horizon * row_bytes(row)
+    if needed > (room := usable_memory()):
+        raise InputError(
+            f"An iteration of {settings.envs:,} envs and {settings.horizon:,} steps needs about "
+            f"{needed / 1e9:,.1f} GB, at {row_bytes(row):,} bytes an observation, and this machine "
+            f"has {room / 1e9:,.1f} GB. Lower envs or horizon, or the observation's size."
         )
 
 

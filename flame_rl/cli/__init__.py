@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from flame_rl.cli import cache, doctor, evaluate, export, plot, resume, run, train
+from flame_rl.cli import cache, check, doctor, evaluate, export, plot, resume, run, train
 from flame_runner.program import plain_endings
 from flame_sdk.internal import __version__
 
@@ -27,6 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(check.check)
 app.command(cls=train.Command)(train.train)
 app.command()(resume.resume)
 app.command("eval")(evaluate.evaluate)

@@ -1,5 +1,7 @@
 """Options that several verbs share."""
 
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +14,12 @@ Workers = Annotated[
 ]
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where executors run.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The cluster's address.")]
+Env = Annotated[
+    str | None, typer.Option(metavar="ID", help="A Gymnasium id, module:id or module:function.")
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Flags win over it.")
+]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1M.")]
 Iterations = Annotated[str | None, typer.Option(metavar="N", help="Iterations in all.")]
 StopReturn = Annotated[str | None, typer.Option(metavar="R", help="Stop at this mean return.")]
@@ -45,3 +53,17 @@ def keywords(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
             raise InputError("policy is not a setting. For the network, set hidden or network.")
         pairs.append((key, value.strip()))
     return by_name(pairs)
+
+
+def run_keywords(assignments: list[str] | None, file: Path | None, **flags: Any) -> dict[str, Any]:
+    """As `keywords`, over those of a settings file. They must name an algorithm and an env."""
+    from flame_rl import algorithms
+    from flame_rl.training.config_file import merge_with_file
+
+    algorithms.name_of(flags["algorithm"])
+    given = keywords(assignments, **flags)
+    given = merge_with_file(given, file) if file else given
+    if "env" not in given:
+        typos = "".join(f" There is no setting {key!r}." for key in get_close_matches("env", given))
+        raise InputError(f"Name an env, as in --env CartPole-v1.{typos}")
+    return given

@@ -10,7 +10,6 @@ import typer.core
 import flame_rl
 from flame_rl import algorithms
 from flame_rl.cli import options
-from flame_rl.errors import InputError
 
 
 class Command(typer.core.TyperCommand):
@@ -47,9 +46,7 @@ def train(
     algorithm: Annotated[
         str, typer.Argument(help=f"{', '.join(algorithms.ALGORITHMS)}, or module:Class.")
     ],
-    env: Annotated[
-        str | None, typer.Option(metavar="ID", help="A Gymnasium id, module:id or module:function.")
-    ] = None,
+    env: options.Env = None,
     steps: options.Steps = None,
     iterations: options.Iterations = None,
     stop_return: options.StopReturn = None,
@@ -64,21 +61,16 @@ def train(
         str | None, typer.Option(metavar="RUN", help="Start from this run's networks.")
     ] = None,
     checkpoint_every: options.CheckpointEvery = None,
-    config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A TOML file of settings. Flags win over it."),
-    ] = None,
+    config: options.Config = None,
     assignments: options.Assignments = None,
     workers: options.Workers = None,
     backend: options.Backend = None,
     address: options.Address = None,
 ) -> None:
     """Train a policy, for a million steps unless told otherwise."""
-    from flame_rl.training.config_file import merge_with_file
-
-    algorithms.name_of(algorithm)
-    given = options.keywords(
+    given = options.run_keywords(
         assignments,
+        config,
         algorithm=algorithm,
         env=env,
         steps=steps,
@@ -88,10 +80,6 @@ def train(
         init=init,
         checkpoint_every=checkpoint_every,
     )
-    given = merge_with_file(given, config) if config else given
-    if "env" not in given:
-        typos = "".join(f" There is no setting {key!r}." for key in get_close_matches("env", given))
-        raise InputError(f"Name an env, as in --env CartPole-v1.{typos}")
     flame_rl.train(
         **given, out=out, resume=resume, workers=workers, backend=backend, address=address
     )

@@ -9,6 +9,7 @@ from flame_rl.connectors.base import ObservationConnector, Steps
 from flame_rl.connectors.observations import FlatEncoder
 from flame_rl.errors import InputError
 from flame_rl.spaces import Space, Tree, as_tree, categories, from_tree, leaves, tree_map, unbounded
+from flame_rl.spaces.images import read_like
 
 
 class FrameStack(ObservationConnector):
@@ -24,7 +25,7 @@ class FrameStack(ObservationConnector):
             shape = (self.lookback + 1, *leaf.shape)
             if isinstance(leaf, spaces.Box):
                 low, high = np.resize(leaf.low, shape), np.resize(leaf.high, shape)
-                return spaces.Box(low, high, shape, leaf.dtype)
+                return read_like(leaf, spaces.Box(low, high, shape, leaf.dtype))
             if isinstance(leaf, spaces.MultiBinary):
                 return spaces.MultiBinary(shape)
             first, counts = (np.resize(part, shape) for part in categories(leaf))
@@ -38,7 +39,7 @@ class FrameStack(ObservationConnector):
 
     def _export(self, step: Any) -> Tree:
         def stack(leaf: Any) -> Any:
-            frame, depth = step.rows(leaf).float(), self.lookback
+            frame, depth = step.rows(leaf).to(step.dtype), self.lookback
             earlier = step.carry(depth * frame.shape[1], lambda: frames[:, frame.shape[1] :])
             frames: Any = step.join([earlier.where(has_begun, frame.repeat(1, depth)), frame])
             return frames.reshape(-1, depth + 1, *leaf.shape[1:]).to(leaf.dtype)

@@ -9,18 +9,19 @@ from gymnasium import spaces
 from flame_rl.connectors.base import ObservationConnector, Steps
 from flame_rl.errors import InputError
 from flame_rl.spaces import (
+    MOST_CHOICES,
     Array,
     Space,
     Tree,
     as_tree,
     categories,
     from_tree,
-    is_image,
     leaves,
     tree_map,
     unbounded,
 )
 from flame_rl.spaces.checks import InvalidValue
+from flame_rl.spaces.images import is_image, needs_normalizing, read_like
 from flame_sdk.internal import suggest
 
 Moments = tuple[int, Array, Array]
@@ -65,6 +66,11 @@ class FlatEncoder:
         self._one_hot = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
         if self._one_hot:
             first, counts = categories(leaf)
+            if counts.sum(dtype=float) > MOST_CHOICES:
+                raise InputError(
+                    f"As one-hot vectors, {leaf!r:.80} would have over {MOST_CHOICES:,} values. "
+                    "Give a network= with an embedding, or have the env give a Box."
+                )
             self._owners = np.repeat(np.arange(len(counts)), counts)
             self._values = np.concatenate(
                 [a + np.arange(n) for a, n in zip(first, counts, strict=True)]
@@ -85,7 +91,7 @@ class FlatEncoder:
 
 
 class NormalizeObservations(ObservationConnector):
-    """Scales each Box but images by the mean and standard deviation of all training steps."""
+    """Scales each Box but bounded images by the mean and standard deviation in training."""
 
     def __init__(self, clip: float = 10.0) -> None:
         if not clip > 0:
@@ -94,11 +100,14 @@ class NormalizeObservations(ObservationConnector):
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         self.state["count"] = np.array(0)
+        self._wide: list[int] = []
+        """The leaves whose values float32 cannot all hold."""
 
         def register(leaf: Any) -> int | None:
-            if not isinstance(leaf, spaces.Box) or is_image(leaf):
+            if not needs_normalizing(leaf):
                 return None
             number = len(self.state) // 2
+            self._wide += [number] * (leaf.dtype.itemsize > 4 or leaf.dtype.kind != "f")
             self.state[f"mean{number}"] = np.zeros(leaf.shape)
             self.state[f"variance{number}"] = np.ones(leaf.shape)
             return number
@@ -106,9 +115,11 @@ class NormalizeObservations(ObservationConnector):
         tree = as_tree(observation_space)
         self._numbers = tree_map(register, tree)
         self._scales: dict[int, tuple[Array, Array]] = {}
-        return from_tree(
-            tree_map(lambda x, n: x if n is None else unbounded(*x.shape), tree, self._numbers)
-        )
+
+        def scaled(leaf: Any, number: int | None) -> Any:
+            return leaf if number is None else read_like(leaf, unbounded(*leaf.shape))
+
+        return from_tree(tree_map(scaled, tree, self._numbers))
 
     def __call__(self, steps: Steps) -> Tree:
         return tree_map(self._scale, self._numbers, steps.observations())
@@ -120,10 +131,15 @@ class NormalizeObservations(ObservationConnector):
         def scale(number: int | None, leaf: Any) -> Any:
             if number is None:
                 return leaf
-            mean, factor = map(step.constant, self._scaling(number))
-            return ((leaf.float() - mean) * factor).clamp(-self._clip, self._clip)
+            mean, factor = map(step.precise, self._scaling(number))
+            return ((leaf.to(step.dtype) - mean) * factor).float().clamp(-self._clip, self._clip)
 
         return tree_map(scale, self._numbers, step.observations)
+
+    def _needs_float64(self) -> bool:
+        """Whether float32 would round some value by over a hundredth of its standard deviation."""
+        scalings = (self._scaling(number) for number in self._wide)
+        return any(((abs(mean) * f > 2**24 / 100) | (f < 1e-37)).any() for mean, f in scalings)
 
     def _measure(self, steps: Steps) -> list[Moments]:
         pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))

@@ -25,6 +25,7 @@ from flame_rl.connectors.observations import (
 from flame_rl.errors import ContractError, InputError
 from flame_rl.spaces import Array, Space, Tree, check_supported, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
+from flame_rl.spaces.images import ImageRule, interpret
 
 KINDS = {
     "env_to_policy": ObservationConnector,
@@ -141,13 +142,16 @@ def _checked_actions(connector: ActionConnector, actions: Tree) -> Tree:
 class Preprocessor:
     """Pipelines that have been set up for an env's spaces."""
 
-    def __init__(self, pipelines: Pipelines, observation_space: Space, action_space: Space) -> None:
-        self.pipelines = pipelines
+    def __init__(
+        self, pipelines: Pipelines, observation_space: Space, action_space: Space, images: ImageRule
+    ) -> None:
+        self.pipelines, observation_space = pipelines, interpret(observation_space, images)
         self._chain = chain = tuple(pipelines.env_to_policy)
         self._unchecked: list[Space] = []
         for connector in chain:
             observation_space = connector.setup(observation_space, action_space)
             check_supported(observation_space, f"The space that {connector!r}.setup returned")
+            observation_space = interpret(observation_space, images)
             self._unchecked.append(observation_space)
         for action_connector in pipelines.policy_to_env:
             action_connector.setup(action_space)
@@ -156,6 +160,7 @@ class Preprocessor:
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
         self.lookback = sum(connector.lookback for connector in chain)
         self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
+        self.has_masks = bool(self._masks)
         self.info_keys = tuple(c.key for _, c in self._masks if c.source == "info")
 
     def inputs(self, source: StepReader) -> Tree:

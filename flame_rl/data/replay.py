@@ -25,7 +25,7 @@ class RingBuffer:
 
     def __init__(self, capacity: int, example: Table) -> None:
         links = {name: np.zeros(1, dtype) for name, dtype in _LINKS.items()}
-        _check_room(capacity, (example, links))
+        check_room(capacity, (example, links))
         self.capacity, self._example = capacity, example
         self.table = trees.zeros_like(example | links, capacity) | {"infos": {}}
         self._written = 0
@@ -112,7 +112,7 @@ class RingBuffer:
 
     def _put_infos(self, rows: Array | slice, infos: dict[str, Array]) -> None:
         if infos.keys() - self.table["infos"].keys():
-            _check_room(self.capacity, (self.table, infos))
+            check_room(self.capacity, (self.table, infos))
         trees.put_infos(self.table["infos"], self.capacity, rows, infos)
 
 
@@ -128,9 +128,8 @@ class RingStepReader:
         return trees.tree_map(lambda leaf: leaf.take(self._rows[back], axis=0), values)
 
 
-def _check_room(capacity: int, columns: Tree) -> None:
-    row = sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in trees.leaves(columns))
-    row += np.float64().itemsize  # Its priority.
+def check_room(capacity: int, columns: Tree) -> None:
+    row = trees.row_bytes(columns) + np.float64().itemsize  # With its priority.
     if 2 * row * capacity > (room := usable_memory()):
         raise InputError(
             f"A replay capacity of {capacity:,} steps needs {row * capacity / 1e9:,.1f} GB, at "

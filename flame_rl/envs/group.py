@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.envs.spec import EnvCall, EnvSpec, call_method, close_env
+from flame_rl.envs.spec import EnvCall, EnvSpec, close_env
 from flame_rl.envs.subprocess_env import SubprocessEnv
+from flame_rl.envs.wrappers import call_method
 from flame_rl.seeding import derive, isolated
 
 
@@ -50,6 +51,14 @@ class EnvGroup:
             else:
                 call_method(self.envs[slot], *call)
             self.applied[slot] += 1
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        """`function(env)` for the first slot, in the process that holds that env."""
+        return (
+            self.envs[0]._insist("apply", function)
+            if self._in_subprocesses
+            else function(self.envs[0])
+        )
 
     def take_failures(self) -> int:
         """How many envs have been rebuilt since this was last asked."""

@@ -33,6 +33,8 @@ class GymnasiumEngine(EnvGroup, Engine):
         EnvGroup.__init__(self, spec, size, [seed])
         self.info_keys = spec.info_keys
         self._info_shapes: dict[str, tuple[int, ...]] = {}
+        self.reset_infos: list[Any] = []
+        """Of the latest reset, whole."""
         self.handled: set[int] = set()
         """The slots whose env a user's loop has had in its hands."""
         try:
@@ -65,6 +67,7 @@ class GymnasiumEngine(EnvGroup, Engine):
                 raise self.locate(error, slot) from error.__cause__
             self.observations.write(observations, row, observation)
             infos.append(info)
+        self.reset_infos = infos
         return observations, self.keep(infos)
 
     def _step(self, slots: Array, actions: Tree) -> StepResult:

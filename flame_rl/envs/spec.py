@@ -1,24 +1,23 @@
-"""How to build and run an env in any process, and what one turns out to be like."""
+"""How to build and run an env in any process."""
 
 import contextlib
 import copy
 import dataclasses
-import importlib.util
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs import registration
 
 from flame_rl import imports
-from flame_rl.envs.games import Game, as_game, has_agents
+from flame_rl.envs import masks
+from flame_rl.envs.games import as_game, has_agents
 from flame_rl.errors import InputError
 from flame_rl.imports import require_extra
-from flame_rl.spaces import ActionLayout, Space, as_tree, check_supported, plain
+from flame_rl.spaces import check_supported
 from flame_sdk.internal import suggest
 
 EnvLike = str | Callable[..., Any]
@@ -27,32 +26,6 @@ EnvCall = tuple[str, list[Any], dict[str, Any]]
 
 ENV_SETTINGS = ("env_kwargs", "engine", "info_keys", "step_timeout", "env_retries", "one_env")
 """The settings that an EnvSpec takes."""
-
-
-@dataclass(frozen=True)
-class EnvInfo:
-    """What one reset of an env shows: its spaces, its masks, and what steps it."""
-
-    observation_space: Space
-    action_space: Space
-    mask: str
-    """Where it gives an action mask: "observation", "info" or ""."""
-    limit: int
-    """Its own time limit, or 0 if none is known."""
-    engine: str
-    has_torch: bool
-    """Whether the executor that built it could import torch."""
-    agents: dict[str, "EnvInfo"] = field(default_factory=dict)
-    """For a game. The other fields are then those of the first agent."""
-
-    @classmethod
-    def of(cls, seen: Space, acts: Space, info_has_mask: bool, limit: int, engine: str) -> Self:
-        mask = "info" if info_has_mask else ""
-        if isinstance(parts := as_tree(seen), dict) and "action_mask" in parts:
-            mask = "observation"
-        mask = mask if ActionLayout(acts).choices else ""
-        has_torch = bool(importlib.util.find_spec("torch"))
-        return cls(plain(seen), plain(acts), mask, limit, engine, has_torch)
 
 
 class EnvSpec:
@@ -127,6 +100,8 @@ class EnvSpec:
         if has_agents(env):
             return as_game(env)
         self._check(env)
+        for name in set(self.info_keys).intersection(masks.MEMBERS):
+            masks.put_in_info(env, name)
         return env
 
     def _portable(self, given: registration.EnvSpec) -> registration.EnvSpec:
@@ -140,7 +115,7 @@ class EnvSpec:
     def _check(self, env: Any) -> None:
         try:
             inner = getattr(env, "unwrapped", env)  # A wrapper of 0.29 warns at a missing name.
-            if hasattr(inner, "num_envs") and hasattr(inner, "single_action_space"):
+            if hasattr(inner, "num_envs") and {"single_action_space", "step_async"} & {*dir(inner)}:
                 raise InputError(f"{self.name} gave a vector env. Return a single env instead.")
             for member in ("reset", "step", "observation_space", "action_space"):
                 if getattr(env, member, None) is None:
@@ -192,19 +167,6 @@ def _no_single_env(**_: Any) -> None:
 
 def close_env(env: Any) -> None:
     getattr(env, "close", lambda: None)()
-
-
-def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls a method of the env, or of the outermost of its wrappers that has it."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper | Game):
-        layers.append(layers[-1].env)
-    layers.append(getattr(layers[-1], "unwrapped", layers[-1]))  # PettingZoo has its own wrappers.
-    for layer in layers:
-        if name in dir(layer):
-            return getattr(layer, name)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-    known = [key for key in dir(layers[-1]) if key[0] != "_"]
-    raise InputError(f"{type(layers[-1]).__name__} has no method {name!r}. {suggest(name, known)}")
 
 
 def _find(text: str) -> registration.EnvSpec | Callable[..., Any]:

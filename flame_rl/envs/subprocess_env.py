@@ -1,6 +1,7 @@
 """An env in a process of its own, so that it can be stopped when it hangs and built again."""
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -9,10 +10,14 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from flame_rl.envs.spec import EnvCall, EnvSpec, call_method, close_env
+import numpy as np
+
+from flame_rl.envs.spec import EnvCall, EnvSpec, close_env
+from flame_rl.envs.wrappers import call_method, layers_of
 from flame_rl.errors import ContractError, InputError
 from flame_rl.seeding import SpaceSeeder, seed_globals
 from flame_rl.spaces.checks import InvalidValue
@@ -84,8 +89,21 @@ class SubprocessEnv:
         if kind == "method":
             return lambda *args, **kwargs: self._insist("call", (name, args, kwargs))
         if name.endswith("_space"):
-            setattr(self, name, value)
-        return value
+            vars(self)[name] = value
+        if isinstance(value, np.ndarray):  # A change to this copy would be lost.
+            value.flags.writeable = False
+        return _RemoteGenerator(self, name) if isinstance(value, np.random.Generator) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            vars(self).pop(name, None)
+            self._insist("set", (name, value))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the proxy is a copy of the env, in this process."""
+        return copy.copy, (self._insist("apply", copy.copy),)
 
     def _insist(self, request: str, argument: Any) -> Any:
         timeout = self._spec.step_timeout
@@ -175,6 +193,16 @@ class SubprocessEnv:
             self._connection.close()
 
 
+class _RemoteGenerator:
+    """Draws from an env's own generator, where a copy would give the same numbers each time."""
+
+    def __init__(self, env: SubprocessEnv, name: str) -> None:
+        self._env, self._name = env, name
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda *args, **kwargs: self._env._insist("draw", (self._name, method, args, kwargs))
+
+
 class _EnvServer:
     """The other end. Each method answers the request of its name."""
 
@@ -206,6 +234,18 @@ class _EnvServer:
                 value = getattr(layer, name)
                 return ("method", None) if callable(value) else ("value", value)
         return "missing", None
+
+    def set(self, pair: tuple[str, Any]) -> None:
+        """On the layer that has the name, or else on the innermost."""
+        layers = layers_of(self.env)
+        setattr(next((x for x in layers if pair[0] in vars(x)), layers[-1]), *pair)
+
+    def draw(self, call: tuple[str, str, Any, Any]) -> Any:
+        name, method, args, kwargs = call
+        return getattr(self.get(name)[1], method)(*args, **kwargs)
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        return function(self.env)
 
     def close(self, _: None) -> bool:
         env, self.env = self.env, None

@@ -16,10 +16,12 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from flame_rl.connectors import NormalizeObservations
 from flame_rl.errors import InputError
 from flame_rl.nn.actors import LogitPadder, PolicyNetwork
 from flame_rl.policy.distributions import with_prefix
 from flame_rl.policy.policy import Policy
+from flame_rl.policy.torch_networks import load_weights
 from flame_rl.seeding import isolated
 from flame_rl.spaces import ActionLayout, Array, Tree, as_tree, leaves, tree_map
 from flame_rl.storage.files import output_file
@@ -31,9 +33,17 @@ class ExportStep:
     Args:
         inputs: The graph's inputs besides the observation, by name. Any that is missing is added.
         state: What the policy remembers, or None for zeros.
+        dtype: Of the state, and of observations until they are normalized.
     """
 
-    def __init__(self, observations: Tree, inputs: dict[str, Tensor], state: Tensor | None) -> None:
+    def __init__(
+        self,
+        observations: Tree,
+        inputs: dict[str, Tensor],
+        state: Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        self.dtype = dtype
         self.observations, self.inputs, self.masks = observations, inputs, None
         self._state, self._read = state, 0
         self._like = leaves(observations)[0]
@@ -48,6 +58,9 @@ class ExportStep:
     def constant(self, values: Array) -> Tensor:
         return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None)
 
+    def precise(self, values: Array) -> Tensor:
+        return torch.tensor(values, dtype=self.dtype)
+
     def rows(self, leaf: Tensor) -> Tensor:
         return leaf.flatten(1) if leaf.ndim > 1 else leaf[:, None]
 
@@ -59,7 +72,7 @@ class ExportStep:
         self.left.append(next_value)
         self._read += size
         if self._state is None:
-            return torch.zeros(self._like.shape[0], size)
+            return torch.zeros(self._like.shape[0], size, dtype=self.dtype)
         return self._state[:, self._read - size : self._read]
 
     def has_begun(self) -> Tensor:
@@ -88,11 +101,17 @@ class PolicyGraph(nn.Module):
         self.groups = LogitPadder(self._layout)
         self._state_size = network.state_size
         weights = with_prefix(policy._weights, "actor.")
-        self.actor.load_state_dict({k: torch.tensor(weights[k]) for k in self.actor.state_dict()})
+        load_weights(self.actor, {k: x for k, x in weights.items() if "." in k})  # Less its noise.
         self._tree = as_tree(policy._seen)
-        seen = tree_map(lambda x: torch.zeros(2, *x.shape, dtype=dtype_of(x)), self._tree)
+        normalizers = (c for c in self._pipelines.env_to_policy if type(c) is NormalizeObservations)
+        self.dtype = (
+            torch.float64 if any(c._needs_float64() for c in normalizers) else torch.float32
+        )
+        seen = tree_map(
+            lambda x: torch.zeros(2, *x.shape, dtype=dtype_of(x, self.dtype)), self._tree
+        )
         self._others: dict[str, Tensor] = {}
-        actions, state = self._run(ExportStep(seen, self._others, None))
+        actions, state = self._run(ExportStep(seen, self._others, None, self.dtype))
         inputs = [*_name(seen, "" if isinstance(seen, dict) else "observation")]
         inputs += [*self._others.items(), *((STATE, part) for part in state)]
         outputs = [*_name(actions, "action"), *((f"next_{STATE}", part) for part in state)]
@@ -105,22 +124,23 @@ class PolicyGraph(nn.Module):
         given = iter(inputs)
         seen = tree_map(lambda _: next(given), self._tree)
         others = {name: next(given) for name in self._others}
-        actions, state = self._run(ExportStep(seen, others, next(given, None)))
+        actions, state = self._run(ExportStep(seen, others, next(given, None), self.dtype))
         return *leaves(actions), *state
 
     def _run(self, step: ExportStep) -> tuple[Tree, list[Tensor]]:
         """The actions, and the next state if there is one."""
         for connector in cast(Any, self._pipelines.env_to_policy):
             step.observations = connector._export(step)
-        features = step.observations
+        features = tree_map(lambda x: x.float() if x.is_floating_point() else x, step.observations)
         if self.actor.memory:
             before = step.carry(self._state_size, lambda: after)
-            features, after = self.actor.memory.step(features, before)
+            features, after = self.actor.memory.step(features, before.float())
         step.actions = self._decode(self.actor.body(features), step.masks)
         for connector in cast(Any, self._pipelines.policy_to_env):
             step.actions = connector._export(step)
         step.actions = tree_map(_cast, self._actions, step.actions)
-        return step.actions, [step.join([part() for part in step.left])] if step.left else []
+        state = [part().to(self.dtype) for part in step.left]
+        return step.actions, [step.join(state)] if state else []
 
     def _decode(self, outputs: Tensor, masks: Tensor | None) -> Tree:
         """The deterministic action, shaped like the space."""
@@ -141,9 +161,10 @@ class PolicyGraph(nn.Module):
         return tree_map(leaf, layout.plans)
 
 
-def dtype_of(space: Any) -> torch.dtype:
-    """Floats are float32, and anything else is what its space says."""
-    return torch.from_numpy(np.zeros(0, "f" if space.dtype.kind == "f" else space.dtype)).dtype
+def dtype_of(space: Any, widest: torch.dtype = torch.float32) -> torch.dtype:
+    """What its space says, but floats are float32 unless `widest` allows a space's float64."""
+    own = torch.from_numpy(np.zeros(0, space.dtype)).dtype
+    return torch.float32 if own.is_floating_point and own != widest else own
 
 
 def _cast(space: Any, leaf: Tensor) -> Tensor:

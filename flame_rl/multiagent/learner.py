@@ -183,6 +183,10 @@ class MultiAgentLearner:
         report = {"format": FORMAT, "iteration": self._iteration} | self._league.payoffs.report()
         return {checkpoints.LEAGUE: json.dumps(report).encode() + b"\n"}
 
+    def notes(self) -> list[str]:
+        learner = self._pool[self._trained[0]].learning
+        return learner.notes() if isinstance(learner, Learner) else []
+
     def policy_names(self) -> list[str]:
         return list(self._pool.members)
 

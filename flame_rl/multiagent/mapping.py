@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl import imports
-from flame_rl.envs.spec import EnvInfo
+from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function
 from flame_rl.spaces import mismatch

@@ -174,6 +174,7 @@ class PolicyPool:
 
     def _fresh(self, name: str, agent: str) -> PoolEntry:
         learner = self._learner(name, agent)[1]
+        learner.check_network()
         return dataclasses.replace(self._blank(agent, learner), frozen_weights=learner.weights)
 
     def _blank(self, agent: str, learner: Learner | None = None) -> PoolEntry:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from flame_rl.nn.adam import split_like
 from flame_rl.nn.memory import Memory
 from flame_rl.policy.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
+from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.policy.torch_networks import build_body
 from flame_rl.spaces import ActionLayout, Space, Tree
@@ -28,12 +29,20 @@ class PolicyNetwork(nn.Module):
         self.memory: Memory | None = None
 
     @classmethod
-    def build(cls, network: NetworkSpec, space: Space, gain: float, *arguments: Any) -> Self:
+    def build(
+        cls, network: NetworkSpec, space: Space, gain: float, *arguments: Any, copies: Any = None
+    ) -> Self:
         """For inputs of this space. `arguments` are those of a subclass, after its body."""
-        actor = cls(build_body(*network.after_memory(space), gain), *arguments)
+        actor = cls(build_body(*network.after_memory(space), gain, copies), *arguments)
         if network.memory_size:
-            actor.memory = Memory(network, space)
+            actor.memory = Memory(network, space, copies)
         return actor
+
+    @property
+    def own_network(self) -> OwnNetwork | None:
+        """The user's, which the preprocessed observations go into."""
+        first = self.memory.encoder if self.memory else self.body
+        return first if isinstance(first, OwnNetwork) else None
 
 
 class Actor(PolicyNetwork):

@@ -40,7 +40,10 @@ class FlatAdam:
         if not self.parameters:
             raise ContractError("The network has no parameter that requires a gradient.")
         self._max_norm, self._eps = max_norm, eps
+        if any(p.is_complex() for p in self.parameters):
+            raise ContractError("Keep a complex parameter as real pairs, for view_as_complex.")
         flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         self._mean, self._square, self.scratch = (torch.zeros_like(flat) for _ in range(3))
         """Room for a gradient, which `step` uses up."""
         self.scratch_parts = split_like(self.scratch, self.parameters)
@@ -51,7 +54,8 @@ class FlatAdam:
     def set_lr_scale(self, parameters: Iterable[Tensor], factor: float) -> None:
         """Gives some of the parameters a multiple of the learning rate."""
         chosen = set(parameters)
-        parts = [torch.full_like(p, 1 / factor if p in chosen else 1) for p in self.parameters]
+        pairs = zip(self.parameters, self.scratch_parts, strict=True)
+        parts = [torch.full_like(part, 1 / factor if p in chosen else 1) for p, part in pairs]
         self._inverse_lr_scales = torch.cat([part.reshape(-1) for part in parts])
 
     def minimize(self, loss: Tensor, lr: float) -> None:
@@ -62,7 +66,7 @@ class FlatAdam:
         """The flat gradient of a loss. It is valid until the next call."""
         parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         pairs = zip(parts, self.parameters, strict=True)
-        pieces = [(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs]
+        pieces = [(torch.zeros_like(p) if g is None else g.to_dense()).flatten() for g, p in pairs]
         return torch.cat(pieces, out=self.scratch)
 
     def step(self, gradient: Tensor, lr: float) -> None:

@@ -123,6 +123,8 @@ class ValueNormalizer:
 
 @torch.no_grad()
 def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """Moves each of a target network's parameters the share `tau` of the way to its source's."""
+    """Moves a target's parameters the share `tau` of the way to its source's. Copies buffers."""
     for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
         ours.lerp_(theirs, tau)
+    for buffer, original in zip(target.buffers(), source.buffers(), strict=True):
+        buffer.copy_(original)

@@ -1,6 +1,7 @@
 """A recurrent policy's memory, as the learner sees it: over whole sequences at once."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,10 @@ from flame_rl.spaces import Space, Tree
 class Memory(nn.Module):
     """An encoder, then a GRU or an LSTM. The rest of the network sees the outputs of both."""
 
-    def __init__(self, network: NetworkSpec, space: Space) -> None:
+    def __init__(self, network: NetworkSpec, space: Space, copies: Any = None) -> None:
         super().__init__()
         size = network.memory_size
-        self.encoder = build_body(network.encoder(size), space, math.sqrt(2))
+        self.encoder = build_body(network.encoder(size), space, math.sqrt(2), copies)
         self.cell = (nn.LSTM if network.memory == "lstm" else nn.GRU)(size, size)
         self._activate = TORCH_ACTIVATIONS[network.activation]
         for name, parameter in self.cell.named_parameters():

@@ -20,6 +20,7 @@ class BatchedPolicy:
         self.spec = spec
         self.preprocessor = spec.preprocessor()
         self._layout = ActionLayout(spec.action_space)
+        self.is_unmasked = bool(self._layout.choices) and not self.preprocessor.has_masks
         self.actions = SpaceChecker(spec.action_space, "action")
         network = spec.network
         self._head = DISTRIBUTIONS[network.head]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.connectors import HideKeys, Pipelines
+from flame_rl.envs.masks import MEMBERS, USUAL_KEY
 from flame_rl.errors import InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Weights
@@ -68,10 +69,13 @@ class Policy:
             self._observations.write(observations, 0, observation)
             self._observations.check(observations)
             needed = self._batched.preprocessor.info_keys
+            if info and USUAL_KEY in info:  # It stands in for what an env's method gives.
+                info = {**dict.fromkeys(set(needed) & {*MEMBERS}, info[USUAL_KEY]), **info}
             infos = keep_infos([info], needed + self._spec.info_keys, {})
             self._history.reward(np.array([as_reward(reward)]))
             if info is None and needed:
-                raise InvalidValue(f"it needs info[{needed[0]!r}]. Call policy.act(obs, info=info)")
+                remedy = "Call policy.act(obs, info=info)"
+                raise InvalidValue(f"it needs info[{needed[0]!r}], its action mask. {remedy}")
             rng = None if deterministic else self._rng
             step = self._batched.act(self._history, observations, infos, rng)
         except InvalidValue as invalid:

@@ -16,8 +16,10 @@ from flame_rl.connectors import (
     RescaleActions,
 )
 from flame_rl.connectors.pipelines import Preprocessor, customize
-from flame_rl.envs.spec import EnvInfo
-from flame_rl.spaces import Space, as_tree, is_image, leaves, unbounded
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.masks import USUAL_KEY
+from flame_rl.spaces import Space, as_tree, leaves, unbounded
+from flame_rl.spaces.images import ImageRule, interpret, needs_normalizing
 
 NetworkBuilder = Callable[[Any, Any], Any]
 
@@ -66,42 +68,37 @@ class PolicySpec:
     defaults: Pipelines
     """What the user's `connectors=` was applied to."""
     pipelines: Pipelines
-    network: NetworkSpec = field(default_factory=NetworkSpec)
+    images: ImageRule = "none"
     info_keys: tuple[str, ...] = ()
     """The keys of `info` that were kept in training, which connectors may read."""
+    network: NetworkSpec = field(default_factory=NetworkSpec)
 
     def preprocessor(self) -> Preprocessor:
         """A new one, whose connectors are its own."""
         pipelines = customize(self.pipelines, None)
-        return Preprocessor(pipelines, self.observation_space, self.action_space)
+        return Preprocessor(pipelines, self.observation_space, self.action_space, self.images)
 
 
 def default_pipelines(
-    observation_space: Space,
-    action_space: Space,
-    mask: str,
-    hidden_keys: Sequence[str] = (),
-    normalize: bool = False,
-    flatten: bool = False,
+    env: EnvInfo, hidden_keys: Sequence[str] = (), normalize: bool = False, flatten: bool = False
 ) -> Pipelines:
-    """`mask` is where the env gives an action mask: "observation", "info" or ""."""
     pipelines = Pipelines()
     if hidden_keys:
         pipelines.env_to_policy.append(HideKeys(list(hidden_keys)))
-    if mask:
-        pipelines.env_to_policy.append(ActionMask(mask))
-    boxes = [leaf for leaf in leaves(as_tree(observation_space)) if isinstance(leaf, spaces.Box)]
-    if normalize and not all(map(is_image, boxes)):
+    if mask := env.mask:
+        key = {} if mask.key == USUAL_KEY else {"key": mask.key}
+        pipelines.env_to_policy.append(ActionMask(mask.source, **key))
+    seen = leaves(as_tree(interpret(env.observation_space, env.images)))
+    if normalize and any(map(needs_normalizing, seen)):
         pipelines.env_to_policy.append(NormalizeObservations())
     if flatten:
         pipelines.env_to_policy.append(Flatten())
-    if any(isinstance(leaf, spaces.Box) for leaf in leaves(as_tree(action_space))):
+    if any(isinstance(leaf, spaces.Box) for leaf in leaves(as_tree(env.action_space))):
         pipelines.policy_to_env += [RescaleActions(), ClipActions()]
     return pipelines
 
 
 def random_policy_spec(env: EnvInfo) -> PolicySpec:
     """Of a policy that takes any allowed action with equal probability. It has no weights."""
-    pipelines = default_pipelines(env.observation_space, env.action_space, "")
-    pipelines.env_to_policy += [ActionMask(env.mask)] if env.mask else []
+    pipelines = default_pipelines(env)
     return PolicySpec(env.observation_space, env.action_space, pipelines, pipelines)

@@ -14,7 +14,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flame_rl.errors import ContractError, InputError
+from flame_rl.errors import InputError
+from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.seeding import isolated
 from flame_rl.spaces import (
@@ -22,12 +23,10 @@ from flame_rl.spaces import (
     Space,
     Tree,
     as_tree,
-    channels_first,
-    is_image,
     leaves,
     tree_map,
-    unbounded,
 )
+from flame_rl.spaces.images import convolutions, is_image, reading_of
 from flame_sdk.internal import usable_memory
 
 TORCH_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
@@ -74,23 +73,22 @@ class MLP(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The convolutions of Mnih et al. (2015), or finer ones for an image under 36 pixels."""
+    """Convolutions and a linear layer, for an image or a board."""
 
     def __init__(self, image: spaces.Box) -> None:
         super().__init__()
-        self._channels_last = len(image.shape) > 2 and not channels_first(image)
+        reading = reading_of(image)
+        self._channels_last = reading.channels_last
         low, high = float(image.low.min()), float(image.high.max())
         self._low, self._range = (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
-        example = self._as_channels(torch.zeros(1, *image.shape))
-        large = min(example.shape[2:]) >= 36
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 2), (32, 3, 1)]
-        self.layers, channels = nn.Sequential(), example.shape[1]
-        for width, kernel, stride in plan:
-            self.layers.extend([_initialize(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
-            channels = width
-        self.size = 512 if large else 128
-        linear = _initialize(nn.Linear(self.layers(example).numel(), self.size))
-        self.layers.extend([nn.Flatten(), linear, nn.ReLU()])
+        channels, *sides = self._as_channels(torch.empty(1, *image.shape, device="meta")).shape[1:]
+        self.layers, plan = nn.Sequential(), convolutions(reading, sides)
+        for layer in plan:
+            self.layers.extend([_initialize(nn.Conv2d(channels, *layer)), nn.ReLU()])
+            channels, sides = layer.channels, layer.sides_after(sides)
+        self.size = 512 if len(plan) > 2 else 128
+        check_memory(sizes := [channels * math.prod(sides), self.size])
+        self.layers.extend([nn.Flatten(), _initialize(nn.Linear(sizes[0], self.size)), nn.ReLU()])
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers((self._as_channels(images).float() - self._low) / self._range)  # type: ignore[no-any-return]
@@ -121,20 +119,16 @@ class CNN(nn.Module):
         return self.mlp(torch.cat([e(x).reshape(x.shape[0], -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
 
 
-def build_body(network: NetworkSpec, space: Space, gain: float) -> nn.Module:
+def build_body(
+    network: NetworkSpec, space: Space, gain: float, copies: dict[int, Any] | None = None
+) -> nn.Module:
+    """`gain` scales a built-in network's last layer. `copies` is as for an OwnNetwork."""
     if network.kind == "mlp":
         assert space.shape
         return MLP([space.shape[0], *network.hidden, network.outputs], network.activation, gain)
     if network.builder is None:
         return CNN(space, network, gain)
-    if isinstance(network.builder, nn.Module):
-        raise InputError(
-            f"network is an instance of {type(network.builder).__name__}. Give a class or function "
-            "of (observation_space, output_space), which builds the actor's and the critic's."
-        )
-    body = network.builder(space, unbounded(network.outputs))
-    _check_contract(body, space, network.outputs)
-    return body  # type: ignore[no-any-return]
+    return OwnNetwork(network.builder, space, network.outputs, {} if copies is None else copies)
 
 
 def check_memory(sizes: Sequence[int]) -> None:
@@ -154,6 +148,11 @@ def load_weights(module: nn.Module, weights: dict[str, Array]) -> None:
         raise InputError(f"The stored weights do not fit this network. {error}") from None
 
 
+def to_array(tensor: Tensor) -> Array:
+    """A view where it can be. NumPy has no bfloat16, which float32 holds exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 def to_tensors(tree: Tree, device: Any = None) -> Tree:
     """Copies, with floats as float32. Torch's own alignment keeps its results the same."""
 
@@ -169,31 +168,6 @@ def _initialize(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
     return layer
-
-
-def _check_contract(body: Any, space: Space, outputs: int) -> None:
-    """Also gives lazy layers their shapes."""
-    given = body
-    if isinstance(body, nn.Module):
-        example = tree_map(
-            lambda leaf: np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype),
-            as_tree(space),
-        )
-        try:
-            with torch.no_grad():
-                given = body.eval()(to_tensors(example))
-        except Exception as error:
-            error.add_note(f"The network was given a batch of 2 from {space}.")
-            raise
-        body.train()
-        if isinstance(given, Tensor) and given.shape == (2, outputs):
-            return
-    shown = f"shape {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
-    raise ContractError(
-        "network(observation_space, output_space) must return an nn.Module that maps a batch of "
-        f"observations to one tensor [batch, output_space.shape[0]]. Expected (2, {outputs}), but "
-        f"got {shown}."
-    )
 
 
 class TorchNetwork:

@@ -1,7 +1,6 @@
 """Collects whole games of many agents, with one call of each policy at each step."""
 
 import contextlib
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,19 +10,16 @@ from typing import Any
 import numpy as np
 
 from flame_rl.data.batch import Batch, BatchBuilder, Table
-from flame_rl.envs.engines import find_engine
-from flame_rl.envs.games import Ending, Game, View
+from flame_rl.envs.games import Ending, View
 from flame_rl.envs.group import EnvGroup
-from flame_rl.envs.spec import EnvInfo, EnvSpec
+from flame_rl.envs.spec import EnvSpec
 from flame_rl.envs.subprocess_env import EnvFailure
 from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Rng
-from flame_rl.policy.policy import Policy
-from flame_rl.policy.spec import random_policy_spec
 from flame_rl.rollout.request import RolloutRequest, RolloutResult
 from flame_rl.seeding import EpisodeSeeds, isolated
-from flame_rl.spaces import Array, Tree, check_supported, trees
+from flame_rl.spaces import Array, Tree, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker, as_reward, keep_infos
 
 
@@ -121,9 +117,6 @@ class PolicyBatch:
         return history
 
 
-_TRIAL_STEPS = 8
-
-
 @dataclass
 class _LiveGame:
     """One slot's game in progress."""
@@ -153,7 +146,9 @@ class GameCollector:
     ) -> None:
         self._name, self._group, self._request = spec.name, group, request
         self._batches = {
-            name: PolicyBatch(policy, spec.info_keys, rng, request.deterministic)
+            name: PolicyBatch(
+                policy, (*spec.info_keys, *request.watched_keys), rng, request.deterministic
+            )
             for name, policy in policies.items()
         }
         self._seeds = EpisodeSeeds(request.seed, request.purpose, request.episodes)
@@ -197,7 +192,9 @@ class GameCollector:
             return
         game = self._live[slot] = _LiveGame(self._group.envs[slot], episode, seeds[0])
         try:
-            _, game.waiting, _, is_over = game.env.reset(seed=game.seed)
+            rewards, game.waiting, _, is_over = game.env.reset(seed=game.seed)
+            for agent, reward in rewards.items():
+                self._pay(game, agent, reward)
             if is_over:
                 raise InvalidValue("env.agents is empty")
         except Exception as error:
@@ -238,6 +235,8 @@ class GameCollector:
                 self._close(game, ending)
             if not is_over and game.steps < self._request.max_steps:
                 return False
+            for agent, reward in () if is_over else game.env.unreported_rewards().items():
+                self._pay(game, agent, reward)
             for agent in (agent for agent, episode in game.agents.items() if episode.is_open):
                 if is_over:
                     raise InvalidValue(
@@ -289,41 +288,3 @@ class GameCollector:
             return ContractError(f"{where}: {error}. Fix the env, or correct it with a wrapper.")
         error.add_note(f"{where}.")
         return error
-
-
-def inspect_game(spec: EnvSpec, seed: int) -> EnvInfo:
-    """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
-    kind = (find_engine(spec) or Game).kind
-
-    def describe(name: str, has_mask: bool) -> EnvInfo:
-        seen, acts = game.observation_space(name), game.action_space(name)
-        check_supported(seen, f"The observation space of {name}")
-        check_supported(acts, f"The action space of {name}")
-        return EnvInfo.of(seen, acts, has_mask, 0, kind)
-
-    found: dict[str, EnvInfo] = {}
-    with contextlib.closing(EnvGroup(spec, 1, [seed])) as group:
-        game, names = group.envs[0], group.envs[0].possible_agents
-        try:
-            now = game.reset(seed=seed)
-            for step in range(len(names) + _TRIAL_STEPS):
-                for name, (_, info) in now.waiting.items():
-                    found[name] = found.get(name) or describe(name, "action_mask" in (info or {}))
-                if len(found) == len(names) or now.is_over:
-                    break
-                now = game.step({n: _any_action(found[n], x, step) for n, x in now.waiting.items()})
-        except EnvFailure:
-            pass  # The agents that were not seen are taken to be like the others.
-        except InvalidValue as invalid:
-            raise ContractError(
-                f"In {spec.name}, in a trial game: {invalid}. Fix the env."
-            ) from None
-        like_others = any(each.mask == "info" for each in found.values())
-        agents = {name: found.get(name) or describe(name, like_others) for name in names}
-    return dataclasses.replace(agents[names[0]], agents=agents)
-
-
-def _any_action(agent: EnvInfo, view: View, seed: int) -> Any:
-    policy = Policy(random_policy_spec(agent), {})
-    policy.reset(seed)
-    return policy.act(view[0], info=view[1])

@@ -5,6 +5,7 @@ gave, so the engine takes that step for the whole group beforehand. A loop that 
 with its env gets the real one, brought to the same point by replay.
 """
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any, Self
@@ -17,30 +18,63 @@ from flame_rl.envs.engine import Engine
 from flame_rl.envs.engines import find_engine
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, unpack_reset, unpack_step
 from flame_rl.envs.spec import EnvSpec
-from flame_rl.envs.subprocess_env import EnvFailure
+from flame_rl.envs.subprocess_env import EnvFailure, SubprocessEnv
 from flame_rl.errors import ContractError
 from flame_rl.rollout.request import RolloutRequest
 from flame_rl.seeding import EpisodeSeeds
 from flame_rl.spaces import Array
 
 
-def _forwarded(name: str) -> Any:
-    return property(lambda self: getattr(self.env, name))
+class EnvProxy:
+    """What a loop gets as its `env`: the real one in all but `reset`, `step` and `close`."""
+
+    __slots__ = ("_loop_env", "reset", "step")
+
+    def __init__(self, env: "LoopEnv") -> None:
+        self._loop_env, self.reset, self.step = env, env.reset, env.step
+
+    def close(self, *_: object) -> None:
+        """The env serves later episodes."""
+
+    __exit__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop_env.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._loop_env.env, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._loop_env.env, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance`."""
+        env = self._loop_env.env
+        return gymnasium.Env if type(env) is SubprocessEnv else type(env)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is that of the real env, whose steps are no part of the episode."""
+        return copy.copy, (self._loop_env.env,)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._loop_env.env)
+
+    def __repr__(self) -> str:
+        return repr(self._loop_env.env)
+
+    def __str__(self) -> str:
+        return str(self._loop_env.env)
 
 
-class LoopEnv(gymnasium.Env[Any, Any]):
-    """A slot's env for one episode. It checks results, applies the step cap and is never closed."""
-
-    action_space = _forwarded("action_space")
-    observation_space = _forwarded("observation_space")
-    metadata = _forwarded("metadata")
-    np_random = _forwarded("np_random")
-    render = _forwarded("render")
-    render_mode = _forwarded("render_mode")
-    spec = _forwarded("spec")
-    unwrapped = _forwarded("unwrapped")
-    get_wrapper_attr = _forwarded("get_wrapper_attr")
-    set_wrapper_attr = _forwarded("set_wrapper_attr")
+class LoopEnv:
+    """A slot's env for one episode. It checks results, and applies the step cap."""
 
     def __init__(self, engine: GymnasiumEngine, slot: int, seed: int) -> None:
         self._engine, self._slot, self._cap = engine, slot, engine.cap
@@ -80,9 +114,6 @@ class LoopEnv(gymnasium.Env[Any, Any]):
         if self._nested:
             last = self._last = (self._engine.observations.with_tuples(last[0]), *last[1:])
         return last if self._steps < self._cap else (*last[:3], True, last[4])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
 
     def _take_env(self) -> None:
         self._engine.prepare(self._slot, self._own_seed)

@@ -14,7 +14,7 @@ from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng
 from flame_rl.rollout import alignment
-from flame_rl.rollout.loop_env import EngineMirror, LoopEnv, LoopPolicy
+from flame_rl.rollout.loop_env import EngineMirror, EnvProxy, LoopEnv, LoopPolicy
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
 from flame_rl.rollout.vector import cannot_act
 from flame_rl.seeding import EpisodeSeeds
@@ -150,7 +150,7 @@ class LoopCollector:
         call = self._live[row] = _Call(self._loop, env, piece, self._masked)
         self._calls.append(call)
         self._history.elapsed[row] = 0
-        value = call.greenlet.switch(call.env, call.policy, call.seed)
+        value = call.greenlet.switch(EnvProxy(call.env), call.policy, call.seed)
         if call.greenlet.dead:
             alignment.as_episode(value, call.seed)
             raise alignment.breach(call.seed, 1, "it returned without calling policy.act")

@@ -73,6 +73,8 @@ class RolloutRequest:
     """The pickled spec and the weights of each policy that acts."""
     policy_names: Sequence[str] = ()
     """All of the run's policies. A worker forgets any other."""
+    watched_keys: tuple[str, ...] = ()
+    """Keys of `info` that would be a mask, which it is an error for an unmasked policy to meet."""
     env_calls: Sequence[EnvCall] = ()
     state: RolloutState | None = None
 

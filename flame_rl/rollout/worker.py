@@ -1,6 +1,5 @@
 """The service that executors run. Its calls are pure: its live envs and policies are a cache."""
 
-import contextlib
 import os
 import pickle
 import time
@@ -14,12 +13,15 @@ import numpy as np
 from flame_rl.envs.engine import mujoco_untimed
 from flame_rl.envs.engines import find_engine, open_engine
 from flame_rl.envs.group import EnvGroup
-from flame_rl.envs.gymnasium_engine import ManyAgentsError
-from flame_rl.envs.spec import EnvInfo, EnvSpec
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.masks import FORM
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
 from flame_rl.rollout import recovery
-from flame_rl.rollout.games import GameCollector, inspect_game
+from flame_rl.rollout.games import GameCollector
+from flame_rl.rollout.inspection import inspect_env
 from flame_rl.rollout.loops import Loop, LoopCollector
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
 from flame_rl.rollout.vector import PopulationCollector, VectorCollector
@@ -65,20 +67,11 @@ class RolloutWorker:
         _close(self._live)
 
     def inspect(self, env: str, seed: int) -> EnvInfo:
-        """Builds one env and resets it, to see its spaces and where it gives action masks."""
-        spec = self._envs[env].replace(info_keys=(*self._envs[env].info_keys, "action_mask"))
-        seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
+        (episode_seed,) = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
         with isolated(derive(seed, Purpose.PROBE)):
-            if spec.one_env:
+            if self._envs[env].one_env:
                 self.close()
-            try:
-                engine = open_engine(spec, 1, seed)
-            except ManyAgentsError:
-                return inspect_game(spec, seeds[0])
-            with contextlib.closing(engine):
-                _, infos = engine.reset(np.arange(1), seeds)
-        seen, acts = engine.observation_space, engine.action_space
-        return EnvInfo.of(seen, acts, "action_mask" in infos, engine.limit, engine.kind)
+            return inspect_env(self._envs[env], seed, episode_seed)
 
     def is_repeatable(self, request: RolloutRequest) -> bool:
         """Whether one env, given the same seeds and actions twice, does the same."""
@@ -106,6 +99,7 @@ class RolloutWorker:
             result = self._play(live.engine, policies, request, rng)
         if result.state and request.purpose == Purpose.TRAINING:
             live.position = request.group, request.iteration + 1
+        self._refuse_late_masks(request, result, policies)
         batches = {} if request.returns_only else result.batches
         result.batches = {name: batch.nonempty() for name, batch in batches.items() if batch.steps}
         result.restarted, result.failures = restarted, live.engine.take_failures()
@@ -127,6 +121,16 @@ class RolloutWorker:
         collector = VectorCollector(engine, policy, request, rng)
         return collector.play_fragment() if request.horizon else collector.play_episodes()
 
+    def _refuse_late_masks(
+        self, request: RolloutRequest, result: RolloutResult, policies: dict[str, BatchedPolicy]
+    ) -> None:
+        unmasked = (batch for name, batch in result.batches.items() if policies[name].is_unmasked)
+        for key in (k for b in unmasked for k in request.watched_keys if k in b.table["infos"]):
+            raise ContractError(
+                f"{self._envs[request.env].name} gave info[{key!r}] at a step, but not at its "
+                f"first reset, so the policy does not obey it. {FORM}"
+            )
+
     def _load_policies(self, request: RolloutRequest) -> dict[str, BatchedPolicy]:
         """A policy is fetched when it first acts here, and again only once it has changed."""
         cache, names = self._policies, request.policy_names
@@ -144,7 +148,10 @@ class RolloutWorker:
         """In training each group has envs of its own. Whole games and other requests share some."""
         spec, needs_envs = self._envs[request.env], request.own_loop or request.env_calls
         needed = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
-        built_for = request.env, tuple(dict.fromkeys(spec.info_keys + needed))
+        built_for = (
+            request.env,
+            tuple(dict.fromkeys(spec.info_keys + needed + request.watched_keys)),
+        )
         is_own = request.purpose == Purpose.TRAINING and not spec.one_env
         name = (0 if request.matchups else request.group) if is_own else None
         if live := self._live.get(name):

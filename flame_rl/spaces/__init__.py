@@ -13,6 +13,8 @@ from flame_rl.spaces.trees import named_leaves
 from flame_rl.spaces.trees import tree_map as tree_map
 
 Space = spaces.Space[Any]
+MOST_CHOICES = 2**22
+"""In an action space, or in an observation that is given as one-hot vectors."""
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # Gymnasium stores an integer Box's infinite bounds as the limits of its dtype, or 2 within them.
 _AS_GOOD_AS_UNBOUNDED = {"f": 1e30, "i": 2**31 - 3}
@@ -59,26 +61,6 @@ def has_bounds(box: spaces.Box) -> Array:
     """Which of its values are bounded on both sides."""
     farthest = np.maximum(abs(box.low.astype(np.float64)), abs(box.high.astype(np.float64)))
     return np.asarray(farthest < _AS_GOOD_AS_UNBOUNDED["f" if box.low.dtype.kind == "f" else "i"])
-
-
-def is_image(leaf: Any) -> bool:
-    """A Box of 3 or 4 axes, two of them 8 or longer, or of bytes and at least 16 by 16."""
-    if not isinstance(leaf, spaces.Box):
-        return False
-    if len(leaf.shape) == 2:
-        return bool(leaf.dtype == np.uint8) and min(leaf.shape) >= 16
-    return (
-        len(leaf.shape) in (3, 4)
-        and min(leaf.shape[-2:] if channels_first(leaf) else leaf.shape[-3:-1]) >= 8
-    )
-
-
-def has_image(space: Space) -> bool:
-    return any(map(is_image, leaves(as_tree(space))))
-
-
-def channels_first(image: spaces.Box) -> bool:
-    return image.shape[-3] <= image.shape[-1]
 
 
 def unbounded(*shape: int) -> spaces.Box:
@@ -150,6 +132,11 @@ class ActionLayout:
         boxes = [leaf for leaf in leaves(self._tree) if isinstance(leaf, spaces.Box)]
         others = [leaf for leaf in leaves(self._tree) if not isinstance(leaf, spaces.Box)]
         self.continuous = sum(int(np.prod(leaf.shape)) for leaf in boxes)
+        if sum(categories(leaf)[1].sum(dtype=float) for leaf in others) > MOST_CHOICES:
+            raise InputError(
+                f"The action space {space!r:.80} has over {MOST_CHOICES:,} choices, and a network "
+                "has an output for each. Split it into the parts of a MultiDiscrete, or use a Box."
+            )
         self.counts = np.array([n for leaf in others for n in categories(leaf)[1]], np.int64)
         """How many choices each group has."""
         self.choices = int(self.counts.sum())

@@ -1,6 +1,6 @@
 """Copies single values into batches and back, and finds those that do not fit their space."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,28 +91,40 @@ def keep_infos(
 ) -> dict[str, Array]:
     """A column for each key that some of the infos have, with zeros for those that lack it.
 
-    `shapes` remembers each key's first shape, which later values must have too.
+    `shapes` remembers each key's first shape, which later values must have too. Each number in a
+    mapping also gets a column of its own.
     """
-    columns = {}
+    found: dict[str, dict[int, Array]] = {}
     for key in keys:
-        found = {}
         for row, info in enumerate(infos):
-            if not info or key not in info:
+            if not info or (given := info.get(key)) is None:
                 continue
-            if (value := _numbers(info[key], info_value)) is None:
-                raise InvalidValue(
-                    f"info[{key!r}] is not numbers of one shape, as info_keys needs", row
-                )
-            if value.shape != (shape := shapes.setdefault(key, value.shape)):
-                raise InvalidValue(
-                    f"info[{key!r}] has shape {value.shape}, but it had {shape}", row
-                )
-            found[row] = value
-        if found:
-            values = np.array(list(found.values()))
-            columns[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-            columns[key][list(found)] = values
+            value, is_nested = _numbers(given, info_value), isinstance(given, Mapping)
+            for name, part in flattened(given, key) if is_nested else ():
+                if (number := _numbers(part)) is not None and not number.ndim:
+                    found.setdefault(name, {})[row] = number
+            if value is not None and value.shape == shapes.setdefault(key, value.shape):
+                found.setdefault(key, {})[row] = value
+            elif not is_nested:
+                problem = "is not numbers of one shape, as info_keys needs"
+                if value is not None:
+                    problem = f"has shape {value.shape}, but it had {shapes[key]}"
+                raise InvalidValue(f"info[{key!r}] {problem}", row)
+    columns = {}
+    for key, rows in found.items():
+        values = np.array(list(rows.values()))
+        columns[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
+        columns[key][list(rows)] = values
     return columns
+
+
+def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What nested mappings hold, under names such as "name/key/key"."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from flattened(part, f"{name}/{key}")
+    else:
+        yield name, value
 
 
 def info_value(value: Any) -> Array:

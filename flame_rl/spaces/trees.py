@@ -1,5 +1,6 @@
 """Trees: an array, or dicts and tuples of trees. A batch has its rows on each leaf's first axis."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -48,6 +49,10 @@ def copy(tree: Tree) -> Tree:
 
 def zeros_like(tree: Tree, rows: int) -> Tree:
     return tree_map(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), tree)
+
+
+def row_bytes(tree: Tree) -> int:
+    return sum(leaf.itemsize * math.prod(leaf.shape[1:]) for leaf in leaves(tree))
 
 
 def where(chosen: Array, tree: Tree, otherwise: Tree) -> Tree:

@@ -12,6 +12,7 @@ from flame_rl.errors import InputError
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
 from flame_rl.spaces import Space, space_from_data, space_to_data
+from flame_rl.spaces.images import BY_SHAPE, ImageRule
 from flame_rl.storage import checkpoints, tensors
 from flame_sdk.internal import suggest
 
@@ -83,13 +84,14 @@ def rebuild(
         network = imports.find(stored["builder"])
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
+    built = NetworkSpec(**stored | {"builder": network})
     return PolicySpec(
-        *spaces_of(data),
-        defaults,
-        pipelines,
-        NetworkSpec(**stored | {"builder": network}),
-        data["info_keys"],
+        *spaces_of(data), defaults, pipelines, images_of(data), data["info_keys"], built
     )
+
+
+def images_of(data: dict[str, Any]) -> ImageRule:
+    return data.get("images", BY_SHAPE)  # type: ignore[no-any-return]
 
 
 def spaces_of(data: dict[str, Any]) -> Spaces:
@@ -129,6 +131,7 @@ def describe(spec: PolicySpec) -> dict[str, Any]:
         "connectors": _texts(spec.pipelines),
         "network": network | {"builder": builder and imports.path_of(builder)},
         "info_keys": spec.info_keys,
+        "images": spec.images,
     }
 
 

@@ -1,16 +1,14 @@
 """What a run is to do: the arguments of `train`, checked, and as `config.toml` records them."""
 
-import ast
-import contextlib
 import dataclasses
+import functools
 import os
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import tomli_w
+import numpy as np
 
 from flame_rl import algorithms, imports
 from flame_rl.algorithms.settings import Settings, setting
@@ -18,7 +16,9 @@ from flame_rl.connectors import text
 from flame_rl.connectors.base import Connector
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function, require_extra
+from flame_rl.spaces.images import BY_SHAPE, RULES
 from flame_rl.training.parsing import parse, parse_settings, without_aliases
+from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
 
 DEFAULT_STEPS = 1_000_000
 LIMITS = ("steps", "iterations", "stop_return")
@@ -31,6 +31,8 @@ MAY_CHANGE = (
     *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
 )
 """What may differ when a run is resumed."""
+BEFORE_FORMAT_3 = {"images": BY_SHAPE, "masks": "action_mask"}
+"""The guesses of the runs that were stored before these were settings."""
 _NAMELESS = {"<lambda>", "<partial>"}
 
 
@@ -64,6 +66,13 @@ class RunConfig:
         ):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, parse(name, value, kind, low, high))
+        for name in ("algorithm", "env", "eval_env", "init", "device", "network", "collect"):
+            setattr(self, name, with_plain_scalars(getattr(self, name)))
+        for name in ("connectors", "callbacks"):
+            if isinstance(value := getattr(self, name), Sequence | np.ndarray):
+                setattr(
+                    self, name, with_plain_scalars(value if isinstance(value, str) else [*value])
+                )
         if not isinstance(self.init, str | os.PathLike | None):
             raise InputError(f"init must be the path of a run or a policy, not {self.init!r:.60}.")
         if self.algorithm is not None:
@@ -100,11 +109,7 @@ class RunConfig:
                 raise InputError(
                     f'Cannot read {name}. Quote the text in a table: {{"key": "value"}}.'
                 )
-        if isinstance(sources := rest.get("policies"), Mapping):
-            rest["policies"] = {
-                k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in sources.items()
-            }
-        return dataclasses.replace(config, settings=own | rest)
+        return dataclasses.replace(config, settings=own | plain(rest))
 
     def algorithm_settings(self, kind: type[Settings], **defaults: Any) -> Settings:
         """Those given win over `defaults`, and those over the algorithm's preset."""
@@ -112,7 +117,7 @@ class RunConfig:
         return kind(**preset | defaults | self._split(kind)[0])
 
     def run_settings(self, kind: type[Settings]) -> "RunSettings":
-        return RunSettings(**self._split(kind)[1])
+        return RunSettings(**parse_settings(RunSettings, self._split(kind)[1]))
 
     def _split(self, kind: type[Settings]) -> tuple[dict[str, Any], dict[str, Any]]:
         ours = _names(RunSettings) - _names(kind)
@@ -194,14 +199,7 @@ def _code_text(code: Any) -> Any:
 def _setting_text(name: str, value: Any) -> Any:
     if name == "mapping" and callable(value):
         return imports.path_of(value)
-    plain = list(value) if isinstance(value, tuple) else value
-    with contextlib.suppress(TypeError, ValueError):
-        if tomllib.loads(tomli_w.dumps({"x": plain}))["x"] == plain:
-            return plain
-    with contextlib.suppress(ValueError, SyntaxError):
-        if ast.literal_eval(repr(value)) == value:
-            return repr(value)
-    return f"<{type(value).__name__}>"
+    return to_record(value)
 
 
 def is_unrecorded(value: Any) -> bool:
@@ -215,6 +213,8 @@ def _differs(name: str, stored: Any, given: Any) -> bool:
             return Path(stored).expanduser().resolve() != Path(given).expanduser().resolve()
         if name in CODE and name != "connectors":
             return not _may_be_same_code(stored, given)
+    if name not in ARGUMENTS:
+        return not is_same_record(stored, given)
     if stored is not None and (is_unrecorded(stored) or (name in CODE and is_unrecorded(given))):
         return False
     return bool(stored != given)
@@ -237,6 +237,10 @@ class RunSettings:
     """The settings of a run that are no algorithm's. An algorithm's own of the same name wins."""
 
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
+    images: Any = setting("auto", f"Which Boxes are images: {', '.join(RULES)}; or a table by key.")
+    masks: Literal["auto", "action_mask", "none"] = setting(
+        "auto", "Action masks to obey: in any known form, only under that key, or none."
+    )
     policies: Any = setting((), "Many agents: policies' names, or a table of what each starts as.")
     mapping: Any = setting(None, "Many agents: each one's policy, as a table or a function.")
     trained: tuple[str, ...] = setting((), "Many agents: the policies that learn.")
@@ -247,6 +251,14 @@ class RunSettings:
     def __post_init__(self) -> None:
         if self.tensorboard:
             require_extra("tensorboard", "tensorboard=true", "tensorboard")
+        rule = functools.partial(parse, "images", kind=Literal[RULES])
+        is_table = isinstance(self.images, Mapping)
+        images = (
+            {k: rule(v) for k, v in self.images.items()}
+            if is_table
+            else rule(self.images or "none")
+        )
+        object.__setattr__(self, "images", images)
         sources, league = self.policies, self.league
         if not isinstance(sources, Mapping):
             sources = dict.fromkeys(parse("policies", sources, tuple[str, ...]))
@@ -263,6 +275,11 @@ class RunSettings:
         for name in ("policies", "mapping", "trained", "league", "learners"):
             if getattr(self, name) != getattr(RunSettings(), name):
                 raise InputError(f"{name} applies only to a PettingZoo env. Leave it out.")
+
+
+def with_guesses(settings: dict[str, Any], guesses: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Fills in `images` and `masks`, unless the algorithm has settings of those names."""
+    return {name: value for name, value in guesses.items() if name not in _names(kind)} | settings
 
 
 def _names(kind: type) -> set[str]:

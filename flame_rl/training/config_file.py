@@ -7,8 +7,8 @@ from typing import Any
 
 from flame_rl import algorithms
 from flame_rl.errors import InputError
-from flame_rl.storage.tensors import check_format
-from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
+from flame_rl.storage.tensors import FORMAT, check_format
+from flame_rl.training.config import BEFORE_FORMAT_3, FLAGS_ONLY, is_unrecorded, with_guesses
 from flame_rl.training.parsing import by_name, without_aliases
 
 _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
@@ -18,7 +18,7 @@ _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?
 def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     """Keywords for `train`: the file's, at its top or under [settings], and over them `given`."""
     table = _read(path)
-    check_format(path, table.pop("format", 1))
+    check_format(path, format := table.pop("format", FORMAT))
     table.pop("versions", None)
     if not isinstance(nested := table.pop("settings", {}), dict):
         raise InputError(f"In {path}, settings must be a table, headed [settings].")
@@ -30,6 +30,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
     stored, given = without_aliases(kind, stored), without_aliases(kind, given)
+    stored = with_guesses(stored, BEFORE_FORMAT_3 if format < 3 else {}, kind)
     if given.keys() & {"steps", "iterations"}:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():

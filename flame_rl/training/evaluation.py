@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from flame_rl.algorithms.settings import Settings
-from flame_rl.envs.spec import ENV_SETTINGS, EnvInfo, EnvLike, EnvSpec, requirements
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.spec import ENV_SETTINGS, EnvLike, EnvSpec, requirements
 from flame_rl.errors import InputError
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
@@ -21,7 +22,7 @@ from flame_rl.rollout.request import (
     PolicyWeights,
     RolloutResult,
 )
-from flame_rl.seeding import Purpose, check_seed
+from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array, mismatch
 from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.sources import WorkerPool
@@ -81,7 +82,7 @@ def play(
     for name in given.keys() - PLAY_SETTINGS:
         known = [*PLAY_SETTINGS, "episodes", "seed", "workers", "deterministic"]
         raise InputError(f"There is no setting {name!r} here. {suggest(name, known)}")
-    count, seed = parse("episodes", episodes, int, 1), check_seed(seed)
+    count, seed = parse("episodes", episodes, int, 1), parse("seed", seed, int, 0, 2**63 - 1)
     values = parse_settings(Settings, given)
     if isinstance(policy, Policy):
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
@@ -131,6 +132,10 @@ def game_players(
 
 
 def _weights(policy: Policy | None, env: EnvInfo, name: str) -> PolicyWeights:
+    mask = env.mask or next(iter(env.masks), None)
+    if mask and not (policy._batched.preprocessor.has_masks if policy else env.mask):
+        reason = mask.problem and f", which {mask.problem}"
+        log.warning("The policy for %s does not obey the mask in %s%s.", name, mask, reason)
     if not policy:
         return PolicyWeights(random_policy_spec(env), {})
     if problem := mismatch(policy, env, bounds=False):

@@ -21,13 +21,14 @@ from flame_rl.connectors import LearnerConnector
 from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch
-from flame_rl.envs.spec import EnvInfo
+from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.critics import ValueNormalizer
 from flame_rl.policy.distributions import Weights, with_prefix
+from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec
-from flame_rl.policy.torch_networks import load_weights
+from flame_rl.policy.torch_networks import load_weights, to_array
 from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
 from flame_rl.rollout.vector import search_noise
 from flame_rl.seeding import Purpose, derive, isolated
@@ -65,18 +66,25 @@ class Learner:
         device: Any,
     ) -> None:
         self._task = task = Task(env, settings, device, network, connectors)
-        self._settings, self._seed, self._unsaved = settings, seed, set[str]()
+        self._settings, self._seed, self._warnings = settings, seed, set[str]()
         with self._isolated():
             self._algorithm = algorithm(settings, task)
         if task._actor is None:
             raise ContractError("The algorithm's __init__ must call task.make_actor().")
         self._actor, self.spec = task._actor, task._spec
+        self._parameters = self._all_parameters()
         self.described, self.weights = policies.describe(self.spec), self._read_weights()
 
     def start(self, init: Path | None) -> None:
         """Begins a new run, from the networks of the run or policy at `init` if there is one."""
         if init:
             self.start_from(policies.read_start(init), init)
+        self.check_network()
+
+    def check_network(self) -> None:
+        """Refuses a user's network that would not act on executors as it learns here."""
+        if fault := (own := self._actor.own_network) and own.fault():
+            raise ContractError(fault)
 
     def resume(self, checkpoint: dict[str, Any], source: Path) -> None:
         if "policies" in checkpoint:
@@ -103,6 +111,14 @@ class Learner:
         """What a policy file holds. Nothing in it is changed afterwards."""
         return {"blueprint": self.described, "weights": self.weights}
 
+    def notes(self) -> list[str]:
+        """Lines for the start of a run."""
+        own = self._actor.own_network
+        parts = own.modules() if own and own.learns_in_eval_mode else ()
+        if any("Dropout" in type(part).__name__ and getattr(part, "p", 0) for part in parts):
+            return ["The actor's dropout is off, so that it learns with the log_probs it acted by."]
+        return []
+
     def reports(self) -> dict[str, bytes]:
         """More files for the run folder, by name."""
         return {}
@@ -115,6 +131,8 @@ class Learner:
                 _rewrite(connector, rewritten)
             experience = Experience(rewritten, actor, critic, self._task.device)
             metrics = self._algorithm.update(experience, progress)
+            if own := self._actor.own_network:
+                self._follow_up(own, experience, iteration)
             for preprocessor in dict.fromkeys([actor, critic]):  # Only now: the update had to see
                 preprocessor.update(BatchStepReader(batch, batch.step_rows))  # what the policy saw.
             return self._accept(metrics, iteration)
@@ -124,9 +142,21 @@ class Learner:
         result = getattr(self, method)(*arguments)
         return lambda: result
 
+    def _follow_up(self, own: OwnNetwork, experience: Experience, iteration: int) -> None:
+        if own.learns_in_eval_mode:
+            own.update_statistics(experience.inputs)
+        # State outside the state dict may show only once training has changed it.
+        if iteration.bit_count() == 1 and (fault := own.fault()):
+            self._warn_once(fault)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
     def _read_weights(self) -> Weights:
         """A copy of all that executors and a stored policy need."""
-        actor = {f"actor.{k}": x.cpu().numpy().copy() for k, x in self._actor.state_dict().items()}
+        actor = {f"actor.{k}": to_array(x).copy() for k, x in self._actor.state_dict().items()}
         return actor | {f"connectors.{k}": x for k, x in self._task._for_actor.state_dict().items()}
 
     @contextlib.contextmanager
@@ -143,14 +173,24 @@ class Learner:
                 "capacity, envs or horizon, or use a smaller network."
             ) from error
 
+    def _all_parameters(self) -> set[nn.Parameter]:
+        modules = [x for x in vars(self._algorithm).values() if isinstance(x, nn.Module)]
+        return {parameter for x in (self._actor, *modules) for parameter in x.parameters()}
+
     def _accept(self, metrics: Any, iteration: int) -> dict[str, Any]:
         weights = self._read_weights()
-        others = [x for x in vars(self._algorithm).values() if isinstance(x, nn.Module)]
-        parameters = (p for other in others if other is not self._actor for p in other.parameters())
-        finite = all(np.isfinite(x).all() for x in weights.values()) and all(
-            p.isfinite().all() for p in parameters
-        )
-        if not finite:
+        parameters = self._all_parameters()
+        if (own := self._actor.own_network) and not self._parameters >= set(own.parameters()):
+            raise ContractError(
+                "The network made a new Parameter as it ran, which no optimizer holds. Make each "
+                "in __init__, and change it in place or through its .data."
+            )
+        # A buffer may be infinite by design, as an attention mask is.
+        checks = [
+            np.isfinite(x) if k.startswith("connectors.") else x == x for k, x in weights.items()
+        ]
+        checks += [np.isfinite(to_array(p)) for p in parameters if p.requires_grad]
+        if not all(check.all() for check in checks):
             raise ContractError(
                 f"The update of iteration {iteration} made weights NaN or infinite, so they were "
                 "not kept. Lower the learning rate, or look at the scale of observations and "
@@ -169,12 +209,10 @@ class Learner:
                 attributes[name] = _save(value)
             except _NotData:
                 constant = isinstance(value, Task | Settings | torch.device) or callable(value)
-                if not constant and name not in self._unsaved:
-                    self._unsaved.add(name)
-                    log.warning(
-                        "Checkpoints leave out the algorithm's %s, a %s. If it changes, give it "
-                        "state_dict and load_state_dict.",
-                        *(name, type(value).__name__),
+                if not constant:
+                    self._warn_once(
+                        f"Checkpoints leave out the algorithm's {name}, a {type(value).__name__}. "
+                        "If it changes, give it state_dict and load_state_dict."
                     )
         critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
         return {"attributes": attributes, "critic_connectors": critic}
@@ -288,7 +326,7 @@ def _save(value: Any) -> Any:
     if _has_state(value):
         return _save(value.state_dict())
     if isinstance(value, torch.Tensor):
-        return _TENSOR, value.detach().cpu().numpy()
+        return _TENSOR, to_array(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return value
     if isinstance(value, np.random.Generator):

@@ -1,15 +1,12 @@
 """Reads settings as people give them, from code, files or flags, and refuses what is unclear."""
 
-import ast
 import contextlib
 import dataclasses
 import decimal
-import json
 import math
 import numbers
 import re
 import sys
-import tomllib
 import typing
 from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
@@ -17,6 +14,7 @@ from typing import Any, Literal
 
 from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
+from flame_rl.training.values import literal, plain, with_plain_scalars
 from flame_sdk.internal import suggest
 
 _INTENSITY = "Set intensity to batch_size * gradient_steps / (train_freq * n_envs)."
@@ -125,6 +123,9 @@ def parse(
     name: str, value: Any, kind: Any, low: float | None = None, high: float | None = None
 ) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    is_typed = kind in (int, float, bool, str) or origin is Literal
+    is_typed |= origin is tuple and arguments in ((int, ...), (float, ...), (str, ...))
+    value = plain(value) if is_typed else with_plain_scalars(value)
     if origin in (UnionType, typing.Union) and len(arguments) == 2 and NoneType in arguments:
         if value is None or (isinstance(value, str) and value.strip() in ("None", "null")):
             return None
@@ -155,17 +156,9 @@ def parse(
             raise InputError(f"{name} must be text, not {value!r}.")
         return value
     value = literal(value) if isinstance(value, str) else value
-    if origin is dict and not isinstance(value, Mapping | None):
+    if origin is dict and not (value is None or hasattr(value, "items")):
         raise InputError(f'{name} must be a table such as {{"g": 9.8}}, not {value!r}.')
-    return dict(value or {}) if origin is dict else value
-
-
-def literal(text: str) -> Any:
-    """The value that the text is in Python, JSON or TOML, or else the text."""
-    for read in (ast.literal_eval, json.loads, lambda t: tomllib.loads(f"x = {t}")["x"]):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return read(text)
-    return text
+    return with_plain_scalars(dict((value or {}).items())) if origin is dict else value
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:

@@ -1,25 +1,23 @@
 """Turns an iteration's rollouts into metrics, and shows them while a run is in progress."""
 
 import contextlib
-import logging
 import math
 import os
 import sys
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from flame_rl.rollout.request import RolloutResult
 from flame_rl.spaces import Array
+from flame_rl.spaces.checks import flattened
 from flame_rl.training.run import TrainState, as_json
 
-log = logging.getLogger("flame")
-
-
+_LONGEST_ARRAY = 16
 RECENT_EPISODES = 20
 """`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
 
@@ -53,10 +51,40 @@ def timing_metrics(results: Sequence[RolloutResult], seconds: float) -> dict[str
 
 
 def as_row(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Strict JSON values: arrays as lists, and None for what is not finite."""
+    """Strict JSON values: arrays as lists, and None for what is not finite.
+
+    The numbers in a nested dict also get keys of their own.
+    """
     if all(type(v) is int or (type(v) is float and math.isfinite(v)) for v in metrics.values()):
         return metrics
-    return dict(as_json(metrics, "Metrics", parse_constant=lambda _: None))
+    row = dict(as_json(metrics, "Metrics", parse_constant=lambda _: None))
+    return row | {k: v for key in row for k, v in flattened(row[key], key) if _is_number(v)}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+class NumericMetrics(dict[str, Any]):
+    """A row as callbacks get it. It lists only the numbers, since trackers take nothing else.
+
+    Any other value, such as a `return_mean` of None, can still be read by its key.
+    """
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        super().__init__({key: value for key, value in row.items() if _is_number(value)})
+        self._others = {key: value for key, value in row.items() if key not in self}
+        self._order = list(row)
+
+    def __missing__(self, key: str) -> Any:
+        return self._others[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key, self._others.get(key, default))
+
+    def whole(self) -> dict[str, Any]:
+        values = self._others | self
+        return {key: values[key] for key in (*self._order, *values) if key in values}
 
 
 class InfoMetrics:
@@ -73,24 +101,39 @@ class InfoMetrics:
         found: dict[str, list[Array]] = defaultdict(list)
         for batch in batches:
             self._seen = {*(self._seen or ()), *batch.table["infos"]}
-        for key in self._keys:
-            columns = [batch.table["infos"].get(key) for batch in batches]
-            if {column.ndim for column in columns if column is not None} != {1}:
-                continue
-            for batch, given in zip(batches, columns, strict=True):
-                column = np.zeros(len(batch.elapsed)) if given is None else given
+        tables = [dict(self._numbers(batch.table["infos"])) for batch in batches]
+        for key in dict.fromkeys(key for table in tables for key in table):
+            for batch, table in zip(batches, tables, strict=True):
+                column = table[key] if key in table else np.zeros(len(batch.elapsed))
                 ended = batch.final_rows[batch.terminated | batch.truncated]
                 found[f"info/{key}_mean"].append(column[batch.step_rows + 1])
                 found[f"info/{key}_final"].append(column[ended])
         joined = {name: np.concatenate(parts) for name, parts in found.items()}
-        return {name: float(values.mean()) for name, values in joined.items() if len(values)}
+        known = {name: values[values == values] for name, values in joined.items()}  # Less NaNs.
+        return {name: float(values.mean()) for name, values in known.items() if len(values)}
 
-    def warn_of_unseen(self) -> None:
+    def _numbers(self, infos: dict[str, Array]) -> Iterator[tuple[str, Array]]:
+        """The columns of one number: a key's own, those nested in it, or a short array's."""
         for key in self._keys:
-            if self._seen is not None and key not in self._seen:
-                log.warning(
-                    "No info had the key %r, which info_keys names. Check its spelling.", key
-                )
+            nested = [(k, x) for k, x in infos.items() if k.startswith(f"{key}/")]
+            yield from nested
+            if (
+                not nested
+                and key in infos
+                and (values := infos[key].reshape(len(infos[key]), -1)).size
+            ):
+                if values.shape[1] == 1:
+                    yield key, values[:, 0]
+                elif values.shape[1] <= _LONGEST_ARRAY:
+                    yield from ((f"{key}/{i}", column) for i, column in enumerate(values.T))
+
+    def unseen(self) -> list[str]:
+        """A warning for each key that no step has had."""
+        return [
+            f"No info had the key {key!r}, which info_keys names. Check its spelling."
+            for key in self._keys
+            if self._seen is not None and not any(f"{x}/".startswith(f"{key}/") for x in self._seen)
+        ]
 
 
 _SECONDS_BETWEEN_LINES = 2.0

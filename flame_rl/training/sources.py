@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from flame_rl.algorithms.settings import Settings
-from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvInfo, EnvSpec
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.recovery import ActionLog
@@ -29,6 +30,11 @@ from flame_sdk.internal import dumps
 
 STEP_CAP = 10_000
 """Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
+NOT_REPEATABLE = (
+    "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
+    "reset(seed=...) should erase all history, and its randomness should come from self.np_random. "
+    "Statistics that a wrapper keeps, as to normalize, are not saved with the policy."
+)
 _CHUNKS, _LARGEST_CHUNK = 8, 32
 _WITHOUT_END = 2**62
 
@@ -63,6 +69,8 @@ class WorkerPool:
         self.envs: dict[str, EnvInfo] = {}
         self.services = [preload := self.runner.service(_import)]
         """Others of the Runner's, to close at the end."""
+        self.watched_keys: tuple[str, ...] = ()
+        """As in a RolloutRequest."""
         self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef]] = {}
         self._service: Any = None
         for _ in range(self.runner.workers):
@@ -116,12 +124,22 @@ class WorkerPool:
             self._sent[name], refs[name] = (policy, pickled, ref), ref
         for name in self._sent.keys() - players.policies.keys():
             del self._sent[name]
-        return {"matchups": matchups, "policies": refs, "policy_names": list(players.policies)}
+        names = {"policy_names": list(players.policies), "watched_keys": self.watched_keys}
+        return {"matchups": matchups, "policies": refs, **names}
 
     def episodes(
-        self, env: str, players: ActingPolicies, count: int, purpose: Purpose, **fields: Any
+        self,
+        env: str,
+        players: ActingPolicies,
+        count: int,
+        purpose: Purpose,
+        first: int = 0,
+        **fields: Any,
     ) -> Iterator[RolloutResult]:
-        """Whole episodes, in chunks that depend on `count` alone. `fields` go to each request."""
+        """Whole episodes, in chunks that depend on `count` alone. `fields` go to each request.
+
+        They are numbered from `first`, which picks their seeds.
+        """
         size, window = min(math.ceil(count / _CHUNKS), _LARGEST_CHUNK), deque[ObjectFuture]()
         fields = {"max_steps": self.step_cap(env)} | fields
         fields |= {"deterministic": False} if players.always_sample else {}
@@ -129,7 +147,8 @@ class WorkerPool:
             numbers = range(start, min(start + size, count))
             slots = 1 if self.settings.one_env else len(numbers)
             more = fields | self.request_fields(players, numbers)
-            request = RolloutRequest(env, self.seed, purpose, chunk, 0, slots, numbers, **more)
+            episodes = range(first + start, first + numbers.stop)
+            request = RolloutRequest(env, self.seed, purpose, chunk, first, slots, episodes, **more)
             label = f"episodes {start + 1} to {numbers.stop}"
             window.append(self.submit(label, None, "collect", request))
             if len(window) > 4 * self.runner.workers:
@@ -137,12 +156,12 @@ class WorkerPool:
         while window:
             yield from self.get([window.popleft()])
 
-    def is_repeatable(self, players: ActingPolicies) -> bool:
+    def is_repeatable(self, players: ActingPolicies, steps: int = 3) -> bool:
         """Whether the training env does the same twice, from one seed."""
         everyone = [each._replace(kept=tuple(each.policies)) for each in players.matchups]
         fields = self.request_fields(players._replace(matchups=everyone), range(1))
-        episodes, limit = (range(1), "max_steps") if everyone else (range(100), "horizon")
-        fields[limit] = 3
+        episodes, limit = (range(1), "max_steps") if everyone else (range(steps + 100), "horizon")
+        fields[limit] = steps
         request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
         return bool(self.get([self.submit("a trial", 0, "is_repeatable", request)])[0])
 

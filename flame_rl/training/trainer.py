@@ -19,13 +19,14 @@ from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.reporting import (
     RECENT_EPISODES,
     InfoMetrics,
+    NumericMetrics,
     ProgressDisplay,
     as_row,
     episode_metrics,
     timing_metrics,
 )
 from flame_rl.training.run import Run, TrainState, as_json
-from flame_rl.training.sources import RolloutSource, WorkerPool
+from flame_rl.training.sources import NOT_REPEATABLE, RolloutSource, WorkerPool
 from flame_sdk import FlameError
 
 log = logging.getLogger("flame")
@@ -68,7 +69,8 @@ class Trainer:
                     display.report(self.run.metrics[-1], state.progress(config))
                     if self._checkpoint_is_due():
                         self._checkpoint()
-                self._info.warn_of_unseen()
+                for warning in self._info.unseen():
+                    log.warning("%s", warning)
             except BaseException as error:
                 self._rescue(error)
                 raise
@@ -106,7 +108,8 @@ class Trainer:
         row |= scores | {"seconds": state.seconds}
         if scores:
             self._keep_if_best(scores["eval_return_mean"], state.iteration)
-        self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
+        if config.callbacks:
+            row = self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
         is_settled = every or len(state.recent) == RECENT_EPISODES
         score: Any = row.get("eval_return_mean" if every else "return_mean") if is_settled else None
         is_reached = None not in (score, config.stop_return) and score >= config.stop_return
@@ -137,10 +140,11 @@ class Trainer:
         calls = self._state.env_calls if env == "train" else ()
         return list(self._workers.episodes(env, players, count, purpose, env_calls=calls, **fields))
 
-    def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
+    def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> dict[str, Any]:
         state, earlier = self._state, len(self._state.env_calls)
         for callback in self._config.callbacks:
-            callback(self.run, row, episodes)
+            callback(self.run, metrics := NumericMetrics(as_row(row)), episodes)
+            row = metrics.whole()
         if state.state:  # So that it reads the same with or without a resume in between.
             plain = as_json(state.state, "The values in run.state")
             state.state.clear()
@@ -149,6 +153,7 @@ class Trainer:
         calls = state.env_calls
         if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
             self._play("train", 1, Purpose.PROBE, max_steps=1)
+        return row
 
     def _failures(self, results: Sequence[RolloutResult]) -> dict[str, float]:
         self._state.env_failures += sum(result.failures for result in results)
@@ -175,11 +180,7 @@ class Trainer:
             return
         with self._interrupts.allowed():
             if not self._workers.is_repeatable(self._learner.players(0, 1)):
-                self._warn_once(
-                    "The env did not repeat itself from one seed, so this run is not exactly "
-                    "repeatable. Its reset(seed=...) should erase all history, and its randomness "
-                    "should come from self.np_random."
-                )
+                self._warn_once(NOT_REPEATABLE)
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:  # Each of these says that the run cannot be repeated.

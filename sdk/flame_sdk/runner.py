@@ -1,6 +1,7 @@
 """The Runner: a set of executors, and the services that run on them."""
 
 import atexit
+import numbers
 import os
 import sys
 import threading
@@ -221,6 +222,8 @@ def _choose_workers(workers: int | None) -> int | None:
     source, value = "workers", workers
     if workers is None and (text := os.environ.get("FLAME_WORKERS")):
         source, value = "FLAME_WORKERS", int(text) if text.strip().isdecimal() else text  # type: ignore[assignment]
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = int(value)
     if value is not None and (type(value) is not int or not 0 <= value <= MAX_WORKERS):
         raise SetupError(f"{source} must be a whole number from 0 to {MAX_WORKERS}, not {value!r}.")
     return value

@@ -93,7 +93,7 @@ def test_the_same_command_requeues_and_resume_extends():
 
 def test_help_lists_an_algorithms_settings():
     text = succeed("train", "ppo", "--help")
-    assert re.search(r"minibatch=\d+ +Steps in each", text)
+    assert re.search(r"minibatch=\d+ +About the steps", text)
     assert re.search(r"horizon=\d+ +Steps of each env", text)
 
 

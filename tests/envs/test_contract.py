@@ -11,30 +11,9 @@ from flame_rl.connectors import ActionConnector, ObservationConnector
 from flame_rl.errors import ContractError
 from flame_sdk import TaskError
 from recording import train
-from toy_envs import Counter, Faulty, Noise, collect_episode
+from toy_envs import FAULTS, Counter, Faulty, Noise, collect_episode, replacing
 
 either_collector = pytest.mark.parametrize("loop", [None, collect_episode], ids=["ours", "theirs"])
-
-
-def replacing(field, value):
-    return lambda *result: (*result[:field], value, *result[field + 1 :])
-
-
-FAULTS = {
-    "returned 4 value.*old Gym": lambda o, r, terminated, _, info: (o, r, terminated, info),
-    r"observation has shape \(2,\), but its space has \(1,\)": replacing(0, np.zeros(2)),
-    r"observation\[0\] is NaN": replacing(0, np.array([np.nan], np.float32)),
-    r"observation\[0\] is infinite": replacing(0, np.array([1e300])),
-    "observation is None": replacing(0, None),
-    "reward is NaN": replacing(1, float("nan")),
-    "reward is infinite": replacing(1, np.float32("-inf")),
-    "reward is None": replacing(1, None),
-    r"reward is \[1, 2\]": replacing(1, [1, 2]),
-    r"reward is \(1, \[2\]\)": replacing(1, (1, [2])),
-    "terminated is None": replacing(2, None),
-    "truncated is {}": replacing(3, {}),
-    "info is None": replacing(4, None),
-}
 
 
 @either_collector

@@ -17,7 +17,7 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.export import graph as exporting
 from flame_rl.spaces import trees
 from recording import train
-from toy_envs import FewLegal, ImageCue, Noise
+from toy_envs import Cue, FewLegal, ImageCue, Noise
 from toy_games import Sides
 
 NESTED = spaces.Dict(
@@ -120,3 +120,19 @@ def test_a_connector_that_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"Doubled\(\) cannot be exported"):
         exporting.export(run.policy, tmp_path / "policy.onnx")
     assert not list(tmp_path.glob("**/*.onnx"))
+
+
+class Clock(Cue):
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+    def show(self):
+        return np.array([1.7e9 + 10 * self.side])
+
+
+@pytest.mark.parametrize("connectors", [[], [FrameStack(2)]])
+def test_values_that_float32_would_round_away_go_in_as_float64(connectors):
+    policy = train("ppo", Clock, iterations=4, horizon=16, lr=0.01, connectors=connectors).policy
+    inputs, _ = exporting.export(policy, Path("a.onnx"))
+    given = {name: np.zeros_like(example.numpy()) for name, example in inputs.items()}
+    given["observation"] = 1.7e9 + np.array([[0.0], [10.0]])
+    assert onnxruntime.InferenceSession("a.onnx").run(None, given)[0].tolist() == [0, 1]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import flame_rl
+from flame_rl.training.config_file import merge_with_file
 from small_runs import outcome
 
 STORED = Path(__file__).with_name("format2")
@@ -23,15 +24,18 @@ RUNS = {
     "pgpe": {"algorithm": "pgpe", "env": "Pendulum-v1", "population": 4, "max_episode_steps": 5},
     "league": {"algorithm": "ppo", "env": "toy_games:Nim", **TINY, "horizon": 8}
     | {"league": {"patience": 2, "league_exploiters": 0}, "policies": {"dice": "random"}},
+    "guessed": {"algorithm": "ppo", "env": "guessed:Market", "network": "guessed:compiled"}
+    | TINY
+    | {"horizon": 8},
 }
 
 
 def draws(folder):
     """The policy's actions, and their log-probabilities, in one short episode."""
-    policy, env = flame_rl.load_policy(folder), RUNS[Path(folder).name]["env"]
-    episode = flame_rl.collect(env, policy, 1, max_episode_steps=6, workers=0, deterministic=True)[
-        0
-    ]
+    policy, env = flame_rl.load_policy(folder, allow_imports=True), RUNS[Path(folder).name]["env"]
+    episode, *_ = flame_rl.collect(
+        env, policy, 1, max_episode_steps=6, workers=0, deterministic=True
+    )
     memory = episode.get_extras("memory").ravel().tolist() if "r2d2" in str(folder) else []
     return [*episode.actions.ravel().tolist(), *episode.get_extras("log_prob").tolist(), *memory]
 
@@ -69,6 +73,18 @@ def test_a_run_that_names_one_of_our_modules_resumes(name, path):
     for iterations in (3, 4):
         flame_rl.resume("plain", iterations=iterations, workers=0)
     assert outcome(name) == outcome("plain")
+
+
+def test_a_run_keeps_its_guesses_when_it_is_resumed_repeated_or_started_from(caplog):
+    shutil.copytree(STORED / "guessed", "run")
+    runs = [flame_rl.resume("run", iterations=n, workers=0) for n in (3, 4)]
+    assert "does not obey the mask in the env's action_masks" in caplog.text
+    runs.append(flame_rl.train(**RUNS["guessed"], iterations=1, init=STORED / "guessed", workers=0))
+    repeated = merge_with_file({"algorithm": "ppo"}, STORED / "guessed/config.toml")
+    runs.append(flame_rl.train(**repeated, workers=0))
+    assert [run.policy.connectors.env_to_policy for run in runs] == [[]] * 4
+    new = flame_rl.train(**RUNS["guessed"], iterations=1, workers=0)
+    assert len(new.policy.connectors.env_to_policy) == 2
 
 
 def make():

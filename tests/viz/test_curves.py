@@ -90,4 +90,4 @@ def test_events_given_to_a_finished_run_keep_its_times_and_follow_its_extension(
 
 def test_an_info_key_that_never_comes_is_warned_of(caplog):
     small_runs.train(Counter, info_keys=["t", "sucess"])
-    assert [record.args for record in caplog.records] == [("sucess",)]
+    assert [record.message.split("'")[1] for record in caplog.records] == ["sucess"]

@@ -1,0 +1,188 @@
+"""Puts a run's parts together: its executors, settings, source and learner."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flame_rl import algorithms
+from flame_rl.algorithms import Algorithm
+from flame_rl.algorithms.settings import Settings
+from flame_rl.envs.masks import MASK_KEYS
+from flame_rl.envs.spec import requirements
+from flame_rl.errors import InputError
+from flame_rl.seeding import Purpose
+from flame_rl.spaces import mismatch
+from flame_rl.spaces.images import check_keys, interpret
+from flame_rl.storage import checkpoints, policies
+from flame_rl.training.config import (
+    ARGUMENTS,
+    BEFORE_FORMAT_3,
+    FLAGS_ONLY,
+    RunConfig,
+    RunSettings,
+    with_guesses,
+)
+from flame_rl.training.evaluation import game_players
+from flame_rl.training.guesses import Guesses, examine
+from flame_rl.training.interrupts import InterruptGuard
+from flame_rl.training.parsing import parse_settings
+from flame_rl.training.sources import PopulationSource, RolloutSource, WorkerPool
+
+_USEFUL_WORKERS = 8
+_TRIAL_GAMES, _TRIAL_STEPS = 4, 1000
+
+log = logging.getLogger("flame")
+
+
+class RunParts(NamedTuple):
+    """All that the Trainer drives. The learner has yet to `start` or `resume`."""
+
+    named: RunConfig
+    """With its code as it was named, for the record."""
+    config: RunConfig
+    options: RunSettings
+    workers: WorkerPool
+    source: RolloutSource
+    learner: Any
+
+    def prepare_acting(self) -> Guesses:
+        """Once the learner has its policies. Refuses an env whose mask they would ignore."""
+        acting, env = self.learner.players(0, 1), self.workers.envs["train"]
+        if any(each.spec.network.needs_torch for each in acting.policies.values()):
+            self.workers.provide_torch()
+        if self.options.masks == "auto" and env.engine in ("gymnasium", "PettingZoo"):
+            self.workers.watched_keys = MASK_KEYS[:2]
+        return examine(env, acting, self.options.masks, self.learner.notes())
+
+
+@contextlib.contextmanager
+def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterator[RunParts]:
+    named.with_code()  # Its mistakes are met before any executor starts.
+    with contextlib.closing(_open_workers(named, where)) as workers:
+        algorithm = load_algorithm(named.algorithm)  # Only now, while the executors start.
+        from flame_rl.algorithms.generation import PopulationSettings
+
+        kind = algorithm.Settings
+        named = named.parsed(kind).with_defaults()
+        named = _with_guesses_of_init(named, kind) if is_new and named.init else named
+        config, options = named.with_code(), named.run_settings(kind)
+        workers.settings = _resolve_settings(kind, config, options, workers)
+        is_evolution = isinstance(workers.settings, PopulationSettings)
+        source = PopulationSource if is_evolution else RolloutSource
+        learner = _make_learner(algorithm, config, options, workers, is_evolution)
+        yield RunParts(
+            named, config, options, workers, source(workers, bool(config.collect)), learner
+        )
+
+
+def _with_guesses_of_init(config: RunConfig, kind: type[Settings]) -> RunConfig:
+    """The networks that it starts from were built for those."""
+    described = policies.read(checkpoints.choose(config.init, None))["blueprint"]
+    theirs = {"images": described["images"]} if "images" in described else BEFORE_FORMAT_3
+    return dataclasses.replace(config, settings=with_guesses(config.settings, theirs, kind))
+
+
+def _open_workers(config: RunConfig, where: Mapping[str, Any]) -> WorkerPool:
+    """From the few settings that matter to it, since the algorithm is yet to be loaded."""
+
+    def early(kind: type, *names: str) -> dict[str, Any]:
+        return parse_settings(kind, {k: v for k, v in config.settings.items() if k in names})
+
+    layout, gpus = early(Settings, "groups", "envs", "one_env"), 0
+    # These two names may be the algorithm's own.
+    with contextlib.suppress(InputError, KeyError, ZeroDivisionError):
+        wanted = early(RunSettings, "learners", "learner_gpu")
+        gpus = math.ceil(wanted["learners"] / int(1 / wanted["learner_gpu"]))
+    useful = max(_USEFUL_WORKERS, layout.get("envs" if layout.get("one_env") else "groups", 0))
+    return WorkerPool(where, useful, requirements(config.env), gpus)
+
+
+def load_algorithm(algorithm: Any) -> type[Algorithm]:
+    with InterruptGuard():  # An interrupt within torch's import can abort the process, or be lost.
+        importlib.import_module("torch")
+    kind = algorithms.find_algorithm(algorithm)
+    names = {each.name for each in dataclasses.fields(kind.Settings)}
+    for name in names & {*ARGUMENTS, *FLAGS_ONLY}:
+        raise InputError(
+            f"{kind.__name__} has a setting named {name}, which is an argument of train. Give the "
+            "setting another name."
+        )
+    return kind
+
+
+def _resolve_settings(
+    kind: type[Settings], config: RunConfig, options: RunSettings, workers: WorkerPool
+) -> Settings:
+    """Inspects the envs, and fills in the defaults that depend on them."""
+    from flame_rl.algorithms.replay import ReplaySettings
+
+    envs = {"train": config.env} | ({} if config.eval_env is None else {"eval": config.eval_env})
+    workers.serve(envs, config.collect, config.algorithm_settings(kind), config.seed or 0)
+    workers.envs = {k: x.under(options.images, options.masks) for k, x in workers.envs.items()}
+    env = workers.envs["train"]
+    check_keys(env.observation_space, options.images)
+    ours, theirs = (x.agents or {"": x} for x in (env, workers.envs.get("eval", env)))
+    if ours.keys() != theirs.keys():
+        raise InputError("eval_env does not fit: it needs the same agents as env.")
+    for agent in ours:
+        if problem := mismatch(ours[agent], theirs[agent], bounds=False):
+            raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
+    defaults = kind.defaults(interpret(env.observation_space, env.images), env.action_space)
+    defaults |= {"eval_every": 10} if config.eval_env else {}
+    settings = workers.settings = config.algorithm_settings(kind, **defaults)
+    if isinstance(settings, ReplaySettings) and settings.warm_up >= (config.steps or math.inf):
+        log.warning("warm_up is as long as the run, so nothing will be learned. Lower it.")
+    unset = vars(settings).keys() - config.settings.keys()
+    if env.agents and unset & {"episodes_per_iteration", "gamma"}:
+        return config.algorithm_settings(kind, **defaults | _game_defaults(settings, workers))
+    return settings
+
+
+def _game_defaults(settings: Settings, workers: WorkerPool) -> dict[str, Any]:
+    """From a few games at random."""
+    players = game_players(workers.envs["train"], None, _TRIAL_GAMES)
+    cap = settings.max_episode_steps or _TRIAL_STEPS
+    trial = list(workers.episodes("train", players, _TRIAL_GAMES, Purpose.PROBE, max_steps=cap))
+    length = max(1.0, float(np.concatenate([result.lengths for result in trial]).mean()))
+    found: dict[str, Any] = {}
+    if settings.horizon:  # Whole games, as many as take about the steps that fragments would.
+        count = max(1, round(settings.horizon / length * settings.envs / settings.groups))
+        found["episodes_per_iteration"] = count * settings.groups
+    terminates = any(b.terminated.any() for result in trial for b in result.batches.values())
+    if isinstance(gamma := getattr(settings, "gamma", None), float) and not terminates:
+        # Values that reach far past every game's time limit rest on nothing but each other.
+        found["gamma"] = min(gamma, max(0.9, round(1 - 2.5 / length, 4)))
+    return found
+
+
+def _make_learner(
+    algorithm: type[Algorithm],
+    config: RunConfig,
+    options: RunSettings,
+    workers: WorkerPool,
+    is_evolution: bool,
+) -> Any:
+    from flame_rl.training.learner import Learner, PopulationLearner
+
+    env, kind = workers.envs["train"], PopulationLearner if is_evolution else Learner
+    if config.collect and (is_evolution or env.agents):
+        raise InputError(
+            f"{'Evolution strategies' if is_evolution else 'Many agents'} take no collect=, which "
+            "plays one policy's episode. Put your loop's changes in an env wrapper."
+        )
+    build = functools.partial(kind, algorithm, workers.settings, config.network, config.connectors)
+    if not env.agents:
+        options.check_one_agent()
+        return build(env, workers.seed, config.device)
+    if is_evolution:
+        raise InputError("Evolution strategies take an env of one agent. Use ppo or dqn.")
+    from flame_rl.multiagent.learner import MultiAgentLearner
+
+    return MultiAgentLearner(build, config.device, workers, options)

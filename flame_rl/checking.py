@@ -1,0 +1,155 @@
+"""`check`: a run's own set-up and a few episodes, with no training and no run folder."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flame_rl.assembly import RunParts, assemble, load_algorithm
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.errors import ContractError, InputError
+from flame_rl.seeding import Purpose
+from flame_rl.training.config import RunConfig
+from flame_rl.training.reporting import InfoMetrics
+from flame_rl.training.sources import NOT_REPEATABLE
+from flame_sdk import ExecutorLostError, TaskError
+
+_SECONDS = 1.0
+"""About how long each episode may take."""
+_FIRST_STEPS, _MOST_STEPS, _EPISODES = 10, 2000, 4
+_BREACHES = (ContractError, InputError, TaskError, ExecutorLostError)
+
+
+@dataclass
+class CheckReport:
+    """The result of `check`. Print it.
+
+    Attributes:
+        breaches: What would stop a run, each with its remedy.
+        warnings: What a run would go on with, but not as the env's author may expect.
+        guesses: What a run would take the env and the network for.
+        path: What would step the envs, or "" if the check did not get so far.
+        steps_per_second: Of one env with the untrained policy, or None.
+        is_repeatable: Whether a seeded reset repeated itself, or None.
+    """
+
+    env: str
+    breaches: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    path: str = ""
+    steps_per_second: float | None = None
+    is_repeatable: bool | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.breaches
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        rows = [("path", self.path)] * bool(self.path) + [("guess", x) for x in self.guesses]
+        if self.steps_per_second:
+            rows.append(("speed", f"{self.steps_per_second:,.0f} steps a second, for one env"))
+        if self.is_repeatable is not None:
+            rows.append(("repeats", "yes, from a seed" if self.is_repeatable else "no"))
+        rows += [("warning", x) for x in self.warnings] + [("BREACH", x) for x in self.breaches]
+        lines = [f"  {name:<9}" + text.replace("\n", "\n" + " " * 11) for name, text in rows]
+        verdict = "It is ready to train." if self.ok else "Fix that, and check it again."
+        return "\n".join([self.env, *lines, verdict])
+
+
+def run_checks(config: RunConfig, where: Mapping[str, Any]) -> CheckReport:
+    """Mistakes in the call itself are raised, and those of the env or the network are reported."""
+    kind = load_algorithm(config.algorithm).Settings
+    parsed = config.parsed(kind)
+    parsed.with_code(), parsed.algorithm_settings(kind), parsed.run_settings(kind)
+    report = CheckReport(EnvSpec(config.env, parsed.settings.get("env_kwargs")).name)
+
+    def play() -> None:
+        with assemble(config, where, is_new=True) as parts:
+            parts.learner.start(Path(config.init).expanduser() if config.init else None)
+            _Trial(parts, report).run()
+
+    _attempt(play, report)
+    return report
+
+
+class _Trial:
+    def __init__(self, parts: RunParts, report: CheckReport) -> None:
+        self._parts, self._report, self._workers = parts, report, parts.workers
+        self._steps = self._seconds = 0.0
+        self._infos = InfoMetrics(parts.workers.settings.info_keys)
+
+    def run(self) -> None:
+        report, workers, parts = self._report, self._workers, self._parts
+        engine, groups = workers.envs["train"].engine, parts.source.groups
+        own_step = (
+            f"its own step, through {engine}" if engine in ("gymnasium", "PettingZoo") else engine
+        )
+        report.path = f"{'your loop' if parts.config.collect else own_step}"
+        report.path += f"; training has {parts.source.envs} env(s) in {groups} group(s)"
+        report.guesses, report.warnings = parts.prepare_acting()
+        report.guesses += self._policy_lines()
+        for number in range(_EPISODES + 2):
+            if number < 2:  # The first builds the env, and so is not timed.
+                self._steps = self._seconds = 0
+            _attempt(functools.partial(self._play, number), report)
+        if report.ok:
+            report.steps_per_second = self._steps / self._seconds
+            report.warnings += self._infos.unseen()
+            players = parts.learner.players(0, 1)
+            report.is_repeatable = workers.is_repeatable(players, min(200, self._cap()))
+            report.warnings += [NOT_REPEATABLE] * (not report.is_repeatable)
+
+    def _policy_lines(self) -> list[str]:
+        lines = []
+        for name, (spec, weights) in self._parts.learner.players(0, 1).policies.items():
+            chain = " -> ".join(map(repr, spec.pipelines.env_to_policy)) or "no connectors"
+            network = {"own": "your network", "cnn": "the CNN"}.get(spec.network.kind, "the MLP")
+            lines += [f"The policy {name}".strip() + f" has {chain}, and {network}."] * bool(
+                weights
+            )
+        return lines
+
+    def _play(self, number: int) -> None:
+        """Until one has been timed, it is a few steps, which show how many there is time for."""
+        workers, loop = self._workers, self._parts.config.collect
+        how = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
+        results = list(
+            workers.episodes("train", self._parts.learner.players(0, 1), 1, Purpose.PROBE, **how)
+        )
+        self._infos.measure(results)
+        if results[0].failures:
+            self._report.warnings.append(
+                f"The env failed in episode {number + 1}, and was rebuilt."
+            )
+        self._steps += results[0].steps
+        self._seconds += results[0].seconds
+
+    def _cap(self) -> int:
+        affordable = int(_SECONDS * self._steps / self._seconds) if self._seconds else 0
+        return min(max(affordable, _FIRST_STEPS), _MOST_STEPS, self._workers.step_cap("train"))
+
+
+def _attempt(action: Callable[[], None], report: CheckReport) -> None:
+    """Notes a breach, unless one has been met that differs from it only in its numbers."""
+    try:
+        action()
+    except _BREACHES as error:
+        text = str(error)
+    except Exception as error:
+        if not hasattr(error, "__notes__"):  # Else it is the network's.
+            raise
+        text = " ".join([f"{type(error).__name__}: {error}.", *error.__notes__])
+    else:
+        return
+    if all(_without_numbers(text) != _without_numbers(known) for known in report.breaches):
+        report.breaches.append(text)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"[-\d.]+", "", text)

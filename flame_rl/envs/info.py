@@ -1,0 +1,46 @@
+"""What an env turns out to be like, once an executor has built and reset it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from flame_rl.envs.masks import USUAL_KEY, Mask
+from flame_rl.spaces import Space
+from flame_rl.spaces.images import ImageRule
+
+
+@dataclass(frozen=True, eq=False)
+class EnvInfo:
+    """An env's spaces, its masks, and what steps it."""
+
+    observation_space: Space
+    action_space: Space
+    masks: tuple[Mask, ...]
+    """All that look like an action mask, the likeliest first."""
+    first_observation: Any
+    """As a batch of one row, or None for an agent that was not seen."""
+    engine: str
+    has_torch: bool
+    """Whether the executor that built it could import torch."""
+    limit: int = 0
+    """Its own time limit, or 0 if none is known."""
+    warnings: tuple[str, ...] = ()
+    agents: dict[str, "EnvInfo"] = field(default_factory=dict)
+    """For a game. The other fields are then those of the first agent."""
+    images: ImageRule = "auto"
+    dropped: Mask | None = None
+    """A mask that the run's settings rule out."""
+
+    @property
+    def mask(self) -> Mask | None:
+        """The one that is obeyed."""
+        usable = [mask for mask in self.masks if not mask.problem]
+        return min(usable, key=lambda mask: mask.is_member or mask.key != USUAL_KEY, default=None)
+
+    def under(self, images: ImageRule, masks: str) -> Self:
+        """As a run with these two settings takes it."""
+        usual = tuple(m for m in self.masks if m == Mask(m.source, USUAL_KEY))
+        kept = {"auto": self.masks, USUAL_KEY: usual, "none": ()}[masks]
+        agents = {name: agent.under(images, masks) for name, agent in self.agents.items()}
+        dropped = next((mask for mask in self.masks if not kept), None)
+        return dataclasses.replace(self, images=images, masks=kept, agents=agents, dropped=dropped)

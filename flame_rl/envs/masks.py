@@ -1,0 +1,153 @@
+"""Finds an env's action mask, in any of the forms that libraries ask for."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from flame_rl.envs.wrappers import layers_of
+from flame_rl.spaces import ActionLayout, Space, as_tree, leaves, trees
+from flame_rl.spaces.checks import InvalidValue
+
+USUAL_KEY = "action_mask"
+MASK_KEYS = (USUAL_KEY, "action_masks", "valid_action_mask", "legal_action_mask")
+"""These can mean nothing else, so each is taken for a mask whatever it holds."""
+_INDEX_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions")
+_OTHER_KEYS = ("avail_actions", "legal_actions_mask", *_INDEX_NAMES)
+_INVERTED_KEYS = ("invalid_action_mask", "illegal_action_mask")
+MEMBERS = (*MASK_KEYS, "get_action_mask", "legal_actions", "get_legal_actions")
+"""An env's methods or attributes that may give its mask."""
+
+FORM = (
+    f'Give a true or false for each choice as "{USUAL_KEY}", in info or at the top of a Dict '
+    'observation, from the reset on. To train without a mask, set masks="none".'
+)
+
+
+class Mask(NamedTuple):
+    """Where an env gives an action mask."""
+
+    source: str
+    """"observation" or "info". What a method gives is put in the info, under the method's name."""
+    key: str
+    is_member: bool = False
+    problem: str = ""
+    """Why it cannot be obeyed, if it cannot."""
+
+    def __str__(self) -> str:
+        return f"the env's {self.key}" if self.is_member else f"{self.source}[{self.key!r}]"
+
+
+def in_values(seen: Space, acts: Space, observation: Any, info: Any) -> Iterator[Mask]:
+    """The masks in an observation and its info."""
+    if not (choices := ActionLayout(acts).choices):
+        return
+    tree, info = as_tree(seen), info or {}
+    parts = {k: observation[k] for k in tree if k in observation} if isinstance(tree, dict) else {}
+    is_tianshous = {"obs", "mask"} <= parts.keys()
+    for source, values in (("observation", parts), ("info", info)):
+        yield from (Mask(source, key) for key in MASK_KEYS if key in values)
+        for key in (*_OTHER_KEYS, *["mask"] * (is_tianshous and source == "observation")):
+            if key in values and _is_mask(values[key], choices, key):
+                yield Mask(source, key)
+            elif key in values and _indices(values[key], acts) is not None:
+                yield Mask(source, key, problem="lists actions")
+        for key in values.keys() & _INVERTED_KEYS:
+            yield Mask(source, key, problem="may be true for the actions that are not allowed")
+    for path, _ in trees.named_leaves(tree, ""):
+        if f"[{USUAL_KEY!r}]" in path and not path.startswith(f"[{USUAL_KEY!r}]"):
+            yield Mask("observation", USUAL_KEY, problem=f"is nested, as observation{path}")
+
+
+def in_members(env: Any) -> list[Mask]:
+    """The first of the env's members that gives a mask. The env must have been reset."""
+    choices = ActionLayout(env.action_space).choices
+    for name in MEMBERS if choices else ():
+        if (layer := _holder(env, name)) is None or (value := _read(layer, name)) is None:
+            continue
+        is_list = "legal_actions" in name and _indices(value, env.action_space) is not None
+        if is_list or name in MASK_KEYS or _is_mask(value, choices, name):
+            return [Mask("info", name, is_member=True)]
+    return []
+
+
+def member_names(env: Any) -> list[str]:
+    return [name for name in MEMBERS if any(name in dir(layer) for layer in layers_of(env))]
+
+
+def put_in_info(env: Any, name: str) -> None:
+    """Has the env's results hold what its member gives. The env stays what it was to a loop."""
+    if _holder(env, name) is not None:
+        env.reset, env.step = _WithMask(env, env.reset, name), _WithMask(env, env.step, name)
+
+
+class _WithMask:
+    def __init__(self, env: Any, method: Any, name: str) -> None:
+        self._layer, self._space = _holder(env, name), env.action_space
+        self._method, self._name = method, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._method(*args, **kwargs)
+        if not (isinstance(result, tuple) and isinstance(result[-1], dict)):
+            return result  # The engine names that breach.
+        if self._name in result[-1] or (len(result) == 5 and result[2]):  # None is needed.
+            return result
+        return *result[:-1], {**result[-1], self._name: self._mask()}
+
+    def _mask(self) -> Any:
+        value, space = _read(self._layer, self._name), self._space
+        if "legal_actions" not in self._name or np.asarray(value).dtype == bool:
+            return value
+        if isinstance(space, spaces.Discrete) and _is_mask(value, int(space.n), self._name):
+            return value
+        if (indices := _indices(value, space)) is None:
+            raise InvalidValue(f"{self._name} gave {value!r:.60}, not a list of different actions")
+        return np.isin(np.arange(space.n), indices)
+
+
+def _holder(env: Any, name: str) -> Any:
+    """The outermost layer that has this member, unless it is a method that needs arguments."""
+    layer = next((layer for layer in layers_of(env) if name in dir(layer)), None)
+    if callable(inspect.getattr_static(layer, name, None)):
+        try:
+            inspect.signature(getattr(layer, name)).bind()
+        except TypeError:
+            return None
+    return layer
+
+
+def _read(layer: Any, name: str) -> Any:
+    value = getattr(layer, name)
+    return value() if callable(value) else value
+
+
+def _flat(value: Any) -> Any:
+    try:
+        parts = leaves(value) if isinstance(value, Mapping | tuple) and len(value) else [value]
+        return np.concatenate([np.ravel(list(x) if isinstance(x, set) else x) for x in parts])
+    except (TypeError, ValueError):
+        return np.array([None])
+
+
+def _is_mask(value: Any, choices: int, name: str) -> bool:
+    """Under a name that lists may have, [0, 1] is a list of both of two actions."""
+    flat = _flat(value)
+    if flat.dtype.kind not in "biuf" or flat.size != choices or not np.isin(flat, (0, 1)).all():
+        return False
+    may_be_list = name.removeprefix("get_") in _INDEX_NAMES and flat.dtype.kind in "iu"
+    return not (may_be_list and len(set(flat.tolist())) == choices)
+
+
+def _indices(value: Any, space: Space) -> Any:
+    """The places of the actions that a list names, or None if it is no such list."""
+    if not (
+        isinstance(space, spaces.Discrete) and isinstance(value, list | tuple | set | np.ndarray)
+    ):
+        return None
+    if (flat := _flat(value)).size and flat.dtype.kind not in "iu":
+        return None
+    places = flat - space.start
+    are_actions = ((places >= 0) & (places < space.n)).all()
+    return places if are_actions and len(set(places.tolist())) == len(places) else None

@@ -1,0 +1,103 @@
+"""Builds one env or game on an executor, and looks at it before any policy exists."""
+
+import contextlib
+import dataclasses
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from flame_rl.envs import masks
+from flame_rl.envs.engines import find_engine, open_engine
+from flame_rl.envs.games import Game, View
+from flame_rl.envs.group import EnvGroup
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.subprocess_env import EnvFailure
+from flame_rl.envs.wrappers import unsaved_state
+from flame_rl.errors import ContractError
+from flame_rl.policy.policy import Policy
+from flame_rl.policy.spec import random_policy_spec
+from flame_rl.spaces import Space, check_supported, plain, trees
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker
+
+_TRIAL_STEPS = 8
+
+
+def inspect_env(spec: EnvSpec, seed: int, episode_seed: int) -> EnvInfo:
+    """From one reset."""
+    try:
+        engine = open_engine(spec, 1, seed)
+    except ManyAgentsError:
+        return _inspect_game(spec, episode_seed)
+    both, found, warnings = (engine.observation_space, engine.action_space), [], []
+    with contextlib.closing(engine):
+        first = engine.reset(np.arange(1), [episode_seed])[0]
+        if isinstance(engine, GymnasiumEngine):
+            found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
+            if all(mask.problem for mask in found):
+                found += engine.apply(masks.in_members)
+            warnings = engine.apply(unsaved_state)
+    return _describe(*both, found, first, engine.kind, limit=engine.limit, warnings=tuple(warnings))
+
+
+def _inspect_game(spec: EnvSpec, seed: int) -> EnvInfo:
+    """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
+    kind = (find_engine(spec) or Game).kind
+
+    def describe(name: str, view: View | None, info: Any) -> EnvInfo:
+        seen, acts = game.observation_space(name), game.action_space(name)
+        check_supported(seen, f"The observation space of {name}")
+        check_supported(acts, f"The action space of {name}")
+        checker = SpaceChecker(seen, f"for {name}, observation")
+        first = trees.copy(checker.placeholder)
+        if view:
+            checker.write(first, 0, view[0])
+        found = [*masks.in_values(seen, acts, trees.take(first, 0), info)]
+        return _describe(seen, acts, found, first if view else None, kind)
+
+    agents: dict[str, EnvInfo] = {}
+    with contextlib.closing(EnvGroup(spec, 1, [seed])) as group:
+        game, names = group.envs[0], group.envs[0].possible_agents
+        try:
+            now = game.reset(seed=seed)
+            for step in range(len(names) + _TRIAL_STEPS):
+                for name, view in now.waiting.items():
+                    agents[name] = agents.get(name) or describe(name, view, view[1])
+                if len(agents) == len(names) or now.is_over:
+                    break
+                now = game.step(
+                    {n: _any_action(agents[n], x, step) for n, x in now.waiting.items()}
+                )
+        except EnvFailure:
+            pass
+        except InvalidValue as invalid:
+            raise ContractError(
+                f"In {spec.name}, in a trial game: {invalid}. Fix the env."
+            ) from None
+        # Those that were not seen are taken to be like the others.
+        keys = {
+            mask.key for each in agents.values() for mask in each.masks if mask.source == "info"
+        }
+        agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys)) for n in names}
+        members, warnings = group.apply(masks.member_names), tuple(group.apply(unsaved_state))
+    if not any(each.mask for each in agents.values()):
+        unused = [
+            masks.Mask("info", n, True, "is not read in a game") for n in members if "mask" in n
+        ]
+        agents = {n: dataclasses.replace(x, masks=(*x.masks, *unused)) for n, x in agents.items()}
+    return dataclasses.replace(agents[names[0]], agents=agents, warnings=warnings)
+
+
+def _describe(
+    seen: Space, acts: Space, found: list[masks.Mask], first: Any, engine: str, **more: Any
+) -> EnvInfo:
+    has_torch = bool(importlib.util.find_spec("torch"))
+    return EnvInfo(plain(seen), plain(acts), tuple(found), first, engine, has_torch, **more)
+
+
+def _any_action(agent: EnvInfo, view: View, seed: int) -> Any:
+    policy = Policy(random_policy_spec(agent), {})
+    policy.reset(seed)
+    return policy.act(view[0], info=view[1])
