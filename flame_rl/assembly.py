@@ -14,7 +14,7 @@ import numpy as np
 from flame_rl import algorithms
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.settings import Settings
-from flame_rl.envs.masks import MASK_KEYS
+from flame_rl.envs.masks import WATCHED_KEYS
 from flame_rl.envs.spec import requirements
 from flame_rl.errors import InputError
 from flame_rl.seeding import Purpose
@@ -58,7 +58,7 @@ class RunParts(NamedTuple):
         if any(each.spec.network.needs_torch for each in acting.policies.values()):
             self.workers.provide_torch()
         if self.options.masks == "auto" and env.engine in ("gymnasium", "PettingZoo"):
-            self.workers.watched_keys = MASK_KEYS[:2]
+            self.workers.watched_keys = WATCHED_KEYS
         return examine(env, acting, self.options.masks, self.learner.notes())
 
 

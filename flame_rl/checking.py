@@ -82,6 +82,7 @@ class _Trial:
     def __init__(self, parts: RunParts, report: CheckReport) -> None:
         self._parts, self._report, self._workers = parts, report, parts.workers
         self._steps = self._seconds = 0.0
+        self._has_ended = False
         self._infos = InfoMetrics(parts.workers.settings.info_keys)
 
     def run(self) -> None:
@@ -101,6 +102,12 @@ class _Trial:
         if report.ok:
             report.steps_per_second = self._steps / self._seconds
             report.warnings += self._infos.unseen()
+            if not (
+                self._has_ended or workers.envs["train"].limit or workers.settings.max_episode_steps
+            ):
+                report.warnings.append(
+                    "No episode ended in this check. If none ever does, set max_episode_steps."
+                )
             players = parts.learner.players(0, 1)
             report.is_repeatable = workers.is_repeatable(players, min(200, self._cap()))
             report.warnings += [NOT_REPEATABLE] * (not report.is_repeatable)
@@ -118,7 +125,7 @@ class _Trial:
     def _play(self, number: int) -> None:
         """Until one has been timed, it is a few steps, which show how many there is time for."""
         workers, loop = self._workers, self._parts.config.collect
-        how = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
+        how: Any = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
         results = list(
             workers.episodes("train", self._parts.learner.players(0, 1), 1, Purpose.PROBE, **how)
         )
@@ -127,6 +134,7 @@ class _Trial:
             self._report.warnings.append(
                 f"The env failed in episode {number + 1}, and was rebuilt."
             )
+        self._has_ended |= results[0].steps < how["max_steps"]
         self._steps += results[0].steps
         self._seconds += results[0].seconds
 

@@ -201,7 +201,7 @@ def has_agents(env: Any) -> bool:
 
 
 def as_game(env: Any) -> Any:
-    if hasattr(env, "current_view"):  # A Game already, or a wrapper of one.
+    if hasattr(env, "unreported_rewards"):  # A Game already, or a wrapper of one.
         return env
     return TurnBasedGame(env) if hasattr(type(env), "agent_iter") else ParallelGame(env)
 

@@ -42,5 +42,5 @@ class EnvInfo:
         usual = tuple(m for m in self.masks if m == Mask(m.source, USUAL_KEY))
         kept = {"auto": self.masks, USUAL_KEY: usual, "none": ()}[masks]
         agents = {name: agent.under(images, masks) for name, agent in self.agents.items()}
-        dropped = next((mask for mask in self.masks if not kept), None)
+        dropped = next((mask for mask in self.masks if not (kept or mask.problem)), None)
         return dataclasses.replace(self, images=images, masks=kept, agents=agents, dropped=dropped)

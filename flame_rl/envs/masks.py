@@ -1,9 +1,12 @@
 """Finds an env's action mask, in any of the forms that libraries ask for."""
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, KeysView, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -17,7 +20,8 @@ MASK_KEYS = (USUAL_KEY, "action_masks", "valid_action_mask", "legal_action_mask"
 _INDEX_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions")
 _OTHER_KEYS = ("avail_actions", "legal_actions_mask", *_INDEX_NAMES)
 _INVERTED_KEYS = ("invalid_action_mask", "illegal_action_mask")
-MEMBERS = (*MASK_KEYS, "get_action_mask", "legal_actions", "get_legal_actions")
+WATCHED_KEYS = (*MASK_KEYS, *_OTHER_KEYS[:2])
+MEMBERS = tuple(f"{get}{key}" for get in ("", "get_") for key in (*MASK_KEYS, *_OTHER_KEYS))
 """An env's methods or attributes that may give its mask."""
 
 FORM = (
@@ -35,6 +39,8 @@ class Mask(NamedTuple):
     is_member: bool = False
     problem: str = ""
     """Why it cannot be obeyed, if it cannot."""
+    is_doubtful: bool = False
+    """Whether it may be something else, so that a run warns of it and goes on."""
 
     def __str__(self) -> str:
         return f"the env's {self.key}" if self.is_member else f"{self.source}[{self.key!r}]"
@@ -46,35 +52,80 @@ def in_values(seen: Space, acts: Space, observation: Any, info: Any) -> Iterator
         return
     tree, info = as_tree(seen), info or {}
     parts = {k: observation[k] for k in tree if k in observation} if isinstance(tree, dict) else {}
-    is_tianshous = {"obs", "mask"} <= parts.keys()
     for source, values in (("observation", parts), ("info", info)):
-        yield from (Mask(source, key) for key in MASK_KEYS if key in values)
-        for key in (*_OTHER_KEYS, *["mask"] * (is_tianshous and source == "observation")):
+        given = [key for key in MASK_KEYS if key in values]
+        yield from (Mask(source, k) for k in given if k == USUAL_KEY or values[k] is not None)
+        for key in _OTHER_KEYS:
             if key in values and _is_mask(values[key], choices, key):
                 yield Mask(source, key)
             elif key in values and _indices(values[key], acts) is not None:
                 yield Mask(source, key, problem="lists actions")
+        if "mask" in values and _is_mask(values["mask"], choices, "mask"):
+            is_tianshous = source == "observation" and "obs" in values
+            problem = "" if is_tianshous else "may mask something else"
+            yield Mask(source, "mask", problem=problem, is_doubtful=not is_tianshous)
         for key in values.keys() & _INVERTED_KEYS:
             yield Mask(source, key, problem="may be true for the actions that are not allowed")
-    for path, _ in trees.named_leaves(tree, ""):
-        if f"[{USUAL_KEY!r}]" in path and not path.startswith(f"[{USUAL_KEY!r}]"):
-            yield Mask("observation", USUAL_KEY, problem=f"is nested, as observation{path}")
+        for outer, inner in values.items():
+            paths = (
+                (path for path, _ in trees.named_leaves(inner, "")) if outer not in given else ()
+            )
+            if any(f"[{key!r}]" in path for path in paths for key in MASK_KEYS):
+                yield Mask(source, outer, problem="is nested")
 
 
 def in_members(env: Any) -> list[Mask]:
-    """The first of the env's members that gives a mask. The env must have been reset."""
-    choices = ActionLayout(env.action_space).choices
-    for name in MEMBERS if choices else ():
-        if (layer := _holder(env, name)) is None or (value := _read(layer, name)) is None:
+    """The env's members that give a mask, or seem to. The env must have been reset."""
+    choices, found = ActionLayout(env.action_space).choices, []
+    for name in member_names(env) if choices else ():
+        member = functools.partial(Mask, "info", name, True)
+        if (layer := _holder(env, name)) is None:
+            found += [member("needs arguments", is_doubtful=True)] * ("mask" in name)
             continue
-        is_list = "legal_actions" in name and _indices(value, env.action_space) is not None
-        if is_list or name in MASK_KEYS or _is_mask(value, choices, name):
-            return [Mask("info", name, is_member=True)]
-    return []
+        try:
+            value = _read(layer, name)
+        except (NotImplementedError, AttributeError):
+            continue
+        except Exception as error:
+            found.append(member(f"raised {error!r:.80}", is_doubtful="mask" not in name))
+            continue
+        is_list = _lists(name) and _indices(value, layer.action_space) is not None
+        if (
+            is_list
+            or (name in MASK_KEYS and hasattr(value, "__len__"))
+            or _is_mask(value, choices, name)
+        ):
+            between = itertools.takewhile(lambda outer, x=layer: outer is not x, layers_of(env))  # type: ignore[misc]
+            changer = next((type(x).__name__ for x in between if _changes_actions(x)), "")
+            return [
+                member(changer and f"is for the actions that {changer} gives, not those it takes")
+            ]
+    return found
 
 
 def member_names(env: Any) -> list[str]:
-    return [name for name in MEMBERS if any(name in dir(layer) for layer in layers_of(env))]
+    names = {name for layer in layers_of(env) for name in dir(layer)}
+    return [name for name in MEMBERS if name in names]
+
+
+def in_game_members(game: Any) -> list[Mask]:
+    """A game's methods are not called, since it is not known whose mask they give."""
+    layers = layers_of(game)
+    methods = [
+        n for n in member_names(game) if any(callable(getattr(type(x), n, None)) for x in layers)
+    ]
+    return [Mask("info", n, True, "is not read in a game", "mask" not in n) for n in methods]
+
+
+def _changes_actions(wrapper: Any) -> bool:
+    return (
+        isinstance(wrapper, gymnasium.ActionWrapper)
+        or wrapper.action_space != wrapper.env.action_space
+    )
+
+
+def _lists(name: str) -> bool:
+    return name.removeprefix("get_") in _INDEX_NAMES
 
 
 def put_in_info(env: Any, name: str) -> None:
@@ -98,7 +149,7 @@ class _WithMask:
 
     def _mask(self) -> Any:
         value, space = _read(self._layer, self._name), self._space
-        if "legal_actions" not in self._name or np.asarray(value).dtype == bool:
+        if not _lists(self._name) or np.asarray(value).dtype == bool:
             return value
         if isinstance(space, spaces.Discrete) and _is_mask(value, int(space.n), self._name):
             return value
@@ -120,7 +171,8 @@ def _holder(env: Any, name: str) -> Any:
 
 def _read(layer: Any, name: str) -> Any:
     value = getattr(layer, name)
-    return value() if callable(value) else value
+    value = value() if callable(value) else value
+    return list(value) if isinstance(value, range | set | Iterator | KeysView) else value
 
 
 def _flat(value: Any) -> Any:
@@ -136,14 +188,15 @@ def _is_mask(value: Any, choices: int, name: str) -> bool:
     flat = _flat(value)
     if flat.dtype.kind not in "biuf" or flat.size != choices or not np.isin(flat, (0, 1)).all():
         return False
-    may_be_list = name.removeprefix("get_") in _INDEX_NAMES and flat.dtype.kind in "iu"
+    may_be_list = _lists(name) and flat.dtype.kind in "iu"
     return not (may_be_list and len(set(flat.tolist())) == choices)
 
 
 def _indices(value: Any, space: Space) -> Any:
     """The places of the actions that a list names, or None if it is no such list."""
     if not (
-        isinstance(space, spaces.Discrete) and isinstance(value, list | tuple | set | np.ndarray)
+        isinstance(space, spaces.Discrete)
+        and isinstance(value, list | tuple | set | range | np.ndarray)
     ):
         return None
     if (flat := _flat(value)).size and flat.dtype.kind not in "iu":

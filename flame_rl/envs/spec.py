@@ -36,6 +36,8 @@ class EnvSpec:
 
     engine = "auto"
     info_keys: tuple[str, ...] = ()
+    mask_keys: tuple[str, ...] = ()
+    """The keys of `info` that a policy reads its mask from."""
     step_timeout = 0.0
     env_retries = 0
     one_env = False
@@ -100,7 +102,7 @@ class EnvSpec:
         if has_agents(env):
             return as_game(env)
         self._check(env)
-        for name in set(self.info_keys).intersection(masks.MEMBERS):
+        for name in set(self.mask_keys).intersection(masks.MEMBERS):
             masks.put_in_info(env, name)
         return env
 

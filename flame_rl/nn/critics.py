@@ -127,4 +127,4 @@ def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
         ours.lerp_(theirs, tau)
     for buffer, original in zip(target.buffers(), source.buffers(), strict=True):
-        buffer.copy_(original)
+        buffer.resize_as_(original).copy_(original)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -17,6 +18,9 @@ from flame_rl.spaces import Space, Tree, as_tree, categories, leaves, tree_map, 
 
 _COMPILED = "_orig_mod"
 _STATISTICS_ROWS = 256
+_BAD_INPUT = (RuntimeError, IndexError, ValueError, AssertionError)
+_in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""The parameters of every OwnNetwork, by their ids."""
 
 
 class OwnNetwork(nn.Module):
@@ -35,7 +39,9 @@ class OwnNetwork(nn.Module):
         super().__init__()
         self._recipe, self.learns_in_eval_mode = (builder, space, outputs), False
         self.module = _build(builder, space, outputs, copies)
-        self._left_in_eval = [part for part in self.module.modules() if not part.training]
+        self._left_in_eval = [
+            part for part in self.module.modules() if not getattr(part, "training", False)
+        ]
         self._mode: tuple[bool, bool] | None = None
         self._check_output()
         self._adopted = self._adopt_tensors()
@@ -67,12 +73,13 @@ class OwnNetwork(nn.Module):
             passes = (self, inputs), (self, inputs), (copy.deepcopy(self), inputs), (self, others)
             try:
                 first, again, copied, mixed = (_seeded(*each) for each in passes)
-            except (RuntimeError, IndexError, ValueError, AssertionError):
+            except _BAD_INPUT:
                 return None  # It takes only real observations.
         if not _agree(first, again):
             return (
                 "The network gives other outputs for the same inputs, in eval mode. It must keep "
-                'nothing from one call to the next. For a recurrent policy, set memory="lstm".'
+                "nothing from one call to the next, not even a generator of its own. For a "
+                'recurrent policy, set memory="lstm".'
             )
         if not _agree(first, copied):
             return (
@@ -88,6 +95,11 @@ class OwnNetwork(nn.Module):
             )
         return None
 
+    def draws_in_eval_mode(self) -> bool:
+        with isolated(0), self._without_zeros(), torch.no_grad(), contextlib.suppress(*_BAD_INPUT):
+            return not _agree(self(inputs := self._example(0)), self(inputs))
+        return False
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
@@ -96,6 +108,9 @@ class OwnNetwork(nn.Module):
         ours = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
         given = {key[len(prefix) :].replace(f"{_COMPILED}.", ""): x for key, x in ours.items()}
         kept = {key: x for key, x in self.module.named_buffers() if key in self._adopted}
+        for key in kept.keys() & given.keys():
+            if kept[key].shape != given[key].shape:  # It is a cache that follows the batch.
+                kept[key].data = kept[key].new_empty(given[key].shape)
         state.update({f"{prefix}module.{key}": x for key, x in (kept | given).items()})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OwnNetwork":
@@ -146,7 +161,7 @@ class OwnNetwork(nn.Module):
                 tensor.requires_grad or tensor.is_sparse
             ):
                 delattr(part, name)
-                part.register_buffer(name, tensor)
+                part.register_buffer(name, tensor.contiguous())
         return self.module.state_dict().keys() - saved
 
     def _unsaved(self) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
@@ -200,19 +215,29 @@ def _build(
             "(observation_space, output_space), which builds the actor's and the critic's."
         )
     new: set[Tensor] = set()
-    hook = nn.modules.module.register_module_parameter_registration_hook
-    with hook(lambda _, __, parameter: new.add(parameter)):
-        module = builder(space, unbounded(outputs))
+    with contextlib.ExitStack() as hooks:
+        for kind in ("parameter", "buffer"):
+            register = getattr(nn.modules.module, f"register_module_{kind}_registration_hook")
+            hooks.enter_context(register(lambda _, __, tensor: new.add(tensor)))
+        try:
+            module = builder(space, unbounded(outputs))
+        except Exception as error:
+            error.add_note(f"The network was being built for {space} and {outputs} output(s).")
+            raise
     if not isinstance(module, nn.Module):
         raise _wrong_output(module, outputs)
 
     def own(part: nn.Module) -> nn.Module:
         """Uncompiled, since kernels would depend on the batch sizes that each executor had met."""
         part = part.get_submodule(_COMPILED) if _COMPILED in part._modules else part
-        if (parameters := set(part.parameters())) and not parameters & new:
+        if (tensors := {*part.parameters(), *part.buffers()}) and not tensors & new:
             part = copy.deepcopy(part, copies)  # Made earlier, so other networks may have it too.
-            new.update(part.parameters())
+            new.update(part.parameters(), part.buffers())
         if not isinstance(part, torch.jit.ScriptModule):
+            for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False):
+                if id(parameter) in _in_use:  # One that was made earlier, outside any module.
+                    parameter = part._parameters[name] = copy.deepcopy(parameter, copies)
+                _in_use[id(parameter)] = copies[id(parameter)] = parameter
             vars(part).pop("_compiled_call_impl", None)
             part._modules.update({k: own(x) for k, x in part._modules.items() if x is not None})
         return part

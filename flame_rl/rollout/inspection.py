@@ -80,12 +80,9 @@ def _inspect_game(spec: EnvSpec, seed: int) -> EnvInfo:
         keys = {
             mask.key for each in agents.values() for mask in each.masks if mask.source == "info"
         }
-        agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys)) for n in names}
-        members, warnings = group.apply(masks.member_names), tuple(group.apply(unsaved_state))
+        agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys, ())) for n in names}
+        unused, warnings = group.apply(masks.in_game_members), tuple(group.apply(unsaved_state))
     if not any(each.mask for each in agents.values()):
-        unused = [
-            masks.Mask("info", n, True, "is not read in a game") for n in members if "mask" in n
-        ]
         agents = {n: dataclasses.replace(x, masks=(*x.masks, *unused)) for n, x in agents.items()}
     return dataclasses.replace(agents[names[0]], agents=agents, warnings=warnings)
 

@@ -35,7 +35,7 @@ class _LiveEnvs:
     """An Engine, or for games an EnvGroup, with what it was built for."""
 
     engine: Any
-    built_for: tuple[str, tuple[str, ...]]
+    built_for: tuple[object, ...]
     position: tuple[int, int] | None = None
     """The group and the iteration that can continue from these envs as they stand."""
 
@@ -148,10 +148,8 @@ class RolloutWorker:
         """In training each group has envs of its own. Whole games and other requests share some."""
         spec, needs_envs = self._envs[request.env], request.own_loop or request.env_calls
         needed = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
-        built_for = (
-            request.env,
-            tuple(dict.fromkeys(spec.info_keys + needed + request.watched_keys)),
-        )
+        kept = tuple(dict.fromkeys(spec.info_keys + needed + request.watched_keys))
+        built_for = request.env, kept, needed
         is_own = request.purpose == Purpose.TRAINING and not spec.one_env
         name = (0 if request.matchups else request.group) if is_own else None
         if live := self._live.get(name):
@@ -164,7 +162,7 @@ class RolloutWorker:
                 self._live.pop(name).engine.close()
         if name not in self._live:
             wanted = "gymnasium" if needs_envs else spec.engine
-            spec = spec.replace(info_keys=built_for[1], engine=wanted)
+            spec = spec.replace(info_keys=kept, mask_keys=needed, engine=wanted)
             key = request.seed, Purpose.BUILDING
             if request.matchups:
                 engine: Any = EnvGroup(spec, request.slots, key, find_engine(spec))

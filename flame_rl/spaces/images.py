@@ -136,7 +136,8 @@ def _guess(box: spaces.Box) -> Reading:
         is_uniform and low in (-1, 0) and high in ((1, 255) if is_float else (255,))
     )
     if len(box.shape) == 2:
-        least = 16 if box.dtype == np.uint8 else _LEAST_NATURE_SIDE if has_pixels else np.inf
+        is_grey = has_pixels and (high == 255 or box.shape[0] == box.shape[1])
+        least = 16 if box.dtype == np.uint8 else _LEAST_NATURE_SIDE if is_grey else np.inf
         return Reading("image" if min(box.shape) >= least else "table")
     last = _channels_last(box.shape)
     sides, planes = sides_of(box, last), box.shape[-1 if last else -3]

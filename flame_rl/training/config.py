@@ -171,9 +171,11 @@ class RunConfig:
             if name not in (*MAY_CHANGE, "settings") and _differs(name, stored.get(name), value)
         ]
         if changes:
+            accept = " If nothing that matters has changed, put the new fingerprint in config.toml."
+            remedy = accept * any("fingerprint" in change for change in changes)
             raise InputError(
                 f"The run in {folder} has other settings: {'; '.join(changes)}. Resume without the "
-                "change, or start a new run from its policy with init= (--init)."
+                f"change, or start a new run from its policy with init= (--init).{remedy}"
             )
         given = self.given()
         for name, value in stored.items():

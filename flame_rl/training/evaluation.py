@@ -132,7 +132,7 @@ def game_players(
 
 
 def _weights(policy: Policy | None, env: EnvInfo, name: str) -> PolicyWeights:
-    mask = env.mask or next(iter(env.masks), None)
+    mask = env.mask or next((mask for mask in env.masks if not mask.is_doubtful), None)
     if mask and not (policy._batched.preprocessor.has_masks if policy else env.mask):
         reason = mask.problem and f", which {mask.problem}"
         log.warning("The policy for %s does not obey the mask in %s%s.", name, mask, reason)

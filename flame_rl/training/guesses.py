@@ -43,9 +43,10 @@ def _examine_masks(env: EnvInfo, spec: PolicySpec, masks: str, found: Guesses) -
         return  # The user's own connector says where it is.
     if env.mask:
         found.notes.append(f"Actions are masked by {env.mask}. masks=none turns that off.")
-    elif env.masks:
-        mask = env.masks[0]
-        raise InputError(f"The mask in {mask} cannot be obeyed, as it {mask.problem}. {FORM}")
+    elif mask := min(env.masks, key=lambda mask: mask.is_doubtful, default=None):
+        if not mask.is_doubtful:
+            raise InputError(f"The mask in {mask} cannot be obeyed, as it {mask.problem}. {FORM}")
+        found.warnings.append(f"{mask} is not obeyed as an action mask: it {mask.problem}. {FORM}")
     elif env.dropped and masks != "none":
         found.warnings.append(
             f"This run does not obey the mask in {env.dropped}. A new run would, with masks=auto."

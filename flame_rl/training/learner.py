@@ -114,8 +114,16 @@ class Learner:
     def notes(self) -> list[str]:
         """Lines for the start of a run."""
         own = self._actor.own_network
-        parts = own.modules() if own and own.learns_in_eval_mode else ()
-        if any("Dropout" in type(part).__name__ and getattr(part, "p", 0) for part in parts):
+        if not (own and own.learns_in_eval_mode):
+            return []
+        if own.draws_in_eval_mode():
+            return [
+                "The actor draws random numbers in eval mode too, which distorts its log_probs. "
+                "Draw only if self.training, as in F.dropout(x, p, self.training)."
+            ]
+        if any(
+            "Dropout" in type(part).__name__ and getattr(part, "p", 0) for part in own.modules()
+        ):
             return ["The actor's dropout is off, so that it learns with the log_probs it acted by."]
         return []
 

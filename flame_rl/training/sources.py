@@ -88,7 +88,7 @@ class WorkerPool:
         self._worker, self.settings, self.seed = RolloutWorker(specs, loop), settings, seed
         self._service = self.runner.service(self._worker)
         for name in envs:  # On one executor, which then has no other env alive.
-            future = self.submit("the first reset", 0, "inspect", name, seed)
+            future = self.submit("Building and resetting the env", 0, "inspect", name, seed)
             (self.envs[name],) = self.get([future])
 
     def provide_torch(self) -> None:

@@ -1,10 +1,12 @@
 """Settings' values of any type: as their plain twins, as text that a run stores, and back."""
 
 import ast
+import collections
 import contextlib
 import dataclasses
 import decimal
 import enum
+import fractions
 import functools
 import hashlib
 import json
@@ -16,7 +18,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ import tomli_w
 _LARGEST_ARRAY, _DEEPEST = 1000, 12
 _BUILDERS = {"Path": Path, "array": np.array}
 _NAMED_BY_REPR = (enum.Enum, ModuleType, logging.Logger, os.PathLike)
+_EXACT_NUMBERS = decimal.Decimal | fractions.Fraction
+_MORE_THAN_CONTAINERS = (collections.deque, collections.Counter, collections.defaultdict)
 _FINGERPRINT = re.compile(r"<.*, fingerprint \w+>")
 
 
@@ -36,6 +40,8 @@ def plain(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(type(value), "tolist"):
         value = value.tolist()
+    if isinstance(value, _EXACT_NUMBERS):
+        return float(value)
     if _is_mapping(value):
         return {plain(key): plain(part) for key, part in value.items()}
     return list(map(plain, value)) if _is_sequence(value) else with_plain_scalars(value)
@@ -43,13 +49,13 @@ def plain(value: Any) -> Any:
 
 def with_plain_scalars(value: Any) -> Any:
     """For what goes on to the user's code, which may rely on any other type."""
-    if isinstance(value, bool | enum.Enum | None):
+    if isinstance(value, bool | enum.Enum | _EXACT_NUMBERS | None):
         return value
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         return value.item()
     if isinstance(value, str):
         return "".join(value)
-    if isinstance(value, numbers.Real | decimal.Decimal):
+    if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if type(value) is dict:
         return dict(map(with_plain_scalars, value.items()))
@@ -113,13 +119,14 @@ def _text(value: Any, place: str, unstorable: list[str]) -> str:
         and 0 < value.size <= _LARGEST_ARRAY
     ):
         return f"array({_text(value.tolist(), place, unstorable)}, {str(value.dtype)!r})"
-    if _is_mapping(value):
+    is_container = not (isinstance(value, _MORE_THAN_CONTAINERS) or hasattr(value, "_fields"))
+    if is_container and _is_mapping(value):
         pairs = [
             (_text(key, place, unstorable), _text(part, f"{place}.{key}".lstrip("."), unstorable))
             for key, part in value.items()
         ]
         return "{" + ", ".join(map(": ".join, pairs)) + "}"
-    if _is_sequence(value) and not hasattr(value, "_fields"):
+    if is_container and _is_sequence(value):
         items = ", ".join(_text(item, place, unstorable) for item in value)
         return f"({items}{',' * (len(value) == 1)})" if isinstance(value, tuple) else f"[{items}]"
     if type(value) is set and value:
@@ -136,11 +143,11 @@ def _contents(value: Any, within: tuple[int, ...]) -> Iterator[str]:
     if id(value) in within or len(within) > _DEEPEST:
         return
     within, value = (*within, id(value)), with_plain_scalars(value) if np.isscalar(value) else value
-    if isinstance(value, type) or hasattr(value, "__code__") or hasattr(value, "__func__"):
+    if isinstance(value, type | MethodType):
         yield value.__name__
         return
     if hasattr(type(value), "detach"):
-        value = value.detach().cpu()
+        value = value.detach().cpu().double()
     if hasattr(type(value), "__array__") and (array := np.asarray(value)).dtype.kind != "O":
         yield f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
         return
@@ -153,14 +160,20 @@ def _contents(value: Any, within: tuple[int, ...]) -> Iterator[str]:
         parts = sorted("".join(_contents(item, within)) for item in value)
     elif _is_sequence(value):
         parts = value
+    elif isinstance(value, FunctionType):  # As elsewhere, a named one's code may be edited.
+        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        text = (code.co_code, code.co_consts) if value.__name__ == "<lambda>" else value.__name__
+        parts = text, value.__defaults__, cells
     elif isinstance(value, functools.partial):
         parts = value.func, value.args, value.keywords
     elif dataclasses.is_dataclass(value):
         parts = [type(value), *(getattr(value, f.name, None) for f in dataclasses.fields(value))]
     elif hasattr(value, "__dict__") and not isinstance(value, _NAMED_BY_REPR):
         parts = type(value), vars(value)
+    elif hasattr(value, "__slots__") and " object at 0x" in repr(value):
+        parts = [getattr(value, name, None) for name in value.__slots__]
     else:
-        yield re.sub(r"0x[0-9a-fA-F]+", "", repr(value))
+        yield re.sub(r'0x[0-9a-fA-F]+|, file ".*', "", repr(value))
     for part in parts:
         yield from _contents(part, within)
     yield "."

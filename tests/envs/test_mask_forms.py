@@ -56,6 +56,11 @@ def only_while_playing(self):
     return self.mask().tolist()
 
 
+class Mirrored(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 8 - action
+
+
 class NimWithMethod(Nim):
     def show_moves(self):
         self.infos = {0: {}, 1: {}}
@@ -74,6 +79,7 @@ OBEYED = {
     "microrts": pick(get_action_mask=Pick.mask),
     "property": pick(action_mask=property(Pick.mask)),
     "MuZero": pick(legal_actions=lambda self: [self.legal]),
+    "a generator": pick(get_valid_actions=lambda self: (a for a in [self.legal])),
     "Tianshou": in_observation("mask"),
     "SMAC": in_observation("avail_actions"),
     "plural": pick(info=lambda self: {"action_masks": self.mask().astype(np.float32)}),
@@ -115,6 +121,8 @@ def test_a_method_is_obeyed_in_a_loop_and_in_a_subprocess(how):
             InputError,
             "is nested",
         ),
+        (lambda: Mirrored(WITH_METHOD()), InputError, "the actions that Mirrored gives"),
+        (pick(action_masks=lambda self: 1 / 0), InputError, "raised ZeroDivisionError"),
         (NimWithMethod, InputError, "not read in a game"),
     ],
 )
@@ -136,3 +144,15 @@ def test_a_policy_that_was_trained_without_the_mask_is_warned_of(caplog):
     policy = train("ppo", WITH_METHOD, masks="none").policy
     assert flame_rl.evaluate(policy, WITH_METHOD, workers=0).mean < 3
     assert "does not obey the mask in the env's action_masks" in caplog.text
+
+
+def abstract(self):
+    raise NotImplementedError
+
+
+def test_what_only_has_a_masks_name_is_left_alone_and_a_doubtful_one_is_warned_of(caplog):
+    env = pick(action_mask=True, legal_actions=abstract, info=lambda self: {"action_masks": None})
+    assert train("ppo", env).metrics
+    assert not caplog.text
+    train("ppo", pick(info=lambda self: {"mask": self.mask()}))
+    assert "info['mask'] is not obeyed" in caplog.text

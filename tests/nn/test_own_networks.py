@@ -213,3 +213,22 @@ def test_a_parameter_that_is_replaced_is_named():
 
     with pytest.raises(ContractError, match="made a new Parameter"):
         train("ppo", Noise, network=lambda seen, out: Replacing(3, out.shape[0]))
+
+
+class Cached(nn.Linear):
+    def __init__(self, seen, out):
+        super().__init__(3, out.shape[0])
+        self.ones, self.wide = torch.ones(4, 1), torch.randn(1, 3).expand(2, 3)
+        self.frozen = torch.jit.freeze(torch.jit.script(nn.Tanh().eval()))
+
+    def forward(self, x):
+        if len(x) > len(self.ones):
+            self.ones = torch.ones(len(x), 1)
+        return super().forward(self.frozen(x) * self.ones[: len(x)] + self.wide[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+def test_caches_views_and_torchscript_are_let_be(algorithm):
+    run = train(algorithm, Noise, network=Cached, warm_up=0, iterations=2, intensity=4)
+    assert (outputs(flame_rl.load_policy(run.folder, network=Cached)) == outputs(run.policy)).all()

@@ -92,6 +92,9 @@ def test_an_env_gets_the_same_argument_after_a_resume(value):
         lambda n: torch.full((2,), n),
         Config,
         Level,
+        lambda n: lambda: n,
+        lambda n: collections.deque([n], maxlen=3),
+        lambda n: torch.full((2,), n, dtype=torch.bfloat16),
         lambda n: Simulator({"deep": [Config(n)]}),
     ],
 )
