@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from flame_runner.provision.indexes import pip_settings
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 TURN_SECONDS = 1
+SETTLE_SECONDS = 0.15
+"""After a turn, for rollouts that are still in flight."""
 
 
 @dataclass
@@ -85,6 +88,7 @@ class Entry(contextlib.ExitStack):
         for process in self._processes:
             print(seconds, file=process.stdin, flush=True)
         speed = sum(self.results())
+        time.sleep(SETTLE_SECONDS)
         print(f"{self._label}: {speed:,.0f}", file=sys.stderr, flush=True)
         return speed
 

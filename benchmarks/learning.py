@@ -57,6 +57,13 @@ RUNS = [
     Run("ppo", "Hopper-v5", 1_000_000, 2400),
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
     Run("ppo", "Ant-v5", 1_000_000, 2000),
+    *(
+        Run("ppo", f"{env}-v5", 1_000_000, "0.85 of the defaults'", {"scale": scale})
+        for scale in (2, 16)
+        for env in ("HalfCheetah", "Hopper", "Walker2d")
+    ),
+    Run("ppo", "HalfCheetah-v5", 300_000, "", {"engine": "gymnasium"}),
+    Run("ppo", "HalfCheetah-v5", 300_000, "0.85 of that", {"engine": "gymnasium", "scale": 32}),
     Run("dqn", "CartPole-v1", 100_000, 475),
     Run("dqn", "CartPole-v1", 50_000, ""),
     Run("sac", "Pendulum-v1", 10_000, -200),
@@ -125,7 +132,7 @@ def main():
             rows.append([run, *summary([each["score"] for each in runs]), run.target])
             if run.env == SPREAD:
                 rows.append(["at random", *summary([each["random"] for each in runs]), ""])
-            results[run.algorithm, run.env] = runs
+            results.setdefault((run.algorithm, run.env), runs)
     print(table(["Run", "By seed", "Mean", "Target"], rows))
     if args.plot:
         plot(results, args.plot)

@@ -44,6 +44,11 @@ PPO_LEARNER = Contestant("flame-rl", "ours", [{}, {"groups": CORES}])
 INLINE = {"workers": 0, "groups": 1}
 PLACES = [{}, {"learner_threads": CORES}, INLINE, INLINE | {"learner_threads": CORES}]
 LEARNERS = [Contestant("flame-rl", "ours", PLACES), SB3_RACER]
+COMPILED = [INLINE | {"compile": True, "learner_threads": threads} for threads in (1, CORES)]
+COMPILED_LEARNERS = [Contestant("flame-rl", "ours", COMPILED), Contestant("SBX", "with_sbx")]
+IN_BF16 = Contestant("ours in bf16", "ours", [COMPILED[1] | {"precision": "bf16"}])
+OVERLAPPED = [{"compile": True, "overlap": True, "groups": n, "workers": n} for n in (1, CORES)]
+SBX_PPO = Contestant("SBX", "with_sbx", [{}, {"processes": True}])
 EVOTORCH = Contestant("EvoTorch", "with_evotorch", [{"vectorized": True}, {"vectorized": False}])
 SB3_ARS = Contestant("sb3-contrib", "with_sb3_contrib")
 ON_RAY = Contestant("flame-rl on Ray", "ours", [{"backend": "ray"}])
@@ -78,6 +83,26 @@ HEATS = {
         *("off_policy", "HalfCheetah-v5", None, LEARNERS),
         {"algorithm": "sac"},
     ),
+    "PPO beside SBX, HalfCheetah": (
+        *("default_ppo", "HalfCheetah-v5", None),
+        [Contestant("flame-rl", "ours", OVERLAPPED), SBX_PPO],
+    ),
+    "DQN beside SBX, CartPole": (
+        *("off_policy", "CartPole-v1", None, [*COMPILED_LEARNERS, IN_BF16]),
+        {"algorithm": "dqn"},
+    ),
+    "SAC beside SBX, HalfCheetah": (
+        *("off_policy", "HalfCheetah-v5", None, [*COMPILED_LEARNERS, IN_BF16]),
+        {"algorithm": "sac"},
+    ),
+    "Slow env, scale 32": (
+        *("slow_ppo", "HalfCheetah-v5", None),
+        [
+            Contestant(name, "ours", [{"scale": n}])
+            for name, n in (("flame-rl", 32), ("scale 2", 2))
+        ],
+        {"step_seconds": 0.01},
+    ),
     "Many agents, simple_spread": ("many_agents", SPREAD, 32, [OURS, RLLIB, NO_ENGINE]),
     "League of 200, tic-tac-toe": ("league", TIC_TAC_TOE, None, LEAGUES),
     "Evolution, HalfCheetah": ("evolution", "HalfCheetah-v5", None, [OURS, EVOTORCH, SB3_ARS]),
@@ -97,7 +122,8 @@ class Row(NamedTuple):
 
 def rates(name, function, env, envs, contestants, more=None):
     arguments = {"env": env} | ({"envs": envs} if envs else {}) | (more or {})
-    figures = heat(name, function, arguments, contestants, ROUNDS)
+    turns = (3, 5) if function == "slow_ppo" else (ROUNDS,)  # Its iterations take seconds.
+    figures = heat(name, function, arguments, contestants, *turns)
     ours = figures.pop("flame-rl")
     for peer, theirs in figures.items():
         yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio(ours, theirs))
@@ -114,7 +140,7 @@ def memory(name):
 
 
 def long_run(name):
-    arguments = {"env": "CartPole-v1", "steps": 1_000_000}
+    arguments = {"env": "CartPole-v1", "steps": 1_000_000, "overlap": "overlap" in name}
     first, *_, last = kept("speed", name, lambda: OURS.run("long_run", arguments))
     for process, early, late in zip(("driver", "executor"), first, last, strict=True):
         yield Row(f"{name}, {process} (MB)", "at 100k", f"{late:.0f}", f"{early:.0f}", early / late)
@@ -164,7 +190,9 @@ def plot(rows, path):
     from matplotlib.figure import Figure
 
     rows = [
-        row for row in rows if row.against.startswith(("SB3", "sb3", "RLlib", "EnvPool", "Evo"))
+        row
+        for row in rows
+        if row.against.startswith(("SB3", "sb3", "SBX", "RLlib", "EnvPool", "Evo"))
     ]
     figure = Figure(figsize=(8, 0.27 * len(rows) + 0.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="times better than the peer")
@@ -189,7 +217,8 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     works = {name: rates(name, *details) for name, details in HEATS.items()}
     works["Executor memory, HalfCheetah"] = memory("Executor memory, HalfCheetah")
-    works["Memory after 1M steps"] = long_run("Memory after 1M steps")
+    for name in ("Memory after 1M steps", "Memory after 1M steps, with overlap"):
+        works[name] = long_run(name)
     works["Prioritized batch from 1M steps"] = prioritized("Prioritized batch from 1M steps")
     for env, target in RACES.items():
         name = f"PPO to {target:,}, {env.partition('-')[0]}"

@@ -6,6 +6,7 @@ import functools
 import importlib
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from flame_rl import algorithms
 from flame_rl.algorithms import Algorithm
-from flame_rl.algorithms.settings import Settings
+from flame_rl.algorithms.settings import LearningOptions, Scale, Settings
 from flame_rl.envs.masks import WATCHED_KEYS
 from flame_rl.envs.spec import requirements
 from flame_rl.errors import InputError
@@ -27,15 +28,18 @@ from flame_rl.training.config import (
     FLAGS_ONLY,
     RunConfig,
     RunSettings,
-    with_guesses,
+    parse_scale,
+    with_run_settings,
 )
 from flame_rl.training.evaluation import game_players
 from flame_rl.training.guesses import Guesses, examine
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.parsing import parse_settings
-from flame_rl.training.sources import PopulationSource, RolloutSource, WorkerPool
+from flame_rl.training.sources import PopulationSource, RolloutSource, WorkerPool, is_local
+from flame_sdk.internal import usable_cores
 
-_USEFUL_WORKERS = 8
+_USEFUL_WORKERS, _MOST_ON_A_CLUSTER = 8, 256
+_OWN_STEP = ("gymnasium", "PettingZoo")
 _TRIAL_GAMES, _TRIAL_STEPS = 4, 1000
 
 log = logging.getLogger("flame")
@@ -57,7 +61,7 @@ class RunParts(NamedTuple):
         acting, env = self.learner.players(0, 1), self.workers.envs["train"]
         if any(each.spec.network.needs_torch for each in acting.policies.values()):
             self.workers.provide_torch()
-        if self.options.masks == "auto" and env.engine in ("gymnasium", "PettingZoo"):
+        if self.options.masks == "auto" and env.engine in _OWN_STEP:
             self.workers.watched_keys = WATCHED_KEYS
         return examine(env, acting, self.options.masks, self.learner.notes())
 
@@ -73,7 +77,13 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         named = named.parsed(kind).with_defaults()
         named = _with_guesses_of_init(named, kind) if is_new and named.init else named
         config, options = named.with_code(), named.run_settings(kind)
-        workers.settings = _resolve_settings(kind, config, options, workers)
+        if options.scale == "auto":
+            scale = max(1, workers.runner.workers)
+            named = dataclasses.replace(named, settings=named.settings | {"scale": scale})
+            options = named.run_settings(kind)
+        workers.settings, chosen = _resolve_settings(kind, config, options, workers)
+        named = dataclasses.replace(named, settings=with_run_settings(named.settings, chosen, kind))
+        _check_options(options := named.run_settings(kind), workers.settings, algorithm.__name__)
         is_evolution = isinstance(workers.settings, PopulationSettings)
         source = PopulationSource if is_evolution else RolloutSource
         learner = _make_learner(algorithm, config, options, workers, is_evolution)
@@ -86,7 +96,7 @@ def _with_guesses_of_init(config: RunConfig, kind: type[Settings]) -> RunConfig:
     """The networks that it starts from were built for those."""
     described = policies.read(checkpoints.choose(config.init, None))["blueprint"]
     theirs = {"images": described["images"]} if "images" in described else BEFORE_FORMAT_3
-    return dataclasses.replace(config, settings=with_guesses(config.settings, theirs, kind))
+    return dataclasses.replace(config, settings=with_run_settings(config.settings, theirs, kind))
 
 
 def _open_workers(config: RunConfig, where: Mapping[str, Any]) -> WorkerPool:
@@ -95,12 +105,22 @@ def _open_workers(config: RunConfig, where: Mapping[str, Any]) -> WorkerPool:
     def early(kind: type, *names: str) -> dict[str, Any]:
         return parse_settings(kind, {k: v for k, v in config.settings.items() if k in names})
 
-    layout, gpus = early(Settings, "groups", "envs", "one_env"), 0
+    layout, gpus, scale = early(Settings, "groups", "envs", "one_env"), 0, None
+    if "scale" in config.settings:
+        is_ours = algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS
+        own = () if is_ours else dataclasses.fields(load_algorithm(config.algorithm).Settings)
+        if all(field.name != "scale" for field in own):
+            scale = parse_scale(config.settings["scale"])
     # These two names may be the algorithm's own.
     with contextlib.suppress(InputError, KeyError, ZeroDivisionError):
         wanted = early(RunSettings, "learners", "learner_gpu")
         gpus = math.ceil(wanted["learners"] / int(1 / wanted["learner_gpu"]))
     useful = max(_USEFUL_WORKERS, layout.get("envs" if layout.get("one_env") else "groups", 0))
+    if scale == "auto":  # A large machine keeps a core for the learner.
+        cores = usable_cores()
+        useful = cores - (cores > 4) if is_local(where) else _MOST_ON_A_CLUSTER
+    elif scale and not (where.get("runner") or os.environ.get("FLAME_WORKERS")):
+        where = {"workers": scale} | {k: v for k, v in where.items() if v is not None}
     return WorkerPool(where, useful, requirements(config.env), gpus)
 
 
@@ -119,8 +139,11 @@ def load_algorithm(algorithm: Any) -> type[Algorithm]:
 
 def _resolve_settings(
     kind: type[Settings], config: RunConfig, options: RunSettings, workers: WorkerPool
-) -> Settings:
-    """Inspects the envs, and fills in the defaults that depend on them."""
+) -> tuple[Settings, dict[str, Any]]:
+    """Inspects the envs, and fills in the defaults that depend on them or on `scale`.
+
+    Also gives the RunSettings that the recipe has chosen.
+    """
     from flame_rl.algorithms.replay import ReplaySettings
 
     envs = {"train": config.env} | ({} if config.eval_env is None else {"eval": config.eval_env})
@@ -134,15 +157,36 @@ def _resolve_settings(
     for agent in ours:
         if problem := mismatch(ours[agent], theirs[agent], bounds=False):
             raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
-    defaults = kind.defaults(interpret(env.observation_space, env.images), env.action_space)
-    defaults |= {"eval_every": 10} if config.eval_env else {}
+    spaces = interpret(env.observation_space, env.images), env.action_space
+    defaults, chosen = kind.defaults(*spaces) | ({"eval_every": 10} if config.eval_env else {}), {}
+    if options.scale:
+        has_engine = env.engine not in _OWN_STEP and not (config.collect or env.agents)
+        has_gpu = str(config.device).startswith("cuda")
+        scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
+        # A field of the user's may have the method's name.
+        scaled = next(x for base in kind.__mro__ if callable(x := vars(base).get("scaled")))
+        recipe = scaled(config.algorithm_settings(kind, **defaults), scale)
+        chosen = {name: recipe.pop(name, False) for name in ("overlap", "compile")}
+        defaults |= recipe
     settings = workers.settings = config.algorithm_settings(kind, **defaults)
     if isinstance(settings, ReplaySettings) and settings.warm_up >= (config.steps or math.inf):
         log.warning("warm_up is as long as the run, so nothing will be learned. Lower it.")
     unset = vars(settings).keys() - config.settings.keys()
     if env.agents and unset & {"episodes_per_iteration", "gamma"}:
-        return config.algorithm_settings(kind, **defaults | _game_defaults(settings, workers))
-    return settings
+        settings = config.algorithm_settings(kind, **defaults | _game_defaults(settings, workers))
+    return settings, chosen
+
+
+def _check_options(options: RunSettings, settings: Settings, name: str) -> None:
+    from flame_rl.algorithms.generation import PopulationSettings
+
+    if options.overlap and not settings.tolerates_lag:
+        raise InputError(
+            f"{name} must learn from the policy that acted, so overlap does not apply. Use ppo or "
+            "an algorithm with replay, or in one of your own, set Settings.tolerates_lag."
+        )
+    if options.precision != "float32" and isinstance(settings, PopulationSettings):
+        raise InputError(f"{name} makes no passes on the learner, so leave precision out.")
 
 
 def _game_defaults(settings: Settings, workers: WorkerPool) -> dict[str, Any]:
@@ -177,7 +221,12 @@ def _make_learner(
             f"{'Evolution strategies' if is_evolution else 'Many agents'} take no collect=, which "
             "plays one policy's episode. Put your loop's changes in an env wrapper."
         )
-    build = functools.partial(kind, algorithm, workers.settings, config.network, config.connectors)
+    how = LearningOptions(
+        overlap=options.overlap, compile=options.compile, precision=options.precision
+    )
+    build = functools.partial(
+        kind, algorithm, workers.settings, config.network, config.connectors, how
+    )
     if not env.agents:
         options.check_one_agent()
         return build(env, workers.seed, config.device)

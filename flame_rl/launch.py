@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flame_rl.algorithms.settings import in_use
-from flame_rl.assembly import assemble, load_algorithm
+from flame_rl.algorithms.settings import LearningOptions, in_use
+from flame_rl.assembly import RunParts, assemble, load_algorithm
 from flame_rl.data.batch import Batch
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import InputError
@@ -17,12 +17,17 @@ from flame_rl.policy.policy import Policy
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import METRICS, RunFolder, read_config, read_metrics, versions
-from flame_rl.training.config import BEFORE_FORMAT_3, RunConfig, with_guesses
+from flame_rl.training.config import BEFORE_FORMAT_3, RunConfig, with_run_settings
 from flame_rl.training.interrupts import unwinding_on_sigterm
 from flame_rl.training.reporting import ProgressDisplay, clock
 from flame_rl.training.run import Run, TrainState
-from flame_rl.training.sources import RolloutSource, WorkerPool
+from flame_rl.training.sources import RolloutSource
 from flame_rl.training.trainer import Trainer
+from flame_sdk.internal import usable_cores
+
+_ALWAYS_SAVED = ("overlap", "compile", "precision", "images", "masks")
+_RECIPE = {"envs", "groups", "horizon", "population", "minibatch", "epochs", "lr", "gamma", "lam"}
+_RECIPE |= {"learner_threads", "overlap", "compile"}
 
 log = logging.getLogger("flame")
 
@@ -61,8 +66,9 @@ def _resume(
     for each in dataclasses.fields(kind):  # The run may be older than a setting.
         if each.default is not dataclasses.MISSING and each.default is not None:
             record["settings"].setdefault(each.name, each.default)
-    guesses = BEFORE_FORMAT_3 if record["format"] < 3 else {"images": "auto", "masks": "auto"}
-    record["settings"] = with_guesses(record["settings"], guesses, kind)
+    if record["format"] < 3:
+        record["settings"] = with_run_settings(record["settings"], vars(LearningOptions()), kind)
+        record["settings"] = with_run_settings(record["settings"], BEFORE_FORMAT_3, kind)
     config = asked.parsed(kind).resumed_from(record, path).parsed(kind).with_defaults()
     checkpoint = checkpoints.latest(path, set_aside=True) or {}
     # Only a run that was killed as it began has a policy and an empty metrics file.
@@ -117,12 +123,13 @@ def _train(
         else:
             learner.start(Path(config.init).expanduser() if config.init else None)
         guesses, settings = parts.prepare_acting(), named.settings | in_use(workers.settings)
-        record = dataclasses.replace(named, settings=settings).record()
+        saved = {name: getattr(options, name) for name in _ALWAYS_SAVED}
+        record = dataclasses.replace(named, settings=saved | settings).record()
         folder.write_config(record)
-        trainer = Trainer(config, folder, workers, source, learner, state)
+        trainer = Trainer(config, folder, workers, source, learner, state, options.overlap)
         if options.tensorboard or ("tensorboard" not in named.settings and folder.has_events()):
             folder.open_events(trainer.run.metrics)
-        _announce(record, workers, source, display)
+        _announce(record, parts, not checkpoint, display)
         for note in guesses.notes:
             display.say(note)
         for warning in guesses.warnings:
@@ -150,11 +157,12 @@ def _restore(
 
 
 def _announce(
-    record: dict[str, Any], workers: WorkerPool, source: RolloutSource, display: ProgressDisplay
+    record: dict[str, Any], parts: RunParts, is_new: bool, display: ProgressDisplay
 ) -> None:
     def counted(count: int, thing: str) -> str:
         return f"{count} {thing}{'s' * (count != 1)}"
 
+    workers, source, options = parts.workers, parts.source, parts.options
     executors, settings = workers.runner.workers, record["settings"]
     display.say(
         f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: "
@@ -167,9 +175,18 @@ def _announce(
             f"The learning rate decays linearly from {settings['lr']} to 0 over the run. "
             "decay_lr=false keeps it constant."
         )
+    if options.scale:
+        chosen = ", ".join(f"{k}={str(v).lower()}" for k, v in settings.items() if k in _RECIPE)
+        display.say(f"scale={options.scale}: {chosen}.")
+    busy, cores = min(max(executors, 1), source.groups), usable_cores()
+    may_scale = is_new and not options.scale
     if executors > source.groups:
+        remedy = "raise the settings groups and envs" + f", or give --scale {executors}" * may_scale
         log.warning(
-            "%d of the %d executors will idle, as there are only %d groups. To use them, raise the "
-            "settings groups and envs.",
-            *(executors - source.groups, executors, source.groups),
+            "%d of the %d executors will idle, as there are only %d groups. To use them, %s.",
+            *(executors - source.groups, executors, source.groups, remedy),
+        )
+    elif may_scale and workers.is_local and 2 * max(busy, workers.settings.learner_threads) < cores:
+        display.say(
+            f"This run keeps about {busy} of {cores} cores busy. --scale auto uses them all."
         )

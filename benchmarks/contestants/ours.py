@@ -33,8 +33,8 @@ class Untrained:
 
 
 class Sleeping(gymnasium.Wrapper):
-    def __init__(self, seconds):
-        super().__init__(gymnasium.make("CartPole-v1"))
+    def __init__(self, seconds, env="CartPole-v1"):
+        super().__init__(gymnasium.make(env))
         self.seconds = seconds
 
     def step(self, action):
@@ -49,9 +49,12 @@ def train(algorithm, env, watch, workers=CORES, backend="local", **settings):
 
 
 def timed(algorithm, env, **settings):
-    turns = Turns()
+    """With `overlap`, a turn's first rollouts were collected beforehand, and do not count."""
+    turns = Turns(free=settings.get("overlap", "scale" in settings))
 
     def take_turns(run, metrics, episodes):
+        if metrics["iteration"] < 3:  # Compiling is left out.
+            return
         earlier = run.metrics[-1]["env_steps"] if run.metrics else 0
         if not turns(metrics["env_steps"] - earlier):
             run.stop()
@@ -81,6 +84,15 @@ def own_loop(env, envs, episodes):
 
 def ppo(env, **settings):
     timed("ppo", env, envs=16, horizon=128, epochs=10, minibatch=64, activation="tanh", **settings)
+
+
+def default_ppo(env, **settings):
+    timed("ppo", env, **settings)
+
+
+def slow_ppo(env, step_seconds, scale):
+    kwargs = {"seconds": step_seconds, "env": env}
+    timed("ppo", Sleeping, env_kwargs=kwargs, scale=scale, workers=scale)
 
 
 def off_policy(env, algorithm, **settings):
@@ -173,7 +185,7 @@ def memory(env, envs):
     return sizes[-1][1]
 
 
-def long_run(env, steps):
+def long_run(env, steps, overlap):
     """Memory after each tenth of a PPO run with default settings."""
     sizes = []
 
@@ -181,7 +193,7 @@ def long_run(env, steps):
         if metrics["env_steps"] >= steps * (len(sizes) + 1) / 10:
             sizes.append(megabytes())
 
-    train("ppo", env, weigh, steps=steps)
+    train("ppo", env, weigh, steps=steps, overlap=overlap)
     return sizes
 
 

@@ -33,19 +33,25 @@ def report(result):
 class Turns:
     """Times the work between calls, and after each turn waits on stdin for the next one's length.
 
-    The first call ends the warm-up. A call gives False when there are no more turns.
+    The first call ends the warm-up. A call gives False when there are no more turns. With
+    `free`, each turn's clock starts only at its first call.
     """
 
-    def __init__(self):
+    def __init__(self, free=False):
+        self._free = self._is_waiting = free
         self._steps = self._seconds = self._start = 0
 
     def __call__(self, steps):
+        if self._is_waiting and self._seconds:
+            self._is_waiting, self._start = False, time.perf_counter()
+            return True
         self._steps += steps
         if (elapsed := time.perf_counter() - self._start) < self._seconds:
             return True
         report(self._steps / elapsed)
         line = sys.stdin.readline()
         self._steps, self._seconds, self._start = 0, float(line or 0), time.perf_counter()
+        self._is_waiting = self._free
         return bool(line)
 
 

@@ -41,7 +41,7 @@ def ppo(env, processes=False, threads=1):
     rate(lambda: learn(model, 2048))
 
 
-def off_policy(env, algorithm, threads=1):
+def replay_work(algorithm):
     """4 envs take 16 steps each, and then a 256x256 network learns. Its DQN is the plain one."""
     minibatch, intensity = OFF_POLICY[algorithm].values()
     work = {
@@ -56,8 +56,12 @@ def off_policy(env, algorithm, threads=1):
     }
     if algorithm == "dqn":
         work["target_update_interval"] = 200
+    return work
+
+
+def off_policy(env, algorithm, threads=1):
     kind = {"dqn": DQN, "sac": SAC}[algorithm]
-    model = kind("MlpPolicy", make(env, 4, False, threads), device="cpu", **work)
+    model = kind("MlpPolicy", make(env, 4, False, threads), device="cpu", **replay_work(algorithm))
     rate(lambda: learn(model, 64))
 
 

@@ -38,17 +38,19 @@ class TD3:
         self.actor_optimizer = FlatAdam(self.actor.parameters())
         self.critic_optimizer = FlatAdam(self.critics.parameters())
         self.replay = task.make_replay()
+        self.critic_step = task.make_step(self.update_critics)
+        self.actor_step = task.make_step(self.update_actor)
         self.updates = 0
 
     def update(self, experience, progress):
         settings, figures = self.settings, []
         for steps in self.replay.minibatches(experience, progress):
-            figures.append(self.update_critics(steps))
+            errors, *more = self.critic_step(steps)
+            steps.update_priorities(errors)
+            figures.append(more)
             self.updates += 1
             if self.updates % settings.policy_delay == 0:
-                self.update_actor(steps)
-                polyak_update(self.target_actor, self.actor, settings.tau)
-                polyak_update(self.target_critics, self.critics, settings.tau)
+                self.actor_step(steps)
         if self.updates:
             self.actor.noise_std.fill_(settings.exploration_noise)
         return self.replay.metrics(("value_loss", "value_mean"), figures)
@@ -65,10 +67,11 @@ class TD3:
         errors = self.critics(obs, steps.samples).squeeze(2) - targets
         loss = (steps.weights * errors.square()).mean()
         self.critic_optimizer.minimize(loss, settings.lr)
-        steps.update_priorities(errors.abs().mean(dim=0))
-        return loss.detach(), targets.mean()
+        return errors.detach().abs().mean(dim=0), loss.detach(), targets.mean()
 
     def update_actor(self, steps):
-        """The deterministic policy gradient, through the first critic."""
+        """The deterministic policy gradient, through the first critic. Then the targets move."""
         values = self.critics(steps.critic_inputs()[0], self.actor(steps.inputs()[0]))[0]
         self.actor_optimizer.minimize(-values.mean(), self.settings.lr)
+        polyak_update(self.target_actor, self.actor, self.settings.tau)
+        polyak_update(self.target_critics, self.critics, self.settings.tau)

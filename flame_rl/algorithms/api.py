@@ -3,11 +3,12 @@
 from flame_rl.algorithms.experience import Experience, Sequences
 from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.replay import Minibatch, ReplayBuffer, ReplaySettings
-from flame_rl.algorithms.settings import SequenceSettings, Settings, setting
+from flame_rl.algorithms.settings import Scale, SequenceSettings, Settings, setting
 from flame_rl.algorithms.task import Task
 from flame_rl.errors import InputError
 from flame_rl.nn.adam import FlatAdam
 from flame_rl.nn.critics import ValueNormalizer, polyak_update
+from flame_rl.nn.step import Step
 from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import has_image
 from flame_rl.spaces.trees import take
@@ -22,9 +23,11 @@ __all__ = [
     "PopulationSettings",
     "ReplayBuffer",
     "ReplaySettings",
+    "Scale",
     "SequenceSettings",
     "Sequences",
     "Settings",
+    "Step",
     "Task",
     "ValueNormalizer",
     "has_image",

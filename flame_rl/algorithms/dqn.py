@@ -78,6 +78,7 @@ class DQN:
         self.target = task.make_target(self.actor)
         self.optimizer = FlatAdam(self.actor.parameters(), settings.max_grad_norm)
         self.replay = task.make_replay()
+        self.step = task.make_step(self._gradient_step)
         self.updates = 0
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
@@ -95,41 +96,27 @@ class DQN:
         return self.replay.metrics(("value_loss", "value_mean"), figures) | {"epsilon": epsilon}
 
     def _learn(self, stack: Minibatch, lr: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """What the target network alone decides is worked out once for a whole stack."""
+        """The target network's pass is made once for a whole stack, which is quicker."""
         parts = list(stack.split())
         with torch.no_grad():
             target_q = self.target(stack.inputs(self.target.memory)[1])
-        if self.settings.double:
-            for steps, values in zip(parts, target_q.chunk(len(parts)), strict=True):
-                obs, next_obs = steps.inputs(self.actor.memory)
-                with torch.no_grad():
-                    targets, mean = self._targets(steps, self.actor(next_obs), values)
-                yield self._gradient_step(steps, obs, targets, lr), mean
-        else:
-            all_targets, mean = self._targets(stack, target_q, target_q)
-            for steps, targets in zip(parts, all_targets.chunk(len(parts)), strict=True):
-                obs = steps.inputs(self.actor.memory)[0]
-                yield self._gradient_step(steps, obs, targets, lr), mean
+        for steps, values in zip(parts, target_q.chunk(len(parts)), strict=True):
+            loss, mean, errors = self.step(steps, values, lr)
+            steps.update_priorities(errors)
+            self.updates += 1
+            yield loss, mean
 
-    def _gradient_step(self, steps: Minibatch, obs: Any, targets: Tensor, lr: float) -> Tensor:
-        self.updates += 1
-        values, backward = self.actor.values_with_backward(
-            obs, steps.samples.long(), self.optimizer
-        )
-        errors = values - targets
-        grads = losses.huber_grads(errors, self.settings.huber)
-        weighted = grads * (steps.weights * (1 / len(errors)))
-        self.optimizer.step(backward(weighted), lr)
-        steps.update_priorities(errors)
-        return errors.sub(grads, alpha=0.5).dot(weighted)
-
-    def _targets(
-        self, steps: Minibatch, selecting_q: Tensor, target_q: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The targets in the network's units, and their mean in units of reward."""
-        settings = self.settings
-        next_values = losses.double_q_values(selecting_q, target_q, steps.next_masks)
-        next_values = losses.expand_values(next_values) if settings.compress_values else next_values
-        targets = steps.returns.addcmul(steps.discounts, next_values)
-        learned = losses.compress_values(targets) if settings.compress_values else targets
-        return learned, targets.mean()
+    def _gradient_step(self, steps: Minibatch, target_q: Tensor, lr: float) -> tuple[Tensor, ...]:
+        """Gives the loss, the targets' mean in units of reward, and the errors."""
+        settings, (obs, next_obs) = self.settings, steps.inputs(self.actor.memory)
+        with torch.no_grad():
+            selecting_q = self.actor(next_obs) if settings.double else target_q
+            next_values = losses.double_q_values(selecting_q, target_q, steps.next_masks)
+            if settings.compress_values:
+                next_values = losses.expand_values(next_values)
+            returns = steps.returns.addcmul(steps.discounts, next_values)
+            targets = losses.compress_values(returns) if settings.compress_values else returns
+        errors = self.actor(obs).gather(1, steps.samples.long()).squeeze(1) - targets
+        loss = (losses.huber_losses(errors, settings.huber) * steps.weights).mean()
+        self.optimizer.minimize(loss, lr)
+        return loss.detach(), returns.mean(), errors.detach()

@@ -1,7 +1,7 @@
 """One iteration's steps, as the tensors that a learner needs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -91,7 +91,18 @@ class Experience:
             if sequences
             else (self.critic_inputs, self.final_critic_inputs)
         )
-        return _values(critic, inputs[0]), _values(critic, inputs[1])
+        values, finals = (_in_chunks(critic, x).cpu().numpy().astype(np.float64) for x in inputs)
+        return values, finals
+
+    def log_probs_under(self, actor: nn.Module, sequences: "Sequences | None" = None) -> Tensor:
+        """Of the samples, under an actor as it is now, without gradients."""
+
+        def log_probs(part: Tree) -> Tensor:
+            return actor(part["inputs"], part["samples"], part.get("masks"))[0]  # type: ignore[no-any-return]
+
+        inputs = sequences.all_features()[0] if sequences else self.inputs
+        masks = {} if self.masks is None else {"masks": self.masks}
+        return _in_chunks(log_probs, {"inputs": inputs, "samples": self.samples, **masks})
 
     def advantages(self, values: Values, final_values: Values, gamma: float, lam: float) -> Values:
         """Generalized advantage estimates: a tensor from tensors, and an array from arrays.
@@ -160,10 +171,9 @@ class Sequences:
         return self._memory(inputs, self._states[chosen])[0].unflatten(0, (steps, -1))  # type: ignore[no-any-return]
 
 
-def _values(critic: nn.Module, inputs: Tree) -> Array:
+@torch.no_grad()
+def _in_chunks(network: Callable[[Tree], Tensor], inputs: Tree) -> Tensor:
     columns = trees.leaves(inputs)
     rows = min(_ROWS_AT_ONCE, max(1, _VALUES_AT_ONCE // sum(x.shape[1:].numel() for x in columns)))
-    with torch.no_grad():
-        starts = range(0, len(columns[0]), rows)
-        parts = [critic(trees.take(inputs, slice(at, at + rows))) for at in starts]
-    return torch.cat(parts).cpu().numpy().astype(np.float64)
+    starts = range(0, len(columns[0]), rows)
+    return torch.cat([network(trees.take(inputs, slice(at, at + rows))) for at in starts])

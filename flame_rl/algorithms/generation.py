@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from flame_rl.algorithms.settings import MemorySettings, Settings, setting
+from flame_rl.algorithms.settings import MemorySettings, Scale, Settings, setting
 from flame_rl.connectors import NormalizeObservations, ObservationConnector
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
@@ -44,6 +44,12 @@ class PopulationSettings(MemorySettings):
             )
         if self.critic_keys:
             raise InputError("Evolution strategies have no critic. For critic_keys, use HideKeys.")
+
+    def scaled(self, scale: Scale) -> dict[str, Any]:
+        """Whole mirrored pairs for each executor, and with an engine, enough to batch."""
+        pairs = scale.at_least(max(self.population // 2, 4 * scale.executors * scale.has_engine))
+        pairs = self.population // 2 if "population" in scale.given else pairs
+        return {"groups": scale.executors, "population": 2 * pairs, "envs": 2 * pairs}
 
 
 @dataclass(frozen=True)

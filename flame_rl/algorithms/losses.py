@@ -1,8 +1,11 @@
 """Returns, advantages and losses, as pure functions. Shapes are in brackets."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from flame_rl.spaces import Array
 
@@ -13,7 +16,8 @@ __all__ = [
     "double_q_values",
     "expand_values",
     "gae",
-    "huber_grads",
+    "huber_losses",
+    "lag_weights",
     "soft_returns",
     "soft_values",
     "standardize",
@@ -61,10 +65,18 @@ def standardize(values: Array) -> Array:
     return centred / std if std > 1e-9 * abs(values).max() else np.zeros_like(values)
 
 
-def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) -> Tensor:
     """PPO's loss (Schulman et al., 2017, minus equation 7). Both tensors are [n]."""
     ratios = log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
+
+
+def lag_weights(proximal_log_probs: Tensor, behaviour_log_probs: Tensor) -> Tensor:
+    """[n]: importance weights for actions that an older policy drew, clipped at 2.
+
+    With them, PPO clips about the present policy and not the one that acted (Hilton et al., 2021).
+    """
+    return (proximal_log_probs - behaviour_log_probs).exp().clamp(max=2.0)
 
 
 def double_q_values(selecting: Tensor, evaluating: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -76,9 +88,9 @@ def double_q_values(selecting: Tensor, evaluating: Tensor, masks: Tensor | None 
     return evaluating.gather(1, allowed.argmax(dim=1, keepdim=True)).squeeze(1)
 
 
-def huber_grads(errors: Tensor, threshold: float) -> Tensor:
-    """[n]: the Huber loss's gradient at each error. A threshold of 0 gives the squared loss's."""
-    return errors.clamp(-threshold, threshold) if threshold else errors
+def huber_losses(errors: Tensor, threshold: float) -> Tensor:
+    """[n]: half of each error's square up to `threshold`, and linear beyond. 0 is no threshold."""
+    return functional.huber_loss(errors, torch.zeros_like(errors), "none", threshold or 1e30)
 
 
 def compress_values(values: Tensor) -> Tensor:

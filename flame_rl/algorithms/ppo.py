@@ -1,12 +1,14 @@
 """Proximal policy optimization (Schulman et al., 2017), with the clipped objective.
 
 Advantages are estimated again before each pass, as Andrychowicz et al. (2021) advise. With a
-memory, minibatches are made of sequences, and the critic reads the actor's memory.
+memory, minibatches are made of sequences, and the critic reads the actor's memory. With `overlap`,
+it clips about the present policy, and weights steps for the one that acted (Hilton et al., 2021).
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from flame_rl.algorithms.api import (
     ActionLayout,
     Experience,
     FlatAdam,
+    Scale,
     Sequences,
     SequenceSettings,
     Task,
@@ -31,6 +34,8 @@ class PPO:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(SequenceSettings):
+        tolerates_lag: ClassVar[bool] = True
+
         horizon: int = setting(
             64, "Steps of each env an iteration; 0 is whole episodes.", alias="n_steps"
         )
@@ -73,26 +78,55 @@ class PPO:
                 }
             return {"entropy": 0.005}
 
+        def scaled(self, scale: Scale) -> dict[str, Any]:
+            """Cheap steps leave the learner the bottleneck, so they get a wider batch, with fewer
+            and larger gradient steps. Any other env may be slow, so its batch is only spread."""
+            found = super().scaled(scale) | {"overlap": True}
+            if has_image(scale.observation_space) and not scale.has_gpu:
+                return found | {"learner_threads": min(scale.executors, 8)}
+            if not scale.has_engine:
+                return found
+            envs = (
+                self.envs if "envs" in scale.given else scale.at_least(max(64, 4 * scale.executors))
+            )
+            horizon = self.horizon if "horizon" in scale.given else max(16, 2048 // envs)
+            found |= {"groups": min(scale.executors, envs), "envs": envs, "horizon": horizon}
+            if (
+                minibatch := envs * horizon // 4
+            ) > self.minibatch and "minibatch" not in scale.given:
+                found |= {
+                    "minibatch": minibatch,
+                    "epochs": round(self.epochs * 2 / 3),
+                    "lr": 2 * self.lr,
+                }
+            # Compiling takes seconds, which a few executors would not win back.
+            return found | {"compile": scale.executors >= 8 and self.memory == "none"}
+
     def __init__(self, settings: Settings, task: Task) -> None:
-        self.settings = settings
+        self.settings, self.has_lag = settings, task.has_lag
         self.actor = task.make_actor(settings.log_std)
         self.critic = task.make_critic()
         self.scale = ValueNormalizer()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
         self.optimizer.set_lr_scale(self.critic.parameters(), settings.critic_lr_factor)
+        self.step = task.make_step(self._gradient_step)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, memory = self.settings, self.actor.memory
         lr = settings.lr * (1 - progress if settings.decay_lr else 1)
-        count = max(1, round(len(experience) / settings.minibatch))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
+        log_probs, weights = experience.log_probs, None
+        if self.has_lag:
+            log_probs = experience.log_probs_under(self.actor, sequences)
+            weights = losses.lag_weights(log_probs, experience.log_probs)
         for epoch in range(settings.epochs):
             advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
-            columns = experience.samples, experience.log_probs, advantages, targets
+            advantages = advantages if weights is None else advantages * weights
+            columns = experience.samples, log_probs, advantages, targets
             reports = [
-                self._gradient_step(lr, *seen, *(x.index_select(0, rows) for x in columns))
-                for rows, *seen in _minibatches(experience, sequences, count)
+                self.step(lr, *seen, *(x.index_select(0, rows) for x in columns))
+                for rows, *seen in self._minibatches(experience, sequences)
             ]
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
         moved = torch.cat(log_ratios).clamp(max=20.0)
@@ -115,31 +149,41 @@ class PPO:
         targets = (advantages + values) / self.scale.value
         return experience.tensor(losses.standardize(advantages)), experience.tensor(targets)
 
-    def _gradient_step(self, lr: float, *minibatch: Any) -> tuple[Tensor, ...]:
+    def _gradient_step(self, lr: float, weights: Any, *minibatch: Any) -> tuple[Tensor, ...]:
+        """`weights` leave out a minibatch's padding, if it has any."""
         inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
         log_probs, entropies = self.actor(inputs, samples, masks)
         log_ratios = log_probs - old_log_probs
+        squares = (
+            self.critic(inputs if critic_inputs is None else critic_inputs) - targets
+        ).square()
+        bonuses = entropies
+        if weights is not None:
+            advantages, squares, bonuses = (x * weights for x in (advantages, squares, entropies))
         policy_loss = losses.clipped_surrogate_loss(log_ratios, advantages, self.settings.clip)
-        value_loss = torch.nn.functional.mse_loss(self.critic(critic_inputs), targets)
-        loss = policy_loss.add(value_loss, alpha=self.settings.value_weight)
+        loss = policy_loss.add(value_loss := squares.mean(), alpha=self.settings.value_weight)
         if self.settings.entropy:
-            loss = loss.add(entropies.mean(), alpha=-self.settings.entropy)
+            loss = loss.add(bonuses.mean(), alpha=-self.settings.entropy)
         self.optimizer.minimize(loss, lr)
         return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
 
+    def _minibatches(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
+        """For each: its rows, their weights, the actor's inputs, any of the critic's, and masks."""
+        steps, size, weights = len(experience), self.settings.minibatch, None
+        count = math.ceil(steps / size) if self.step.is_static else max(1, round(steps / size))
+        order = torch.randperm(len(sequences or experience), device=experience.samples.device)
+        for rows in order.tensor_split(min(count, len(order))):
+            if sequences:
+                rows, inputs = sequences.features(rows)
+            else:
+                rows, weights = self.step.padded(rows, min(size, 1 << (steps - 1).bit_length()))
+                inputs = _select(experience.inputs, rows)
+            is_shared = sequences or experience.critic_inputs is experience.inputs
+            critic_inputs = None if is_shared else _select(experience.critic_inputs, rows)
+            yield rows, weights, inputs, critic_inputs, _select(experience.masks, rows)
 
-def _minibatches(
-    experience: Experience, sequences: Sequences | None, count: int
-) -> Iterator[tuple[Tensor, Any, Any, Tensor | None]]:
-    """For each: its rows, what the actor and the critic see of them, and their masks."""
-    order = torch.randperm(len(sequences or experience)).to(experience.samples.device)
-    for rows in order.tensor_split(min(count, len(order))):
-        if sequences:
-            rows, inputs = sequences.features(rows)
-        elif type(inputs := experience.inputs) is Tensor:
-            inputs = inputs.index_select(0, rows)  # Quicker than [rows].
-        else:
-            inputs = take(inputs, rows)
-        is_shared = sequences or experience.critic_inputs is experience.inputs
-        masks = None if experience.masks is None else experience.masks[rows]
-        yield rows, inputs, inputs if is_shared else take(experience.critic_inputs, rows), masks
+
+def _select(tree: Any, rows: Tensor) -> Any:
+    if type(tree) is Tensor:
+        return tree.index_select(0, rows)  # Quicker than [rows].
+    return None if tree is None else take(tree, rows)

@@ -13,12 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flame_rl.algorithms import losses
+from flame_rl.algorithms import api, losses
 from flame_rl.algorithms.api import (
     ActionLayout,
     Experience,
     FlatAdam,
-    Settings,
     Task,
     ValueNormalizer,
     setting,
@@ -35,7 +34,7 @@ class Reinforce:
     """The plain policy gradient, with an optional learned baseline."""
 
     @dataclass(frozen=True, kw_only=True)
-    class Settings(Settings):
+    class Settings(api.Settings):
         horizon: int = 0
         envs: int = 100
         episodes_per_iteration: int = 100
@@ -63,7 +62,9 @@ class Reinforce:
         self.settings = settings
         self.actor = task.make_actor()
         self.optimizer = FlatAdam(self.actor.parameters())
+        self.gradient = task.make_step(self._gradient)
         if settings.baseline:
+            self.baseline_step = task.make_step(self._baseline_step)
             self.critic = task.make_critic()
             self.critic_optimizer = FlatAdam(self.critic.parameters(), max_norm=1.0)
             self.scale = ValueNormalizer()
@@ -85,24 +86,32 @@ class Reinforce:
     def _policy_step(self, experience: Experience, weights: Tensor, lr: float) -> dict[str, float]:
         """The gradient is summed over chunks, which bounds memory and stays in the CPU's cache."""
         gradient, totals = torch.tensor(0.0), torch.zeros(2, device=weights.device)
-        for start in range(0, len(experience), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        for chunk in torch.arange(len(weights), device=weights.device).split(_ROWS_AT_ONCE):
+            rows, real = self.gradient.padded(chunk, _ROWS_AT_ONCE)
+            shares = torch.full((len(rows),), 1 / len(weights), device=weights.device)
+            shares = shares if real is None else shares * (real > 0)
             masks = None if experience.masks is None else experience.masks[rows]
-            inputs, samples = take(experience.inputs, rows), experience.samples[rows]
-            log_probs, entropies = self.actor(inputs, samples, masks)
-            sums = torch.stack([-(log_probs * weights[rows]).sum(), entropies.sum()])
-            parts = sums / len(weights)
-            loss = parts[0] - self.settings.entropy * parts[1]
-            gradient = gradient + self.optimizer.gradient(loss)
-            totals += parts.detach()
+            seen = take(experience.inputs, rows), experience.samples[rows], masks
+            part, figures = self.gradient(seen, weights[rows], shares)
+            gradient, totals = gradient + part, totals + figures
         self.optimizer.step(gradient, lr)
         return dict(zip(("policy_loss", "entropy"), totals.tolist(), strict=True))
+
+    def _gradient(self, seen: Any, weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs, entropies = self.actor(*seen)
+        loss, entropy = -(log_probs * weights * shares).sum(), (entropies * shares).sum()
+        gradient = self.optimizer.gradient(loss - self.settings.entropy * entropy)
+        return gradient, torch.stack([loss, entropy]).detach()
 
     def _fit_baseline(self, experience: Experience, returns: NDArray[Any]) -> float:
         self.scale.update(returns)
         targets = experience.tensor(returns / self.scale.value)
-        for rows in torch.randint(len(targets), (_BASELINE_STEPS, _BASELINE_ROWS)):
-            predicted = self.critic(take(experience.critic_inputs, rows))
-            loss = (predicted - targets[rows]).square().mean()
-            self.critic_optimizer.minimize(loss, _BASELINE_LR)
-        return float(loss.detach())
+        shape = _BASELINE_STEPS, _BASELINE_ROWS
+        for rows in torch.randint(len(targets), shape, device=targets.device):
+            loss = self.baseline_step(take(experience.critic_inputs, rows), targets[rows])
+        return float(loss)
+
+    def _baseline_step(self, inputs: Any, targets: Tensor) -> Tensor:
+        loss: Tensor = (self.critic(inputs) - targets).square().mean()
+        self.critic_optimizer.minimize(loss, _BASELINE_LR)
+        return loss.detach()

@@ -6,14 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.settings import SequenceSettings, only_with, setting
+from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Table
 from flame_rl.data.replay import ReplaySample, ReplayStorage, RingStepReader
@@ -23,13 +23,26 @@ from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import to_tensors
 from flame_rl.spaces import ActionLayout, Array, Tree, trees
 from flame_rl.spaces.checks import SpaceChecker
+from flame_rl.spaces.images import has_image
 
 _STEPS_AT_ONCE = 4096
+_COLUMNS = (
+    "returns",
+    "discounts",
+    "weights",
+    "samples",
+    "masks",
+    "next_masks",
+    "_inputs",
+    "_critic_inputs",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(SequenceSettings):
     """The settings of an algorithm that learns from a ReplayBuffer."""
+
+    tolerates_lag: ClassVar[bool] = True
 
     activation: Literal["tanh", "relu"] = "relu"
     capacity: int = setting(100_000, "Steps that replay holds.", 2, alias="buffer_size")
@@ -59,6 +72,13 @@ class ReplaySettings(SequenceSettings):
                 f"A sequence of {self.sequence} steps does not fit in a minibatch of "
                 f"{self.minibatch} steps. Raise minibatch, or shorten sequence."
             )
+
+    def scaled(self, scale: Scale) -> dict[str, Any]:
+        """The learner is the bottleneck, so it gets a compiled step, and threads if it is large."""
+        is_large = has_image(scale.observation_space) or max(self.hidden, default=0) >= 256
+        threads = min(scale.executors, 4) if is_large and not scale.has_gpu else 1
+        faster = {"overlap": True, "compile": self.memory == "none", "learner_threads": threads}
+        return super().scaled(scale) | faster
 
     def _check_capacity(self, lookback: int) -> None:
         parts = {"sequence": self.sequence, "burn_in": self.burn_in, "n_step": self.n_step}
@@ -147,7 +167,10 @@ class Minibatch:
         masks: The actions that were allowed, or None. `next_masks` goes with the next observations.
     """
 
+    _has_memory = False
+
     def __init__(self, buffer: ReplayBuffer, sample: ReplaySample) -> None:
+        self._has_memory = buffer._settings.memory != "none"
         replay = self._replay = buffer._replay
         self._buffer, self._sample, self._settings = buffer, sample, buffer._settings
         count, now = sample.real.shape[1], np.flatnonzero(sample.real)
@@ -169,10 +192,7 @@ class Minibatch:
         if (count := len(self.returns) // self._settings.minibatch) <= 1:
             yield self
             return
-        names = ["returns", "discounts", "weights", "samples", "_inputs"]
-        names += ["masks", "next_masks"] * (self.masks is not None)
-        names += ["_critic_inputs"] * bool(self._settings.critic_keys)
-        columns = {name: getattr(self, name) for name in names}
+        columns = {name: x for name, x in self._as_tensors().items() if x is not None}
         pieces = trees.tree_map(lambda column: iter(column.chunk(count)), columns)
         for start in range(0, len(self.returns), size := self._settings.minibatch):
             part = copy.copy(self)
@@ -182,7 +202,7 @@ class Minibatch:
 
     def inputs(self, memory: Memory | None = None) -> tuple[Tree, Tree]:
         """The observations and the next ones, as the actor sees them, or through a memory."""
-        if memory is None and self._settings.memory != "none":
+        if memory is None and self._has_memory:
             raise ContractError(
                 "The policy has a memory, so the algorithm must call steps.inputs(network.memory). "
                 "Do that, or leave the setting memory out."
@@ -194,7 +214,7 @@ class Minibatch:
 
     def critic_inputs(self) -> tuple[Tree, Tree]:
         """As `inputs`, with the keys that only a critic sees."""
-        return self._critic_inputs if self._settings.critic_keys else self._inputs
+        return self._critic_inputs or self._inputs
 
     def between(self, memory: Memory | None = None) -> tuple[Tree, Tensor | None, Tensor]:
         """The observations that each n-step return passes through, after its first.
@@ -220,13 +240,30 @@ class Minibatch:
         if self._settings.prioritized:
             self._replay.update_priorities(self._sample, errors.detach().cpu().numpy())
 
+    def _as_tensors(self) -> dict[str, Any]:
+        """All that a gradient step may read, if the policy has no memory."""
+        return {name: getattr(self, name) for name in _COLUMNS}
+
+    @classmethod
+    def _from_tensors(cls, columns: dict[str, Any]) -> Self:
+        vars(minibatch := cls.__new__(cls)).update(columns)
+        return minibatch
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_settings", "_sample"):
+            raise ContractError(
+                "Call update_priorities, between and split outside the gradient step. Have the "
+                "step return the errors, or give it what those return."
+            )
+        raise AttributeError(f"A Minibatch has no {name!r}.")
+
     @functools.cached_property
     def _inputs(self) -> tuple[Tree, Tree]:
         return self._halves(self._buffer._for_actor)
 
     @functools.cached_property
-    def _critic_inputs(self) -> tuple[Tree, Tree]:
-        return self._halves(self._buffer._for_critic)
+    def _critic_inputs(self) -> tuple[Tree, Tree] | None:
+        return self._halves(self._buffer._for_critic) if self._settings.critic_keys else None
 
     @functools.cached_property
     def _window(self) -> Tree:

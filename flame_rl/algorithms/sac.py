@@ -75,20 +75,24 @@ class SAC:
         self.target: Any = task.make_target(self._critics_and_memory())
         self.critic_optimizer = FlatAdam(self._critics_and_memory().parameters())
         self.replay = task.make_replay()
+        self.step = task.make_step(self._gradient_step)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
-        source, figures = self._critics_and_memory(), []
+        figures = []
         if not self.replay.replayed:  # init= may have brought a memory, and no target for it.
-            polyak_update(self.target, source, 1.0)
+            polyak_update(self.target, self._critics_and_memory(), 1.0)
         for steps in self.replay.minibatches(experience, progress):
-            figures.append(self._gradient_step(steps))
-            polyak_update(self.target, source, self.settings.tau)
+            with torch.no_grad():
+                between = steps.between(self.actor.memory) if self.settings.n_step > 1 else None
+            errors, *more = self.step(steps, between)
+            steps.update_priorities(errors)
+            figures.append(more)
         return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
 
     def _critics_and_memory(self) -> nn.Module:
         return nn.ModuleDict({"critics": self.critics, "memory": self.actor.memory})  # type: ignore[dict-item]
 
-    def _gradient_step(self, steps: Minibatch) -> tuple[Tensor, ...]:
+    def _gradient_step(self, steps: Minibatch, between: Any) -> tuple[Tensor, ...]:
         temperature, memory = self.log_temperature[0].detach().exp(), self.actor.memory
         obs, next_obs = steps.inputs(memory)
         with torch.no_grad():
@@ -98,32 +102,33 @@ class SAC:
             actions, probs, log_probs = self.actor(next_obs, steps.next_masks)
             next_q = self.target["critics"](next_critic_obs, actions)
             next_values = losses.soft_values(next_q, probs, log_probs, temperature)
-            targets = self._soft_returns(steps, temperature).addcmul(steps.discounts, next_values)
-        value_loss = self._fit_critics(steps, critic_obs, targets, continuous=actions is not None)
+            returns = self._soft_returns(steps, between, temperature) if between else steps.returns
+            targets = returns.addcmul(steps.discounts, next_values)
+        errors, value_loss = self._fit_critics(steps, critic_obs, targets, actions is not None)
         if memory:
             obs = critic_obs = obs.detach()
         policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature)
-        return value_loss, policy_loss, entropy, temperature
+        polyak_update(self.target["critics"], self.critics, self.settings.tau)
+        if memory:
+            polyak_update(self.target["memory"], memory, self.settings.tau)
+        return errors, value_loss, policy_loss, entropy, temperature
 
-    def _soft_returns(self, steps: Minibatch, temperature: Tensor) -> Tensor:
-        if self.settings.n_step == 1:
-            return steps.returns  # type: ignore[no-any-return]
-        inputs, masks, discounts = steps.between(self.actor.memory)
+    def _soft_returns(self, steps: Minibatch, between: Any, temperature: Tensor) -> Tensor:
+        inputs, masks, discounts = between
         _, probs, log_probs = self.actor(inputs, masks)
         entropies = -(probs * log_probs).sum(dim=1).view_as(discounts)
         return losses.soft_returns(steps.returns, entropies, discounts, temperature)
 
     def _fit_critics(
         self, steps: Minibatch, inputs: Any, targets: Tensor, continuous: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         values = self.critics(inputs, steps.samples if continuous else None)
         if not continuous:
             values = values.gather(2, steps.samples.long().expand(2, -1, -1))
         errors = values.squeeze(2) - targets
         loss = (errors.square() * steps.weights).mean()
         self.critic_optimizer.minimize(loss, self.settings.lr)
-        steps.update_priorities(errors.detach().abs().mean(dim=0))
-        return loss.detach()  # type: ignore[no-any-return]
+        return errors.detach().abs().mean(dim=0), loss.detach()
 
     def _improve_actor(
         self, inputs: Any, critic_inputs: Any, masks: Tensor | None, temperature: Tensor

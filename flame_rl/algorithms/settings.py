@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from flame_rl.errors import InputError
 from flame_rl.spaces import Space
@@ -26,9 +26,38 @@ def setting(
 
 
 @dataclass(frozen=True, kw_only=True)
+class LearningOptions:
+    """How any algorithm is run. Each changes the weights, so each is saved."""
+
+    overlap: bool = setting(False, "Collect while learning, with the weights of one update before.")
+    compile: bool = setting(False, "Compile the whole gradient step. It needs a C++ compiler.")
+    precision: Literal["float32", "bf16"] = setting("float32", "Of the learner's passes.")
+
+
+class Scale(NamedTuple):
+    """What a recipe is made for."""
+
+    executors: int
+    observation_space: Space
+    action_space: Space
+    has_engine: bool
+    """Whether a batched engine steps the env, so that steps are known to be cheap."""
+    has_gpu: bool
+    given: frozenset[str]
+    """The settings that the user gave. They win over the recipe, which should follow them."""
+
+    def at_least(self, count: int) -> int:
+        """The least multiple of `executors` that is `count` or more."""
+        return -(-count // self.executors) * self.executors
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """The settings that every algorithm has. Extend it as a frozen dataclass,
     to add settings or to change defaults."""
+
+    tolerates_lag: ClassVar[bool] = False
+    """Whether the algorithm learns rightly from an older policy's steps, as `overlap` needs."""
 
     envs: int = setting(16, "Envs that are live at once.", 1, 65_536, alias="n_envs")
     groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)
@@ -62,6 +91,16 @@ class Settings:
     def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
         """Defaults that depend on the env. It may raise to refuse one."""
         return {}
+
+    def scaled(self, scale: Scale) -> dict[str, Any]:
+        """The recipe for `scale=`: other defaults for these settings, `overlap` and `compile`.
+
+        This one spreads an iteration over a group for each executor, and keeps its size.
+        """
+        envs = self.envs if "envs" in scale.given else scale.at_least(self.envs)
+        horizon = self.horizon and max(round(self.horizon * self.envs / envs), min(self.horizon, 8))
+        found = {"groups": min(scale.executors, envs), "envs": envs, "horizon": horizon}
+        return found | {"episodes_per_iteration": scale.at_least(self.episodes_per_iteration)}
 
 
 @dataclass(frozen=True, kw_only=True)

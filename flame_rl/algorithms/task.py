@@ -1,6 +1,7 @@
 """What an algorithm is told of the env, and how it gets networks and replay that fit it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -9,13 +10,14 @@ from torch import nn
 
 from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
-from flame_rl.algorithms.settings import MemorySettings, Settings
+from flame_rl.algorithms.settings import LearningOptions, MemorySettings, Settings
 from flame_rl.connectors.pipelines import Choice, customize
 from flame_rl.data.replay import check_room
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
 from flame_rl.nn.critics import Critic, QNetwork, TwinCritics
+from flame_rl.nn.step import Step
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
 from flame_rl.policy.torch_networks import build_body
 from flame_rl.spaces import ActionLayout, Space, unbounded
@@ -41,6 +43,7 @@ class Task:
         action_space: The env's.
         action_layout: The actions as a network sees them.
         device: Where all networks and tensors are.
+        has_lag: Whether experience comes from the weights of one update earlier, as with `overlap`.
     """
 
     def __init__(
@@ -50,11 +53,14 @@ class Task:
         device: Any,
         network: NetworkBuilder | None,
         connectors: Choice,
+        options: LearningOptions,
     ) -> None:
         self.observation_space, self.action_space = both = env.observation_space, env.action_space
         self.action_layout, self.device = ActionLayout(self.action_space), _find_device(device)
         self._settings, self._builder = settings, network
         self._actor: PolicyNetwork | None = None
+        self.has_lag, self._compiles = options.overlap, options.compile
+        self._steps: list[Step] = []
         self._copies: dict[int, Any] = {}
 
         def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
@@ -106,7 +112,7 @@ class Task:
         if (layout := self.action_layout).continuous or len(layout.counts) > 1:
             raise self._unsuited("one Discrete")
         outputs = layout.choices + dueling
-        return self._make_policy(QNetwork, "greedy", outputs, 0.1, dueling, self._builder is None)
+        return self._make_policy(QNetwork, "greedy", outputs, 0.1, dueling)
 
     def make_mean_policy(self, spread: float) -> MeanPolicy:
         """An evolution strategy's policy, whose outputs start at 0. It needs PopulationSettings."""
@@ -133,6 +139,17 @@ class Task:
     def make_target(self, network: Module) -> Module:
         """A copy that takes no gradients, in eval mode. Move it with `polyak_update`."""
         return copy.deepcopy(network).requires_grad_(False).eval()
+
+    def make_step(self, function: Callable[..., Any]) -> Step:
+        """Wraps a gradient step, to run it eagerly, compiled or as a CUDA graph, as the run asks.
+
+        The function takes and gives tensors, and changes its networks and optimizers in place.
+        It must not read a tensor's value in Python. A float that it is given may come as a tensor.
+        """
+        has_memory = isinstance(self._settings, MemorySettings) and self._settings.memory != "none"
+        obstacle = "the sequences of a memory vary in length" * has_memory
+        self._steps.append(Step(function, self.device, self._compiles, obstacle))
+        return self._steps[-1]
 
     def make_replay(self) -> ReplayBuffer:
         """A replay buffer, for an algorithm with ReplaySettings. Make the policy network first."""

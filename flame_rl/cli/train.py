@@ -61,6 +61,9 @@ def train(
         str | None, typer.Option(metavar="RUN", help="Start from this run's networks.")
     ] = None,
     checkpoint_every: options.CheckpointEvery = None,
+    scale: Annotated[
+        str | None, typer.Option(metavar="N|auto", help="Use a recipe for this many executors.")
+    ] = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     workers: options.Workers = None,
@@ -78,6 +81,7 @@ def train(
         stop_return=stop_return,
         seed=seed,
         init=init,
+        scale=scale,
         checkpoint_every=checkpoint_every,
     )
     flame_rl.train(

@@ -158,6 +158,8 @@ class Preprocessor:
         self.input_space = observation_space
         self.has_own = any(map(_is_own, (*chain, *pipelines.policy_to_env)))
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
+        self.learns_from_moments = not any(map(_is_own, chain))
+        """Whether `absorb` does all that `update` would."""
         self.lookback = sum(connector.lookback for connector in chain)
         self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
         self.has_masks = bool(self._masks)

@@ -105,11 +105,14 @@ class League:
         self, matchups: Sequence[Matchup], scores: dict[str, Array], cut: Array, iteration: int
     ) -> dict[str, Any]:
         """Takes each agent's returns in an iteration, and makes the snapshots that are due."""
+        self.payoffs.register(list(self._pool.members))
         results: dict[tuple[str, str], list[float]] = defaultdict(list)
         returns = {agent: np.nan_to_num(values).tolist() for agent, values in scores.items()}
         for episode in np.flatnonzero(~cut).tolist():  # A failed env decides no game.
             (ours, name), (theirs, other) = matchups[episode].policies.items()
             own, rival = returns[ours][episode], returns[theirs][episode]
+            if other not in self._pool.members:  # With `overlap`, it may have been removed since.
+                continue
             results[name, other].append(0.5 if own == rival else float(own > rival))
         for (name, other), outcomes in results.items():
             self.payoffs.record(name, other, sum(outcomes), len(outcomes))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from flame_rl import imports
-from flame_rl.data.batch import Batch
 from flame_rl.errors import InputError
 from flame_rl.multiagent.league import League, LeagueSettings
 from flame_rl.multiagent.mapping import AgentMapping, by_spaces
@@ -20,7 +19,7 @@ from flame_rl.spaces import trees
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.tensors import FORMAT
 from flame_rl.training.config import RunSettings
-from flame_rl.training.learner import Learner, Update
+from flame_rl.training.learner import Learner, Update, steps_of
 from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.sources import WorkerPool
 
@@ -133,23 +132,39 @@ class MultiAgentLearner:
         if episodes:
             with isolated(derive(self._pool.seed, Purpose.MATCHING)):
                 matchups = (
-                    league.evaluation_matchups(episodes) if league else self._mapped(episodes)
+                    league.evaluation_matchups(episodes)
+                    if league
+                    else self._mapped(episodes, self._next_episode())
                 )
         else:
-            with self._isolated(Purpose.TRAINING):
-                matchups = league.matchups(count, self._trained) if league else self._mapped(count)
-            self._matchups = matchups
+            with self._isolated(Purpose.TRAINING, iteration):
+                first = iteration * count
+                matchups = (
+                    league.matchups(count, self._trained) if league else self._mapped(count, first)
+                )
         weights = {name: PolicyWeights(m.spec, m.weights) for name, m in self._pool.members.items()}
         # Two policies that sample nothing would play one game over and over.
         return ActingPolicies(weights, matchups, always_sample=bool(league))
 
-    def learn(self, results: list[RolloutResult], iteration: int, progress: float) -> Update:
+    def save_players(self, players: ActingPolicies) -> Any:
+        """With all of each policy, since a callback may yet change or remove it."""
+        names = {name for matchup in players.matchups for name in matchup.policies.values()}
+        policies = {name: self._pool.save_version(players.policies[name]) for name in sorted(names)}
+        return {"policies": policies, "matchups": [tuple(each) for each in players.matchups]}
+
+    def load_players(self, saved: Any) -> ActingPolicies:
+        policies = {name: self._pool.load_version(x) for name, x in saved["policies"].items()}
+        matchups = [Matchup(*each) for each in saved["matchups"]]
+        return ActingPolicies(policies, matchups, always_sample=bool(self._league))
+
+    def learn(
+        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+    ) -> Update:
         self._iteration, batches, pending = iteration, [], {}
         for name in self._trained:
-            parts = [result.batches[name] for result in results if name in result.batches]
-            if parts and (learning := self._pool[name].learning):
-                batches.append(Batch.join(parts))
-                pending[name] = learning.begin("update", batches[-1], iteration, progress)
+            if (steps := steps_of(results, name)) and (learning := self._pool[name].learning):
+                batches.append(steps[0])
+                pending[name] = learning.begin("update", *steps, iteration, progress)
         metrics: dict[str, Any] = {}
         for (name, finish), batch in zip(pending.items(), batches, strict=True):
             own = {"return_mean": float(batch.returns().mean()), "steps": batch.steps} | finish()
@@ -157,7 +172,7 @@ class MultiAgentLearner:
         if self._league:
             scores, cut = trees.concatenate([(each.agent_returns, each.cut) for each in results])
             with self._isolated(Purpose.LEARNING):
-                metrics |= self._league.advance(self._matchups, scores, cut, iteration)
+                metrics |= self._league.advance(players.matchups, scores, cut, iteration)
         return metrics, batches
 
     def policy_file(self) -> dict[str, Any]:
@@ -205,8 +220,7 @@ class MultiAgentLearner:
             if learning := self._pool[name].learning:
                 learning.begin("start_from", start | {"learner": saved or {}}, source)()
 
-    def _mapped(self, count: int) -> list[Matchup]:
-        first = self._next_episode()
+    def _mapped(self, count: int, first: int) -> list[Matchup]:
         chosen = [self._mapping.choose(episode) for episode in range(first, first + count)]
         self._check(pair for names in chosen for pair in names.items())
         return [
@@ -229,5 +243,8 @@ class MultiAgentLearner:
     def _next_episode(self) -> int:
         return self._iteration * self._pool.settings.episodes_per_iteration
 
-    def _isolated(self, purpose: Purpose) -> AbstractContextManager[None]:
-        return isolated(derive(self._pool.seed, Purpose.MATCHING, purpose, self._iteration))
+    def _isolated(
+        self, purpose: Purpose, iteration: int | None = None
+    ) -> AbstractContextManager[None]:
+        iteration = self._iteration if iteration is None else iteration
+        return isolated(derive(self._pool.seed, Purpose.MATCHING, purpose, iteration))

@@ -16,6 +16,7 @@ from flame_rl.multiagent.mapping import agents_differ
 from flame_rl.multiagent.remote import LearnerExecutors, RemoteLearner
 from flame_rl.policy.distributions import Weights
 from flame_rl.policy.spec import PolicySpec, random_policy_spec
+from flame_rl.rollout.request import PolicyWeights
 from flame_rl.seeding import Purpose, derive
 from flame_rl.spaces import mismatch
 from flame_rl.storage import checkpoints, policies
@@ -152,6 +153,16 @@ class PolicyPool:
             self.members[name] = dataclasses.replace(member, described=described)
             if saved["learner"]:
                 self.enable(name, saved["learner"])
+
+    def save_version(self, version: PolicyWeights) -> dict[str, Any]:
+        """One of ours is known by its agent, and any other by its description."""
+        agent = next((agent for agent, x in self._blanks.items() if x.spec is version.spec), None)
+        return {"spec": agent or policies.describe(version.spec), "weights": version.weights}
+
+    def load_version(self, saved: dict[str, Any]) -> PolicyWeights:
+        spec = saved["spec"]
+        spec = self._blank(spec).spec if isinstance(spec, str) else policies.rebuild(spec, Path())
+        return PolicyWeights(spec, saved["weights"])
 
     def _agent_for(self, name: str, agent: str | None) -> str:
         first, *others = self.agents

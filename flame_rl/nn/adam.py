@@ -4,7 +4,6 @@ For networks this small, `torch.optim` spends most of a step on its bookkeeping,
 on its first import.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flame_rl.errors import ContractError
+from flame_rl.nn.step import is_tracing
 
 _BETAS = (0.9, 0.999)
 _LEAST_SQUARE = 1e-37
@@ -44,52 +44,60 @@ class FlatAdam:
             raise ContractError("Keep a complex parameter as real pairs, for view_as_complex.")
         flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        self._mean, self._square, self.scratch = (torch.zeros_like(flat) for _ in range(3))
-        """Room for a gradient, which `step` uses up."""
-        self.scratch_parts = split_like(self.scratch, self.parameters)
-        self._mean_parts = split_like(self._mean, self.parameters)
-        self._steps = 0
+        self._mean, self._square = torch.zeros_like(flat), torch.zeros_like(flat)
+        self._steps = torch.zeros((), dtype=torch.float64, device=flat.device)
         self._inverse_lr_scales: Tensor | None = None
+        self._scratch = torch.zeros_like(flat)
+        self._mean_parts = split_like(self._mean, self.parameters)
+        self._scratch_parts = split_like(self._scratch, self.parameters)
 
     def set_lr_scale(self, parameters: Iterable[Tensor], factor: float) -> None:
         """Gives some of the parameters a multiple of the learning rate."""
-        chosen = set(parameters)
-        pairs = zip(self.parameters, self.scratch_parts, strict=True)
+        chosen, pairs = set(parameters), zip(self.parameters, self._mean_parts, strict=True)
         parts = [torch.full_like(part, 1 / factor if p in chosen else 1) for p, part in pairs]
         self._inverse_lr_scales = torch.cat([part.reshape(-1) for part in parts])
 
-    def minimize(self, loss: Tensor, lr: float) -> None:
+    def minimize(self, loss: Tensor, lr: float | Tensor) -> None:
         """One gradient step on a loss, at this learning rate."""
         self.step(self.gradient(loss), lr)
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """The flat gradient of a loss. It is valid until the next call."""
+        """The flat gradient of a loss."""
         parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         pairs = zip(parts, self.parameters, strict=True)
         pieces = [(torch.zeros_like(p) if g is None else g.to_dense()).flatten() for g, p in pairs]
-        return torch.cat(pieces, out=self.scratch)
+        return torch.cat(pieces).to(self._mean.dtype)
 
-    def step(self, gradient: Tensor, lr: float) -> None:
+    @torch.no_grad()
+    def step(self, gradient: Tensor, lr: float | Tensor) -> None:
         """One step down a flat gradient, which is first scaled to at most `max_norm`."""
+        # Python's arithmetic and scratch space are quicker, but a graph can have neither.
+        is_eager = self._steps.is_cpu and not is_tracing()
+        scratch = self._scratch if is_eager else None
         if self._max_norm:
             excess = torch.linalg.vector_norm(gradient).div_(self._max_norm).clamp_(min=1.0)
-            gradient = torch.div(gradient, excess, out=self.scratch)
-        self._steps += 1
+            gradient = torch.div(gradient, excess, out=scratch)
+        steps: Any = self._steps.add_(1).item() if is_eager else self._steps.add_(1)
         self._mean.lerp_(gradient, 1 - _BETAS[0])
         self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        first, second = 1 - _BETAS[0] ** self._steps, math.sqrt(1 - _BETAS[1] ** self._steps)
-        scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=self.scratch)
-        scale.sqrt_().add_(self._eps * second)
+        first, second = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
+        offset, size = self._eps * second, -lr * second / first
+        scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=scratch).sqrt_()
+        scale.add_(offset if is_eager else offset.to(scale.dtype))
         if self._inverse_lr_scales is not None:
             scale.mul_(self._inverse_lr_scales)
-        with torch.no_grad():
-            moves = self._mean_parts, self.scratch_parts, -lr * second / first
-            torch._foreach_addcdiv_(self.parameters, *moves)
+        if is_eager:
+            torch._foreach_addcdiv_(
+                self.parameters, self._mean_parts, self._scratch_parts, float(size)
+            )
+        else:
+            moves = split_like(self._mean / scale * size.to(scale.dtype), self.parameters)
+            torch._foreach_add_(self.parameters, moves)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self._mean, "square": self._square, "steps": self._steps}
+        return {"mean": self._mean, "square": self._square, "steps": int(self._steps)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._mean.copy_(state["mean"])
         self._square.copy_(state["square"])
-        self._steps = state["steps"]
+        self._steps.fill_(state["steps"])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flame_rl.nn.actors import PolicyNetwork
-from flame_rl.nn.adam import FlatAdam
-from flame_rl.policy.torch_networks import MLP, TORCH_ACTIVATIONS
+from flame_rl.policy.torch_networks import TORCH_ACTIVATIONS, in_float32
 from flame_rl.spaces import Array, Tree
 
 
@@ -35,39 +34,14 @@ class QNetwork(PolicyNetwork):
 
     epsilon: Tensor
 
-    def __init__(self, body: nn.Module, dueling: bool, is_built_in: bool) -> None:
+    def __init__(self, body: nn.Module, dueling: bool) -> None:
         super().__init__(body)
-        self._dueling, self._is_built_in = dueling, is_built_in
+        self._dueling = dueling
         self.register_buffer("epsilon", torch.tensor(1.0))
 
     def forward(self, inputs: Tree) -> Tensor:
         """Values [n, choices]."""
-        return self._values(self.body(inputs))
-
-    def values_with_backward(
-        self, inputs: Tree, actions: Tensor, optimizer: FlatAdam
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The values [n] of actions [n, 1], and a function from a loss's grads [n] at those to
-        its flat gradient. A plain MLP goes without autograd, for speed, and gets the same bits."""
-        body = self.body
-        if self.memory or not (self._is_built_in and isinstance(body, MLP)):
-            values = self(inputs).gather(1, actions).squeeze(1)
-            return values.detach(), lambda grads: optimizer.gradient(values.dot(grads))
-        with torch.no_grad():
-            trace = body.trace(inputs)
-        every = self._values(trace[-1])
-
-        def gradient(grads: Tensor) -> Tensor:
-            column = grads.unsqueeze(1)
-            grads = torch.zeros_like(every).scatter_(1, actions, column)
-            if self._dueling:
-                grads = torch.cat([grads - column / every.shape[1], column], dim=1)
-            body.backward(trace, grads, optimizer.scratch_parts)
-            return optimizer.scratch
-
-        return every.gather(1, actions).squeeze(1), gradient
-
-    def _values(self, outputs: Tensor) -> Tensor:
+        outputs: Tensor = self.body(inputs)
         if not self._dueling:
             return outputs
         advantages, value = outputs.split([outputs.shape[1] - 1, 1], dim=1)
@@ -94,9 +68,11 @@ class TwinCritics(nn.Module):
         """Values [2, n, 1] of continuous actions, or with None, [2, n, choices] of each choice."""
         x = inputs.float() if self.encoder is None else self._activate(self.encoder(inputs))
         x = (x if actions is None else torch.cat([x, actions], dim=1)).expand(2, -1, -1)
-        for index, (weight, bias) in enumerate(self._layers):
-            x = torch.baddbmm(bias, self._activate(x) if index else x, weight)
-        return x
+        *hidden, (last_weight, last_bias) = self._layers
+        for weight, bias in hidden:
+            x = self._activate(torch.baddbmm(bias, x, weight))
+        with in_float32(x):
+            return torch.baddbmm(last_bias, x.float(), last_weight)
 
 
 class ValueNormalizer:
@@ -127,4 +103,4 @@ def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
         ours.lerp_(theirs, tau)
     for buffer, original in zip(target.buffers(), source.buffers(), strict=True):
-        buffer.resize_as_(original).copy_(original)
+        (buffer if buffer.shape == original.shape else buffer.resize_as_(original)).copy_(original)

@@ -31,12 +31,13 @@ class Memory(nn.Module):
         [steps * n, 2 * size] and the states after the last step."""
         encoded = self._activate(self.encoder(inputs))
         sequences = encoded.unflatten(0, (-1, len(states)))
-        if isinstance(self.cell, nn.LSTM):
-            halves = tuple(half.contiguous() for half in states[None].chunk(2, dim=2))
-            outputs, both = self.cell(sequences, halves)
-            last = torch.cat(both, dim=2)
-        else:
-            outputs, last = self.cell(sequences, states[None])
+        with torch.autocast(states.device.type, enabled=False):  # Its rounding would build up.
+            if isinstance(self.cell, nn.LSTM):
+                halves = tuple(half.contiguous() for half in states[None].chunk(2, dim=2))
+                outputs, both = self.cell(sequences, halves)
+                last = torch.cat(both, dim=2)
+            else:
+                outputs, last = self.cell(sequences, states[None])
         return torch.cat([encoded, outputs.flatten(0, 1)], dim=1), last[0]
 
     def step(self, inputs: Tree, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,10 @@
 This is imported only by a learner, or for a policy that cannot act in NumPy.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,6 @@ from flame_sdk.internal import usable_memory
 
 TORCH_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 _IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
-_ACTIVATION_GRADS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "tanh": torch.ops.aten.tanh_backward.default,
-    "relu": lambda grads, outputs: torch.ops.aten.threshold_backward.default(grads, outputs, 0),
-}
 
 
 class MLP(nn.Module):
@@ -51,25 +48,18 @@ class MLP(nn.Module):
         self._activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.trace(x)[-1]
+        x, activate = x.float(), _IN_PLACE[self._activation]
+        for layer in self._layers[:-1]:
+            x = activate(functional.linear(x, layer.weight, layer.bias))
+        with in_float32(x):
+            return functional.linear(x.float(), self._layers[-1].weight, self._layers[-1].bias)
 
-    def trace(self, x: Tensor) -> list[Tensor]:
-        """What goes into each layer, and then the outputs."""
-        trace, activate = [x.float()], _IN_PLACE[self._activation]
-        for layer in self._layers:
-            x = functional.linear(trace[-1], layer.weight, layer.bias)
-            trace.append(x if layer is self._layers[-1] else activate(x))
-        return trace
 
-    @torch.no_grad()
-    def backward(self, trace: Sequence[Tensor], grads: Tensor, out: Sequence[Tensor]) -> None:
-        """From a loss's grads at the outputs, writes its gradient for each parameter in `out`."""
-        for index in reversed(range(len(self._layers))):
-            torch.mm(grads.t(), trace[index], out=out[2 * index])
-            torch.sum(grads, dim=0, out=out[2 * index + 1])
-            if index:
-                grads = grads.mm(self._layers[index].weight)
-                grads = _ACTIVATION_GRADS[self._activation](grads, trace[index])
+def in_float32(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For a last layer, whose outputs bfloat16 would round to two or three digits."""
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return torch.autocast(like.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 class ImageEncoder(nn.Module):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flame_rl.data.batch import Batch
 from flame_rl.envs.spec import EnvCall
 from flame_rl.policy.distributions import Weights
@@ -15,6 +17,9 @@ from flame_sdk import ObjectRef
 SOLE_POLICY = ""
 """The policy's name in a run of one agent, which is otherwise the case of many with one entry."""
 
+RECENT_EPISODES = 20
+"""`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
+
 RolloutState = dict[str, Any]
 """The state of one group's unfinished episodes between two rollouts, as arrays and numbers."""
 
@@ -24,6 +29,13 @@ class PolicyWeights(NamedTuple):
 
     spec: PolicySpec
     weights: Weights
+
+
+class InlinePolicy(NamedTuple):
+    """A small policy that travels with its requests, to spare executors the trip to fetch it."""
+
+    key: str
+    pickled: bytes
 
 
 class Matchup(NamedTuple):
@@ -69,7 +81,7 @@ class RolloutRequest:
     """If any, the episodes are played by the mirrored candidates of these search directions."""
     matchups: Sequence[Matchup] = ()
     """For a game, one for each episode."""
-    policies: Mapping[str, ObjectRef] = field(default_factory=dict)
+    policies: Mapping[str, ObjectRef | InlinePolicy] = field(default_factory=dict)
     """The pickled spec and the weights of each policy that acts."""
     policy_names: Sequence[str] = ()
     """All of the run's policies. A worker forgets any other."""
@@ -77,6 +89,16 @@ class RolloutRequest:
     """Keys of `info` that would be a mask, which it is an error for an unmasked policy to meet."""
     env_calls: Sequence[EnvCall] = ()
     state: RolloutState | None = None
+
+
+class EpisodeStats(NamedTuple):
+    """Of the episodes that ended in one result, but for those that a failing env cut."""
+
+    ended: int
+    return_sum: float
+    length_sum: int
+    latest: list[tuple[float, int]]
+    """The return and the length of the last RECENT_EPISODES."""
 
 
 @dataclass
@@ -99,7 +121,14 @@ class RolloutResult:
     failures: int = 0
     seconds: float = 0.0
     executor: str = ""
-    moments: Any = None
-    """From a population, in place of its steps: their moments, for the normalizers."""
+    moments: dict[str, Any] = field(default_factory=dict)
+    """In training, by policy: those of its observations, for its normalizers."""
     agent_returns: Any = None
     """From games: each agent's return in each, or NaN where it took no part."""
+    stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(0, 0.0, 0, []))
+
+    def sum_episodes(self) -> None:
+        counted = ~(self.cut | np.isnan(self.returns))
+        returns, lengths = self.returns[counted], self.lengths[counted]
+        latest = zip(*(x[-RECENT_EPISODES:].tolist() for x in (returns, lengths)), strict=True)
+        self.stats = EpisodeStats(len(returns), float(returns.sum()), int(lengths.sum()), [*latest])

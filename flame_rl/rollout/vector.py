@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flame_rl.connectors.base import BatchStepReader
 from flame_rl.data.batch import BatchBuilder
 from flame_rl.envs.engine import Engine
 from flame_rl.errors import ContractError
@@ -175,12 +174,6 @@ class PopulationCollector(VectorCollector):
         super().__init__(engine, policy, request, None)
         self._candidates = _candidates(policy.actor_weights, request)
         self._episodes_each = len(request.episodes) // (2 * len(request.directions))
-
-    def play_episodes(self) -> RolloutResult:
-        result = super().play_episodes()
-        batch = result.batches[SOLE_POLICY]
-        result.moments = self._batched.preprocessor.moments(BatchStepReader(batch, batch.step_rows))
-        return result
 
     def _start(self, rows: Array) -> None:
         super()._start(rows)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flame_rl.connectors.base import BatchStepReader
 from flame_rl.envs.engine import mujoco_untimed
 from flame_rl.envs.engines import find_engine, open_engine
 from flame_rl.envs.group import EnvGroup
@@ -23,11 +24,11 @@ from flame_rl.rollout import recovery
 from flame_rl.rollout.games import GameCollector
 from flame_rl.rollout.inspection import inspect_env
 from flame_rl.rollout.loops import Loop, LoopCollector
-from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
+from flame_rl.rollout.request import SOLE_POLICY, InlinePolicy, RolloutRequest, RolloutResult
 from flame_rl.rollout.vector import PopulationCollector, VectorCollector
 from flame_rl.seeding import EpisodeSeeds, Purpose, derive, isolated
 from flame_rl.spaces import leaves
-from flame_sdk import get_object
+from flame_sdk import ObjectRef, get_object
 
 
 @dataclass
@@ -83,6 +84,12 @@ class RolloutWorker:
         )
         return any(r.failures for r in results) or all(map(np.array_equal, ours, theirs))
 
+    def collect_each(self, requests: list[RolloutRequest] | bytes) -> list[RolloutResult | None]:
+        """All the groups of one executor. The requests may come pickled."""
+        return list(
+            map(self.collect, pickle.loads(requests) if isinstance(requests, bytes) else requests)
+        )
+
     def collect(self, request: RolloutRequest) -> RolloutResult | None:
         """One rollout. None asks for the request again, with the actions to replay in its state."""
         start, key = time.perf_counter(), (request.seed, request.purpose, request.group)
@@ -97,6 +104,8 @@ class RolloutWorker:
         rng = np.random.default_rng([*key_now, 1])
         with isolated(derive(*key_now)), mujoco_untimed():
             result = self._play(live.engine, policies, request, rng)
+            if request.purpose == Purpose.TRAINING:
+                _summarize(result, policies, has_steps=not request.returns_only)
         if result.state and request.purpose == Purpose.TRAINING:
             live.position = request.group, request.iteration + 1
         self._refuse_late_masks(request, result, policies)
@@ -137,7 +146,7 @@ class RolloutWorker:
         cache = self._policies = {name: cache[name] for name in names if name in cache}
         for name, ref in request.policies.items():
             if not (old := cache.get(name)) or old.ref_key != ref.key:
-                pickled, weights = get_object(ref)
+                pickled, weights = _fetch(ref)
                 is_same = old and old.pickled_spec == pickled
                 policy = old.policy if old and is_same else BatchedPolicy(pickle.loads(pickled))
                 cache[name] = _CachedPolicy(ref.key, pickled, weights, policy)
@@ -158,7 +167,8 @@ class RolloutWorker:
             fits &= live.built_for == built_for and not (needs_envs and live.engine.is_batched)
             # A call made on an env cannot be taken back, so replay needs envs without later ones.
             must_replay = request.horizon and live.position != (request.group, request.iteration)
-            if not fits or (must_replay and request.env_calls):
+            is_ahead = live.engine.applied.max() > len(request.env_calls)  # As `overlap` can be.
+            if not fits or is_ahead or (must_replay and request.env_calls):
                 self._live.pop(name).engine.close()
         if name not in self._live:
             wanted = "gymnasium" if needs_envs else spec.engine
@@ -172,6 +182,18 @@ class RolloutWorker:
             self._live[name] = _LiveEnvs(engine, built_for)
         self._live[name].engine.calls = request.env_calls
         return self._live[name]
+
+
+def _fetch(ref: ObjectRef | InlinePolicy) -> Any:
+    return pickle.loads(ref.pickled) if isinstance(ref, InlinePolicy) else get_object(ref)
+
+
+def _summarize(result: RolloutResult, policies: dict[str, BatchedPolicy], has_steps: bool) -> None:
+    """Sums on the executor what the driver would otherwise sum for every group in turn."""
+    result.sum_episodes()
+    for name, batch in result.batches.items():
+        if (preprocessor := policies[name].preprocessor).learns_from_moments or not has_steps:
+            result.moments[name] = preprocessor.moments(BatchStepReader(batch, batch.step_rows))
 
 
 def _close(live: dict[Hashable, _LiveEnvs]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from flame_rl import algorithms, imports
-from flame_rl.algorithms.settings import Settings, setting
+from flame_rl.algorithms.settings import LearningOptions, Settings, setting
 from flame_rl.connectors import text
 from flame_rl.connectors.base import Connector
 from flame_rl.errors import InputError
@@ -109,6 +109,7 @@ class RunConfig:
                 raise InputError(
                     f'Cannot read {name}. Quote the text in a table: {{"key": "value"}}.'
                 )
+        rest |= {"scale": parse_scale(rest["scale"])} if "scale" in rest else {}
         return dataclasses.replace(config, settings=own | plain(rest))
 
     def algorithm_settings(self, kind: type[Settings], **defaults: Any) -> Settings:
@@ -159,6 +160,9 @@ class RunConfig:
 
     def resumed_from(self, record: dict[str, Any], folder: object) -> "RunConfig":
         """The recorded config with this one's code and limits. Refuses what may not change."""
+        if self.settings.get("scale") == "auto" and "scale" in record["settings"]:
+            kept = self.settings | {"scale": record["settings"]["scale"]}  # What it first chose.
+            self = dataclasses.replace(self, settings=kept)
         ours = self.record()
         stored = {name: record.get(name) for name in ARGUMENTS} | record["settings"]
         if self.steps or self.iterations:
@@ -235,9 +239,10 @@ def _may_be_same_code(*paths: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings:
+class RunSettings(LearningOptions):
     """The settings of a run that are no algorithm's. An algorithm's own of the same name wins."""
 
+    scale: Any = setting(None, "Use the recipe for this many executors, or auto for all cores.")
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
     images: Any = setting("auto", f"Which Boxes are images: {', '.join(RULES)}; or a table by key.")
     masks: Literal["auto", "action_mask", "none"] = setting(
@@ -253,6 +258,7 @@ class RunSettings:
     def __post_init__(self) -> None:
         if self.tensorboard:
             require_extra("tensorboard", "tensorboard=true", "tensorboard")
+        object.__setattr__(self, "scale", parse_scale(self.scale))
         rule = functools.partial(parse, "images", kind=Literal[RULES])
         is_table = isinstance(self.images, Mapping)
         images = (
@@ -279,8 +285,20 @@ class RunSettings:
                 raise InputError(f"{name} applies only to a PettingZoo env. Leave it out.")
 
 
-def with_guesses(settings: dict[str, Any], guesses: dict[str, Any], kind: type) -> dict[str, Any]:
-    """Fills in `images` and `masks`, unless the algorithm has settings of those names."""
+def parse_scale(value: Any) -> Any:
+    """None, "auto" or a number of executors."""
+    if value is None or str(value).strip().lower() == "auto":
+        return value and "auto"
+    try:
+        return parse("scale", value, int, 1, 1024)
+    except InputError as error:
+        raise InputError(f'{error} Or give "auto".') from None
+
+
+def with_run_settings(
+    settings: dict[str, Any], guesses: dict[str, Any], kind: type
+) -> dict[str, Any]:
+    """Fills in some RunSettings, unless the algorithm has settings of those names."""
     return {name: value for name, value in guesses.items() if name not in _names(kind)} | settings
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from flame_rl import algorithms
 from flame_rl.errors import InputError
 from flame_rl.storage.tensors import FORMAT, check_format
-from flame_rl.training.config import BEFORE_FORMAT_3, FLAGS_ONLY, is_unrecorded, with_guesses
+from flame_rl.training.config import BEFORE_FORMAT_3, FLAGS_ONLY, is_unrecorded, with_run_settings
 from flame_rl.training.parsing import by_name, without_aliases
 
 _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
@@ -30,7 +30,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
     stored, given = without_aliases(kind, stored), without_aliases(kind, given)
-    stored = with_guesses(stored, BEFORE_FORMAT_3 if format < 3 else {}, kind)
+    stored = with_run_settings(stored, BEFORE_FORMAT_3 if format < 3 else {}, kind)
     if given.keys() & {"steps", "iterations"}:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from torch import nn
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.generation import Generation, PopulationSettings
-from flame_rl.algorithms.settings import Settings
+from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.algorithms.task import Task
 from flame_rl.connectors import LearnerConnector
 from flame_rl.connectors.base import BatchStepReader
@@ -61,14 +62,20 @@ class Learner:
         settings: Settings,
         network: NetworkBuilder | None,
         connectors: Choice,
+        options: LearningOptions,
         env: EnvInfo,
         seed: int,
         device: Any,
     ) -> None:
-        self._task = task = Task(env, settings, device, network, connectors)
+        self._task = task = Task(env, settings, device, network, connectors, options)
+        self._precision = functools.partial(
+            torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
+        )
         self._settings, self._seed, self._warnings = settings, seed, set[str]()
         with self._isolated():
             self._algorithm = algorithm(settings, task)
+        for step in task._steps if hasattr(self._algorithm, "__dict__") else ():
+            step._owners.append(self._algorithm)
         if task._actor is None:
             raise ContractError("The algorithm's __init__ must call task.make_actor().")
         self._actor, self.spec = task._actor, task._spec
@@ -96,10 +103,20 @@ class Learner:
         """Who acts in the rollouts after `iteration`, or in that many `episodes` of evaluation."""
         return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, self.weights)})
 
-    def learn(self, results: list[RolloutResult], iteration: int, progress: float) -> Update:
-        parts = [batch for result in results for batch in result.batches.values()]
-        batches = [Batch.join(parts)] if parts else []
-        return self.update(batches[0], iteration, progress) if batches else {}, batches
+    def learn(
+        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+    ) -> Update:
+        """`players` are those who acted in the results."""
+        if not (steps := steps_of(results, SOLE_POLICY)):
+            return {}, []
+        return self.update(*steps, iteration, progress), [steps[0]]
+
+    def save_players(self, players: ActingPolicies) -> Any:
+        """As plain data, for the rollouts that are in flight at a checkpoint."""
+        return players.policies[SOLE_POLICY].weights
+
+    def load_players(self, saved: Any) -> ActingPolicies:
+        return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, saved)})
 
     def policy(self) -> Policy:
         return Policy(self.spec, self.weights)
@@ -113,6 +130,14 @@ class Learner:
 
     def notes(self) -> list[str]:
         """Lines for the start of a run."""
+        notes = self._network_notes()
+        if self._task._compiles and not self._task._steps:
+            notes.append("compile=true does nothing here, as the algorithm makes no gradient step.")
+        elif self._task._compiles and any(step.is_static for step in self._task._steps):
+            notes.append("The first update compiles the gradient step, which may take a minute.")
+        return notes
+
+    def _network_notes(self) -> list[str]:
         own = self._actor.own_network
         if not (own and own.learns_in_eval_mode):
             return []
@@ -131,18 +156,25 @@ class Learner:
         """More files for the run folder, by name."""
         return {}
 
-    def update(self, batch: Batch, iteration: int, progress: float) -> dict[str, Any]:
+    def update(
+        self, batch: Batch, moments: list[Any], iteration: int, progress: float
+    ) -> dict[str, Any]:
         actor, critic = self._task._for_actor, self._task._for_critic
         with self._isolated(iteration):
             rewritten = batch.copy() if actor.pipelines.learner else batch
             for connector in actor.pipelines.learner:
                 _rewrite(connector, rewritten)
             experience = Experience(rewritten, actor, critic, self._task.device)
-            metrics = self._algorithm.update(experience, progress)
+            with self._precision():
+                metrics = self._algorithm.update(experience, progress)
             if own := self._actor.own_network:
                 self._follow_up(own, experience, iteration)
-            for preprocessor in dict.fromkeys([actor, critic]):  # Only now: the update had to see
-                preprocessor.update(BatchStepReader(batch, batch.step_rows))  # what the policy saw.
+            # Only now: the update had to see what the policy saw.
+            for measured in moments:
+                actor.absorb(measured)
+            for preprocessor in dict.fromkeys([actor, critic]):
+                if not (moments and preprocessor is actor):
+                    preprocessor.update(BatchStepReader(batch, batch.step_rows))
             return self._accept(metrics, iteration)
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
@@ -171,7 +203,7 @@ class Learner:
     def _isolated(self, *iteration: int) -> Iterator[None]:
         seed = derive(self._seed, Purpose.LEARNING, *iteration)
         try:
-            with isolated(seed, self._settings.learner_threads):
+            with isolated(seed, self._settings.learner_threads), _repeatable_convolutions():
                 yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
@@ -299,7 +331,9 @@ class Learner:
 class PopulationLearner(Learner):
     """Trains one policy by an evolution strategy, from the returns of candidates about it."""
 
-    def learn(self, results: list[RolloutResult], iteration: int, progress: float) -> Update:
+    def learn(
+        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+    ) -> Update:
         settings = cast(PopulationSettings, self._settings)
         scores = [result.returns - settings.survival_bonus * result.lengths for result in results]
         fitness = np.concatenate(scores).reshape(settings.population // 2, 2, -1).mean(axis=2)
@@ -308,8 +342,26 @@ class PopulationLearner(Learner):
         with self._isolated(iteration):
             metrics = self._algorithm.update(Generation(fitness, noise), progress)
             for result in results:
-                self._task._for_actor.absorb(result.moments)
+                self._task._for_actor.absorb(result.moments.get(SOLE_POLICY, {}))
             return self._accept(metrics, iteration), []
+
+
+@contextlib.contextmanager
+def _repeatable_convolutions() -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch, list[Any]] | None:
+    """A policy's steps in group order, and any moments that executors have summed of them."""
+    if not (parts := [result.batches[name] for result in results if name in result.batches]):
+        return None
+    return Batch.join(parts), [result.moments[name] for result in results if name in result.moments]
 
 
 def _has_state(value: Any) -> bool:

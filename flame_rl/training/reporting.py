@@ -1,6 +1,7 @@
 """Turns an iteration's rollouts into metrics, and shows them while a run is in progress."""
 
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -12,27 +13,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from flame_rl.rollout.request import RolloutResult
+from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
 from flame_rl.spaces import Array
 from flame_rl.spaces.checks import flattened
 from flame_rl.training.run import TrainState, as_json
 
 _LONGEST_ARRAY = 16
-RECENT_EPISODES = 20
-"""`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
 
 
 def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, Any]:
     """Counts an iteration's steps and episodes into the state, and gives its first metrics."""
-    ended: list[tuple[float, int]] = []
-    for result in results:
-        state.env_steps += result.steps
-        counts = ~(result.cut | np.isnan(result.returns))
-        ended += zip(result.returns[counts].tolist(), result.lengths[counts].tolist(), strict=True)
-    state.episodes += len(ended)
-    recent = (state.recent + ended)[-max(len(ended), RECENT_EPISODES) :]
-    state.recent = recent[-RECENT_EPISODES:]
-    means = np.mean(recent, axis=0).tolist() if recent else [None, None]
+    counts, returns, lengths, latest = zip(*(result.stats for result in results), strict=True)
+    state.env_steps += sum(result.steps for result in results)
+    state.episodes += (ended := sum(counts))
+    state.recent = list(itertools.chain(state.recent, *latest))[-RECENT_EPISODES:]
+    means: Any = [None, None]
+    if ended > RECENT_EPISODES:
+        means = sum(returns) / ended, sum(lengths) / ended
+    elif state.recent:
+        means = np.mean(state.recent, axis=0).tolist()
     counters = {name: getattr(state, name) for name in ("iteration", "env_steps", "episodes")}
     return counters | {"return_mean": means[0], "length_mean": means[1]}
 
@@ -46,7 +45,7 @@ def timing_metrics(results: Sequence[RolloutResult], seconds: float) -> dict[str
     return {
         "collect_seconds": mean,
         "wait_seconds": longest - mean,
-        "transfer_seconds": seconds - longest,
+        "transfer_seconds": max(0.0, seconds - longest),
     }
 
 

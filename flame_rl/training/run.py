@@ -33,6 +33,9 @@ class TrainState:
     unfinished: dict[str, Any] | None = None
     """Between an iteration's update and its callbacks: its metrics so far, and its batches."""
 
+    ahead: Any = None
+    """With `overlap`, as of the checkpoint: who acts in the next rollouts, and their env calls."""
+
     def progress(self, config: Any) -> float:
         """How much of a RunConfig's budget is spent, from 0 to 1."""
         spent = (self.env_steps, config.steps), (self.iteration, config.iterations)

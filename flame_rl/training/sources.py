@@ -6,7 +6,8 @@ import importlib
 import itertools
 import math
 import os
-from collections import deque
+import pickle
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,10 +15,12 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec
 from flame_rl.errors import ContractError, InputError
+from flame_rl.policy.distributions import Weights
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.recovery import ActionLog
 from flame_rl.rollout.request import (
     ActingPolicies,
+    InlinePolicy,
     PolicyWeights,
     RolloutRequest,
     RolloutResult,
@@ -36,6 +39,7 @@ NOT_REPEATABLE = (
     "Statistics that a wrapper keeps, as to normalize, are not saved with the policy."
 )
 _CHUNKS, _LARGEST_CHUNK = 8, 32
+_LARGEST_INLINE = 2**17
 _WITHOUT_END = 2**62
 
 
@@ -62,7 +66,8 @@ class WorkerPool:
             raise InputError(
                 "Give workers, backend and address to the Runner, or leave runner out."
             )
-        if gpus and (where.get("backend") or os.environ.get("FLAME_BACKEND") or "local") != "local":
+        self.is_local = not self._given and is_local(where)
+        if gpus and not is_local(where):
             self._options["resources"] = {"gpu": gpus}
         self._kind, self._needs = type("Runner", (Runner,), {"_most_workers": useful}), list(needs)
         self.runner = self._given or self._open_runner()
@@ -71,7 +76,8 @@ class WorkerPool:
         """Others of the Runner's, to close at the end."""
         self.watched_keys: tuple[str, ...] = ()
         """As in a RolloutRequest."""
-        self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef]] = {}
+        self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef | InlinePolicy]] = {}
+        self._versions = itertools.count()
         self._service: Any = None
         for _ in range(self.runner.workers):
             preload(RolloutWorker.__module__)
@@ -120,12 +126,17 @@ class WorkerPool:
             if not old or old.spec is not policy.spec:
                 old, pickled = None, dumps(policy.spec, "the policy")
             if not (old and ref and old.weights is policy.weights):
-                ref = self.runner.put_object((pickled, policy.weights))
+                ref = self._pack((pickled, policy.weights), may_inline=not players.matchups)
             self._sent[name], refs[name] = (policy, pickled, ref), ref
         for name in self._sent.keys() - players.policies.keys():
             del self._sent[name]
         names = {"policy_names": list(players.policies), "watched_keys": self.watched_keys}
         return {"matchups": matchups, "policies": refs, **names}
+
+    def _pack(self, policy: tuple[bytes, Weights], may_inline: bool) -> ObjectRef | InlinePolicy:
+        if may_inline and sum(x.nbytes for x in policy[1].values()) <= _LARGEST_INLINE:
+            return InlinePolicy(f"version {next(self._versions)}", pickle.dumps(policy, 5))
+        return self.runner.put_object(policy)
 
     def episodes(
         self,
@@ -211,7 +222,7 @@ class RolloutSource:
     def submit(self, players: ActingPolicies, iteration: int, env_calls: Sequence[EnvCall]) -> None:
         """For the iteration that follows `iteration` finished ones."""
         bounds = itertools.pairwise(itertools.accumulate(self._shares(self._units), initial=0))
-        settings, self._pending = self._workers.settings, []
+        settings, self._requests = self._workers.settings, []
         cap = settings.max_episode_steps if self._horizon else self._workers.step_cap("train")
         for group, slots in enumerate(self._shares(self.envs)):
             units = range(*next(bounds))
@@ -223,21 +234,25 @@ class RolloutSource:
                 max_steps=cap,
                 replay_limit=settings.recovery_steps,
                 own_loop=self._own_loop,
-                env_calls=env_calls,
+                env_calls=list(env_calls),
                 state=self._states.get(group),
                 **fields,
             )
-            self._pending.append((request, self._send(request)))
+            self._requests.append(request)
+        # With no executors a call runs at once, and so must wait until its result is asked for.
+        self._calls = self._send(self._requests) if self._workers.runner.workers else []
 
     def result(self) -> list[RolloutResult]:
         """In group order. An executor that lacks a group's envs is sent the actions to replay."""
-        results, again = self._workers.get([future for _, future in self._pending]), []
-        for (request, _), result, actions in zip(self._pending, results, self._logs, strict=True):
-            if result is None:
-                state = actions.attach(request.state)
-                again.append(self._send(dataclasses.replace(request, state=state)))
-        replayed = iter(self._workers.get(again))
-        return [result or next(replayed) for result in results]
+        results = self._receive(self._calls or self._send(self._requests))
+        again = [
+            dataclasses.replace(request, state=self._logs[request.group].attach(request.state))
+            for request in self._requests
+            if results[request.group] is None
+        ]
+        results |= self._receive(self._send(again))
+        self._calls = []
+        return [results[group] for group in range(self.groups)]
 
     def advance(self, results: Sequence[RolloutResult]) -> None:
         for group, result in enumerate(results):
@@ -263,9 +278,28 @@ class RolloutSource:
         whole = range(before + units.start, before + units.stop)
         return {"episodes": range(group, _WITHOUT_END, self.groups) if self._horizon else whole}
 
-    def _send(self, request: RolloutRequest) -> ObjectFuture:
-        label = f"group {request.group} of iteration {request.iteration + 1}"
-        return self._workers.submit(label, request.group, "collect", request)
+    def _send(self, requests: list[RolloutRequest]) -> list[tuple[list[int], ObjectFuture]]:
+        """One call for all the groups of each executor."""
+        calls, executors = [], max(1, self._workers.runner.workers)
+        bundles: dict[int, list[RolloutRequest]] = defaultdict(list)
+        for request in requests:
+            bundles[request.group % executors].append(request)
+        for executor, bundle in bundles.items():
+            groups = [request.group for request in bundle]
+            names = f"group{'s' * (len(groups) > 1)} {', '.join(map(str, groups))}"
+            label = f"{names} of iteration {bundle[0].iteration + 1}"
+            # Plain pickle is several times as quick, but refs need the Runner's.
+            has_refs = any(
+                isinstance(x, ObjectRef) for each in bundle for x in each.policies.values()
+            )
+            packed = bundle if has_refs else pickle.dumps(bundle, 5)
+            calls.append((groups, self._workers.submit(label, executor, "collect_each", packed)))
+        return calls
+
+    def _receive(self, calls: list[tuple[list[int], ObjectFuture]]) -> dict[int, Any]:
+        bundles = self._workers.get([future for _, future in calls])
+        groups = (group for each, _ in calls for group in each)
+        return dict(zip(groups, itertools.chain(*bundles), strict=True))
 
     def _shares(self, total: int) -> list[int]:
         each, extra = divmod(total, self.groups)
@@ -285,6 +319,10 @@ class PopulationSource(RolloutSource):
         # Mirrored candidates meet the same episodes, so that luck cancels between them.
         numbers = [n * each + k for n in directions for _ in range(2) for k in range(each)]
         return {"episodes": numbers, "directions": units, "returns_only": True}
+
+
+def is_local(where: Mapping[str, Any]) -> bool:
+    return (where.get("backend") or os.environ.get("FLAME_BACKEND") or "local") == "local"
 
 
 def _import(module: str) -> None:

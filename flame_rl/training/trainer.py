@@ -9,7 +9,7 @@ import numpy as np
 
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.rollout.request import RolloutResult
+from flame_rl.rollout.request import RECENT_EPISODES, ActingPolicies, RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
@@ -17,7 +17,6 @@ from flame_rl.storage.run_folder import RunFolder
 from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.reporting import (
-    RECENT_EPISODES,
     InfoMetrics,
     NumericMetrics,
     ProgressDisplay,
@@ -47,7 +46,11 @@ class Trainer:
         source: RolloutSource,
         learner: Any,
         state: TrainState,
+        overlaps: bool,
     ) -> None:
+        self._overlaps, self._is_in_flight = overlaps, False
+        self._ahead = state.ahead and (learner.load_players(state.ahead[0]), state.ahead[1])
+        """With `overlap`, the next iteration's rollouts, as `_next_rollouts` gave them."""
         self._config, self._folder, self._settings = config, folder, workers.settings
         self._workers, self._source, self._learner, self._state = workers, source, learner, state
         rows = folder.open_metrics(state.iteration - bool(state.unfinished))
@@ -82,20 +85,36 @@ class Trainer:
         state, source, learner = self._state, self._source, self._learner
         progress, start = state.progress(self._config), time.perf_counter()
         with self._interrupts.allowed():
-            source.submit(learner.players(state.iteration), state.iteration, state.env_calls)
+            players = self._submit(self._ahead or self._next_rollouts())
             results = source.result()
         collected, self._can_checkpoint = time.perf_counter(), False
         source.advance(results)
         state.iteration += 1
         row = episode_metrics(state, results) | self._failures(results)
         row |= self._info.measure(results)
+        self._is_in_flight = False
+        if self._overlaps:  # The next rollouts start now, with the weights from before this update.
+            self._ahead = self._next_rollouts()
+            if state.progress(self._config) < 1:
+                self._submit(self._ahead)
         if state.recent and not self._settings.eval_every:
             self._keep_if_best(row["return_mean"], state.iteration - 1)
-        losses, batches = learner.learn(results, state.iteration, progress)
+        losses, batches = learner.learn(results, players, state.iteration, progress)
         row |= losses | timing_metrics(results, collected - start)
         row["learn_seconds"] = time.perf_counter() - collected
         state.unfinished, self._can_checkpoint = {"row": row, "batches": batches}, True
         self._finish_iteration()
+
+    def _next_rollouts(self) -> tuple[ActingPolicies, int]:
+        """Who acts in them, and how many of `run.call_envs`'s calls their envs have had."""
+        return self._learner.players(self._state.iteration), len(self._state.env_calls)
+
+    def _submit(self, rollouts: tuple[ActingPolicies, int]) -> ActingPolicies:
+        players, calls = rollouts
+        if not self._is_in_flight:
+            self._source.submit(players, self._state.iteration, self._state.env_calls[:calls])
+        self._is_in_flight = True
+        return players
 
     def _finish_iteration(self) -> None:
         """Evaluation → callbacks → log. A run that was stopped in evaluation resumes here."""
@@ -195,6 +214,10 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         state = vars(self._state) | {"cursors": self._source.state_dict()}
+        state["ahead"] = self._ahead and (
+            self._learner.save_players(self._ahead[0]),
+            self._ahead[1],
+        )
         if unfinished := self._state.unfinished:
             batches = [batch.to_data() for batch in unfinished["batches"]]
             state["unfinished"] = {"row": as_row(unfinished["row"]), "batches": batches}

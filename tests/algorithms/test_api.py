@@ -24,7 +24,7 @@ FILES = [TD3, *sorted(Path(importlib.import_module(name).__file__) for name in N
 PUBLIC = {
     "flame_rl.algorithms.api": api.__all__,
     "flame_rl.algorithms.losses": losses.__all__,
-    "flame_rl.algorithms": ["losses"],
+    "flame_rl.algorithms": ["api", "losses"],
 }
 TINY = {"hidden": (8,), "warm_up": 50, "intensity": 4, "minibatch": 16, "iterations": 4}
 

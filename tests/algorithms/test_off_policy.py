@@ -14,8 +14,6 @@ from drivers import drive
 from flame_rl.algorithms import losses, replay
 from flame_rl.algorithms.replay import ReplaySettings
 from flame_rl.connectors import FrameStack
-from flame_rl.nn.adam import FlatAdam
-from flame_rl.nn.critics import QNetwork
 from flame_rl.policy.torch_networks import MLP
 from flame_rl.training.config_file import merge_with_file
 from recording import train
@@ -54,23 +52,6 @@ def test_double_targets_choose_by_one_network_and_value_by_the_other():
     assert losses.double_q_values(torch.tensor([[2.0, 1]]), torch.tensor([[5.0, 7]]), None) == 5
 
 
-@pytest.mark.parametrize("activation", ["relu", "tanh"])
-@pytest.mark.parametrize("dueling", [False, True])
-@pytest.mark.parametrize("hidden", [(), (5, 7)])
-@pytest.mark.parametrize("threshold", [0, 0.5])
-def test_dqns_own_gradient_is_autograds(activation, dueling, hidden, threshold):
-    torch.manual_seed(0)
-    network = QNetwork(MLP([4, *hidden, 3 + dueling], activation, 1.0), dueling, True)
-    optimizer = FlatAdam(network.parameters())
-    inputs, choices, targets = torch.randn(20, 4), torch.randint(3, (20, 1)), torch.randn(20)
-    values = network(inputs).gather(1, choices).squeeze(1)
-    loss = torch.nn.functional.huber_loss(values, targets, "sum", threshold or 1e9)
-    expected = optimizer.gradient(loss).clone()
-    optimizer.scratch.fill_(torch.nan)
-    values, gradient = network.values_with_backward(inputs, choices, optimizer)
-    torch.testing.assert_close(gradient(losses.huber_grads(values - targets, threshold)), expected)
-
-
 @pytest.mark.parametrize("double", [False, True])
 def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
     """An iteration has 8 gradient steps, so the target's copies fall inside them."""
@@ -85,7 +66,7 @@ def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
         assert stacked.metrics[-1][name] == pytest.approx(single.metrics[-1][name], rel=1e-4)
 
 
-def test_a_users_network_with_frozen_and_unused_parts_learns_by_autograd():
+def test_a_users_network_with_frozen_and_unused_parts_learns():
     def network(seen, outputs):
         body = MLP([4, 8, outputs.shape[0]], "relu", 1.0)
         body.layers[0].requires_grad_(False)

@@ -12,76 +12,20 @@ from torch import nn
 
 import flame_rl
 from flame_rl import ContractError
-from flame_rl.algorithms.api import ReplayBuffer, polyak_update
+from flame_rl.algorithms.api import polyak_update
 from flame_rl.export.graph import export
 from odd_networks import PARTS, InDtype, family, odd
+from plain_loops import DQN, POINTS, assert_learns_as_plain_dqn, outputs
 from recording import record, train
 from small_runs import after, outcome
 from toy_envs import Noise
 
 each_of_the_family = pytest.mark.parametrize("names", family(0) + family(1), ids="+".join)
-DQN = {"warm_up": 16, "minibatch": 16, "intensity": 4, "envs": 2, "iterations": 3}
-DQN |= {"dueling": False, "compress_values": False, "decay_lr": False, "huber": 0.0}
-DQN |= {"lr": 0.01, "target_every": 4, "max_grad_norm": 0, "normalize_observations": False}
-POINTS = np.random.default_rng(0).normal(size=(30, 3)).astype(np.float32)
-
-
-def plain_dqn(build, minibatches):
-    """As a careful author would write it."""
-    online, target = build(), build().requires_grad_(False)
-    modes = [(part, part.training) for part in online.modules()]
-    optimizer = torch.optim.Adam([p for p in online.parameters() if p.requires_grad], DQN["lr"])
-    for number, (rng, obs, next_obs, actions, returns, discounts) in enumerate(minibatches):
-        if number % DQN["target_every"] == 0:
-            target.load_state_dict(online.state_dict())
-        with torch.no_grad():
-            best = online.eval()(next_obs.clone()).argmax(dim=1, keepdim=True)
-            targets = returns + discounts * target.eval()(next_obs.clone()).gather(1, best)[:, 0]
-        for part, mode in modes:
-            part.training = mode
-        torch.set_rng_state(rng)
-        optimizer.zero_grad()
-        (0.5 * (online(obs.clone()).gather(1, actions)[:, 0] - targets).square().mean()).backward()
-        for parameter in online.parameters():
-            parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
-        optimizer.step()
-    return online.eval()
-
-
-def outputs(policy):
-    return policy._batched._body(POINTS)
 
 
 @each_of_the_family
 def test_it_learns_as_in_a_plain_torch_loop(names, monkeypatch):
-    first_build, minibatches, stacks = [], [], ReplayBuffer.stacks
-
-    def network(*both):
-        first_build[:] = first_build or (torch.get_rng_state(), both)
-        return odd(*names)(*both)
-
-    def build():
-        torch.set_rng_state(first_build[0])
-        return odd(*names)(*first_build[1])
-
-    def recorded(*arguments):
-        for steps in stacks(*arguments):
-            columns = *steps.inputs(), steps.samples.long(), steps.returns, steps.discounts
-            minibatches.append((torch.get_rng_state(), *map(torch.clone, columns)))
-            yield steps
-
-    monkeypatch.setattr(ReplayBuffer, "stacks", recorded)
-    run = train("dqn", Noise, network=network, **DQN)
-    with torch.random.fork_rng():
-        expected, untrained = plain_dqn(build, minibatches), build().eval()
-    with torch.no_grad():
-        wanted, at_first = (x(torch.tensor(POINTS)).numpy() for x in (expected, untrained))
-    assert abs(wanted - at_first).max() > 0.05
-    loaded = flame_rl.load_policy(run.folder, network=odd(*names))
-    # Adam makes full steps of the rounding errors in a bias that batch normalization cancels.
-    np.testing.assert_allclose(
-        outputs(loaded), wanted, atol=0.02 if "batch_norm" in names else 1e-4
-    )
+    assert_learns_as_plain_dqn(odd(*names), "batch_norm" in names, monkeypatch)
 
 
 @each_of_the_family

@@ -215,6 +215,19 @@ flame_rl.train("ppo", "toy_games:Nim", **how, out="ray", backend="ray", workers=
     assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
 
 
+def test_overlap_compile_precision_and_scale_give_the_local_weights(start, tmp_path):
+    program = """
+import flame_rl
+how = dict(scale=3, overlap=True, compile=True, precision="bf16", iterations=4, hidden=[8])
+flame_rl.train("ppo", "Acrobot-v1", **how, out="local", workers=0)
+flame_rl.train("ppo", "Acrobot-v1", **how, out="ray", backend="ray", workers=2)
+"""
+    process = start(program)
+    output = process.stdout.read()
+    assert process.wait() == 0, output
+    assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
+
+
 def test_a_wrong_token_is_named(start):
     program = """
 import subprocess, sys

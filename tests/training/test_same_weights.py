@@ -35,6 +35,15 @@ CASES = {name: {"algorithm": name} for name in ALGORITHMS} | {
     "own loop": {"algorithm": "reinforce", "collect": collect_episode},
     "recurrent ppo": {"algorithm": "ppo", "memory": "lstm", **MEMORY},
     "league": {"algorithm": "ppo", "env": Nim, "league": {"games": 4, "patience": 2}},
+    "overlap and bf16": {"algorithm": "ppo", "overlap": True, "precision": "bf16"},
+    "overlap with replay": {"algorithm": "sac", "overlap": True},
+    "overlap in a league": {
+        "algorithm": "ppo",
+        "env": Nim,
+        "league": {"patience": 2},
+        "overlap": True,
+    },
+    "scale": {"algorithm": "ppo", "scale": 3},
     "agents with replay": {"algorithm": "dqn", "env": Nim, "mapping": {0: "a", 1: ["a", "b"]}},
 }
 

@@ -1,0 +1,225 @@
+"""One gradient step, written once as plain torch, and run eagerly, compiled or as a CUDA graph."""
+
+import contextvars
+import copy
+import logging
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from flame_rl.errors import ContractError, InputError
+from flame_rl.seeding import isolated
+
+if TYPE_CHECKING:
+    from flame_rl.nn.tracing import Trace
+
+Program = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_MOST_SHAPES = 8
+_TRACED_AGAIN_AT = (1000, 100_000)
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,  # The generators that the run seeds and restores.
+    "compile_threads": 1,  # No pool of processes, which would outlive the run.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "deterministic": True,  # No choice of kernel by its timing.
+    "cpp_wrapper": True,
+}
+
+_tracing = contextvars.ContextVar("tracing", default=False)
+is_tracing = _tracing.get
+
+log = logging.getLogger("flame")
+
+
+class Step:
+    """A gradient step that `task.make_step` has wrapped. Call it as you would the function.
+
+    Attributes:
+        is_static: Whether it runs as a graph, which needs the same shapes at every call.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], device: torch.device, compiles: bool, obstacle: str = ""
+    ) -> None:
+        self._function, self._device, self._compiles = function, device, compiles
+        self._captures = device.type == "cuda"
+        self.is_static = compiles or self._captures
+        self._programs: dict[Any, tuple[Program, Trace, Any] | None] = {}
+        self._calls, self._has_warned = 0, False
+        self._owners = [x for x in [getattr(function, "__self__", None)] if hasattr(x, "__dict__")]
+        """The objects whose attributes the step may change. The Learner adds the algorithm."""
+        if self.is_static and obstacle:
+            self.is_static = False
+            self._stay_eager(obstacle)
+        elif compiles:
+            _check_compiler()
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self.is_static:
+            return self._function(*arguments)
+        tensors: list[Tensor] = []
+        layout = _flatten(arguments, tensors, self._device)
+        if layout not in self._programs:
+            self._programs[layout] = self._prepare(layout, tensors)
+        if not (prepared := self._programs[layout]):
+            return self._function(*_rebuild(layout, iter(tensors)))
+        program, trace, results = prepared
+        trace.follow_rebinding()
+        self._calls += 1
+        if self._calls in _TRACED_AGAIN_AT and not trace.is_same(self._trace(layout, tensors)[0]):
+            raise ContractError(
+                "The gradient step reads a Python value that has changed since it was traced. "
+                "Pass that value to the step as an argument."
+            )
+        return _rebuild(results, iter(program(tensors)))
+
+    def padded(self, rows: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
+        """For a minibatch whose size varies: its rows, and a weight for each, or None for ones.
+
+        A static step gets `size` rows. The weights make their mean that of the real ones.
+        """
+        if not self.is_static:
+            return rows, None
+        if len(rows) == size:
+            return rows, torch.ones(size, device=rows.device)
+        places = torch.arange(size, device=rows.device)
+        return rows[places % len(rows)], (places < len(rows)) * (size / len(rows))
+
+    def _trace(self, layout: Any, tensors: list[Tensor]) -> "tuple[Trace, Any]":
+        from flame_rl.nn.tracing import trace
+
+        layouts = []
+
+        def flat(*given: Tensor) -> list[Tensor]:
+            results: list[Tensor] = []
+            layouts.append(
+                _flatten(self._function(*_rebuild(layout, iter(given))), results, self._device)
+            )
+            return [result.detach() for result in results]
+
+        token = _tracing.set(True)
+        try:
+            return trace(flat, tensors, self._owners), layouts[0]
+        finally:
+            _tracing.reset(token)
+
+    def _prepare(self, layout: Any, tensors: list[Tensor]) -> "tuple[Program, Trace, Any] | None":
+        from flame_rl.nn.tracing import NotStatic
+
+        try:
+            if len(self._programs) >= _MOST_SHAPES:
+                if self._compiles:  # Which shapes stayed eager would depend on when a run resumed.
+                    raise InputError(
+                        f"The gradient step has been given over {_MOST_SHAPES} shapes of input, "
+                        "and each is compiled. Use step.padded, or set compile=false."
+                    )
+                raise NotStatic("the shapes of its inputs vary")
+            with isolated(0, torch.get_num_threads()):
+                (trace, results), (again, _) = (self._trace(layout, tensors) for _ in range(2))
+            if not trace.is_same(again):
+                raise NotStatic("it does something else at each call, as by NumPy's random numbers")
+            program = _compiled(trace, tensors) if self._compiles else _interpreted(trace)
+        except NotStatic as reason:
+            self._stay_eager(str(reason))
+            return None
+        if self._captures:
+            from flame_rl.nn.cuda_graphs import capture
+
+            try:
+                kept = (a for a, b in zip(trace.state, again.state, strict=True) if a is b)
+                if any(tensor.device.type != self._device.type for tensor in kept):
+                    raise NotStatic("it reads a tensor that is not on the GPU")
+                with torch.cuda.device(self._device):
+                    program = capture(program, trace.state, tensors)
+            except (NotStatic, RuntimeError) as reason:
+                log.warning("The gradient step is not run as a CUDA graph: %.200s.", reason)
+        return program, trace, results
+
+    def _stay_eager(self, reason: str) -> None:
+        if not self._has_warned:
+            way = "compiled" if self._compiles else "run as a CUDA graph"
+            log.warning("The gradient step is not %s, but runs eagerly: %s.", way, reason)
+        self._has_warned = True
+
+
+def _check_compiler() -> None:
+    name = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    if not shutil.which(name):
+        raise InputError(
+            f"compile=true needs a C++ compiler, and {name} was not found. Install one, as with "
+            "`apt-get install g++`, or name it in CXX. Or start a run with compile=false, which "
+            "gives other bits."
+        )
+
+
+def _interpreted(trace: "Trace") -> Program:
+    return _as_program(trace.graph, trace.state)
+
+
+def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> Program:
+    device = "cuda" if any(tensor.is_cuda for tensor in state) else "cpu"
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad(), torch.autocast(device, enabled=False):  # Its casts are in the graph.
+            return kernel(*state, *tensors)  # type: ignore[no-any-return]
+
+    return run
+
+
+def _compiled(trace: "Trace", tensors: list[Tensor]) -> Program:
+    import torch._inductor.config
+
+    options = {k: v for k, v in _INDUCTOR_OPTIONS.items() if hasattr(torch._inductor.config, k)}
+
+    def build(*examples: Tensor) -> Any:
+        copies: Any = [tensor.detach() for tensor in examples]
+        return torch._inductor.compile(copy.deepcopy(trace.graph), copies, options)
+
+    try:
+        with isolated(0, torch.get_num_threads()), warnings.catch_warnings(action="ignore"):
+            kernel: Any = _as_program(build, trace.state)([tensor.clone() for tensor in tensors])
+    except Exception as error:
+        raise InputError(
+            f"The gradient step could not be compiled: {error!s:.300}\nIt needs a C++ compiler and "
+            "Python's headers. Or start a run with compile=false, which gives other bits."
+        ) from error
+    return _as_program(kernel, trace.state)
+
+
+def _flatten(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
+    """Moves the tensors and floats to `tensors`, and returns the rest as a key for a dict."""
+    if isinstance(value, float):
+        value = torch.full((), value, device=device)
+    if isinstance(value, Tensor):
+        tensors.append(value.to(device).contiguous())
+        return Tensor, value.shape, value.dtype
+    if type(value) in (tuple, list):
+        return type(value), *(_flatten(part, tensors, device) for part in value)
+    if type(value) is dict:
+        return dict, tuple(value), _flatten(tuple(value.values()), tensors, device)
+    if hasattr(value, "_as_tensors"):
+        return object, type(value), _flatten(value._as_tensors(), tensors, device)
+    if isinstance(value, int | str | None):
+        return None, value
+    raise ContractError(
+        "A gradient step takes and gives tensors, numbers, minibatches, and tuples, lists and "
+        f"dicts of those, not {value!r:.60}."
+    )
+
+
+def _rebuild(layout: Any, tensors: Any) -> Any:
+    kind, *parts = layout
+    if kind is Tensor:
+        return next(tensors)
+    if kind is dict:
+        return dict(zip(parts[0], _rebuild(parts[1], tensors), strict=True))
+    if kind is object:
+        return parts[0]._from_tensors(_rebuild(parts[1], tensors))
+    return kind(_rebuild(part, tensors) for part in parts) if kind else parts[0]
