@@ -176,6 +176,7 @@ def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> Program:
 def _compiled(trace: "Trace", tensors: list[Tensor]) -> Program:
     import torch._inductor.config
 
+    trace.check_unaliased()
     options = {k: v for k, v in _INDUCTOR_OPTIONS.items() if hasattr(torch._inductor.config, k)}
 
     def build(*examples: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Traces a whole gradient step, optimizer included, to one graph, and then undoes what it did."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,13 @@ class Trace(NamedTuple):
         return self.graph.code == other.graph.code and all(
             a is b or torch.equal(a, b) for a, b in pairs
         )
+
+    def check_unaliased(self) -> None:
+        """A compiled step would keep only one of two updates to the same memory."""
+        trained = (x for x in self.state if isinstance(x, nn.Parameter) and x.requires_grad)
+        spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for x in trained)
+        if any(start < end for (_, end), (start, _) in itertools.pairwise(spans)):
+            raise NotStatic("two parameters share memory, where both layers could hold the one")
 
     @torch.no_grad()
     def follow_rebinding(self) -> None:
@@ -172,8 +180,7 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
         node.replace_all_uses_with(inputs[id(tensor)])
         graph.erase_node(node)
     for node in graph.nodes:
-        value = node.meta.get("val")
-        if isinstance(value, Tensor) and value.is_sparse:
+        if node.target is torch.ops.aten._to_dense.default:
             raise NotStatic("it has sparse gradients")
         tags = getattr(node.target, "tags", ())
         is_lookup = node.target is torch.ops.aten.index.Tensor and not any(

@@ -57,11 +57,12 @@ def test_a_step_that_draws_noise_follows_the_eager_one_and_resumes(algorithm, mo
 
 
 EAGER = {"rebound": "assigns to a tensor's .data", "sparse": "sparse gradients"}
-STATIC = sorted(PARTS.keys() - EAGER.keys())
+EAGER |= {"tied_storage": "two parameters share memory"}
+STATIC = sorted(PARTS.keys() - EAGER.keys() - {"batch_norm"})  # That has a looser tolerance.
 
 
 @pytest.mark.parametrize(
-    "names", [STATIC[::2], STATIC[1::2], ["rebound"], ["sparse"]], ids="+".join
+    "names", [STATIC[::2], STATIC[1::2], ["batch_norm"], *([name] for name in EAGER)], ids="+".join
 )
 def test_odd_networks_learn_as_in_a_plain_torch_loop(names, monkeypatch, caplog):
     assert_learns_as_plain_dqn(odd(*names), "batch_norm" in names, monkeypatch, compile=True)
