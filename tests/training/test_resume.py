@@ -39,7 +39,9 @@ def test_a_run_folder_holds_every_setting_each_iteration_and_the_policy():
     config = tomllib.loads(Path("run/config.toml").read_text())
     assert (config["format"], config["algorithm"], config["seed"]) == (3, "ppo", 5)
     assert config["env"] == "faulty_envs:Match"
-    assert config["settings"].keys() == vars(run.settings).keys() - {"memory_size", "sequence"}
+    options = {"compile", "images", "masks", "overlap", "precision"}
+    own = vars(run.settings).keys() - {"memory_size", "sequence"}
+    assert config["settings"].keys() == own | options
     assert config["settings"]["lr"] == 0.002
     assert {"flame-rl", "torch", "numpy", "gymnasium"} <= config["versions"].keys()
     assert [(row["iteration"], row["env_steps"], row["episodes"]) for row in rows("run")] == [
