@@ -45,6 +45,7 @@ INLINE = {"workers": 0, "groups": 1}
 PLACES = [{}, {"learner_threads": CORES}, INLINE, INLINE | {"learner_threads": CORES}]
 LEARNERS = [Contestant("flame-rl", "ours", PLACES), SB3_RACER]
 COMPILED = [INLINE | {"compile": True, "learner_threads": threads} for threads in (1, CORES)]
+COMPILED += [{"compile": True, "overlap": True, "groups": 1, "workers": 1}]
 COMPILED_LEARNERS = [Contestant("flame-rl", "ours", COMPILED), Contestant("SBX", "with_sbx")]
 IN_BF16 = Contestant("ours in bf16", "ours", [COMPILED[1] | {"precision": "bf16"}])
 OVERLAPPED = [{"compile": True, "overlap": True, "groups": n, "workers": n} for n in (1, CORES)]

@@ -17,6 +17,8 @@ _BETAS = (0.9, 0.999)
 _LEAST_SQUARE = 1e-37
 """Its root is lost in `eps`. Torch takes several times as long over roots of 0, which every idle
 unit has, and tens of times as long over those of subnormal numbers."""
+_LEAST_MEAN, _FLUSHED_EVERY = 1e-20, 128
+"""A smaller mean is set to 0. An idle unit's would decay to a subnormal number, and stay there."""
 
 
 def split_like(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
@@ -71,28 +73,45 @@ class FlatAdam:
     @torch.no_grad()
     def step(self, gradient: Tensor, lr: float | Tensor) -> None:
         """One step down a flat gradient, which is first scaled to at most `max_norm`."""
-        # Python's arithmetic and scratch space are quicker, but a graph can have neither.
-        is_eager = self._steps.is_cpu and not is_tracing()
-        scratch = self._scratch if is_eager else None
+        if not self._steps.is_cpu or is_tracing():
+            self._step_in_tensors(gradient, lr)
+            return
         if self._max_norm:
-            excess = torch.linalg.vector_norm(gradient).div_(self._max_norm).clamp_(min=1.0)
-            gradient = torch.div(gradient, excess, out=scratch)
-        steps: Any = self._steps.add_(1).item() if is_eager else self._steps.add_(1)
-        self._mean.lerp_(gradient, 1 - _BETAS[0])
-        self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        first, second = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
-        offset, size = self._eps * second, -lr * second / first
-        scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=scratch).sqrt_()
-        scale.add_(offset if is_eager else offset.to(scale.dtype))
+            gradient = torch.div(gradient, self._excess(gradient), out=self._scratch)
+        offset, size = self._corrections(steps := self._steps.add_(1).item(), lr)
+        self._update_moments(gradient)
+        if steps % _FLUSHED_EVERY == 0:
+            self._mean.mul_(self._mean.abs() > _LEAST_MEAN)
+        scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=self._scratch).sqrt_().add_(offset)
         if self._inverse_lr_scales is not None:
             scale.mul_(self._inverse_lr_scales)
-        if is_eager:
-            torch._foreach_addcdiv_(
-                self.parameters, self._mean_parts, self._scratch_parts, float(size)
-            )
-        else:
-            moves = split_like(self._mean / scale * size.to(scale.dtype), self.parameters)
-            torch._foreach_add_(self.parameters, moves)
+        torch._foreach_addcdiv_(self.parameters, self._mean_parts, self._scratch_parts, float(size))
+
+    def _step_in_tensors(self, gradient: Tensor, lr: float | Tensor) -> None:
+        """Python's arithmetic and scratch space are quicker, but a graph can have neither."""
+        scalars = [*self._corrections(self._steps.add_(1), lr)]
+        scalars += [self._excess(gradient)] if self._max_norm else []
+        # Unless they are stacked, Inductor works these out again for every few weights.
+        offset, size, *excess = torch.stack([x.to(gradient.dtype) for x in scalars])
+        self._update_moments(gradient / excess[0] if excess else gradient)
+        self._mean.mul_(self._mean.abs() > _LEAST_MEAN)
+        scale = self._square.clamp_(min=_LEAST_SQUARE).sqrt() + offset
+        if self._inverse_lr_scales is not None:
+            scale.mul_(self._inverse_lr_scales)
+        torch._foreach_add_(self.parameters, split_like(self._mean / scale * size, self.parameters))
+
+    def _excess(self, gradient: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(gradient)
+        return norm.div_(self._max_norm).clamp_(min=1.0)
+
+    def _corrections(self, steps: Any, lr: float | Tensor) -> tuple[Any, Any]:
+        """`eps` and the step size, with the moments' bias corrections moved into them."""
+        first, second = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
+        return self._eps * second, -lr * second / first
+
+    def _update_moments(self, gradient: Tensor) -> None:
+        self._mean.lerp_(gradient, 1 - _BETAS[0])
+        self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self._mean, "square": self._square, "steps": int(self._steps)}

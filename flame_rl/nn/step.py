@@ -199,15 +199,17 @@ def _flatten(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
     if isinstance(value, float):
         value = torch.full((), value, device=device)
     if isinstance(value, Tensor):
-        tensors.append(value.to(device).contiguous())
+        tensors.append((value if value.device == device else value.to(device)).contiguous())
         return Tensor, value.shape, value.dtype
+    if value is None:
+        return None, None
     if type(value) in (tuple, list):
-        return type(value), *(_flatten(part, tensors, device) for part in value)
+        return type(value), *[_flatten(part, tensors, device) for part in value]
     if type(value) is dict:
         return dict, tuple(value), _flatten(tuple(value.values()), tensors, device)
     if hasattr(value, "_as_tensors"):
         return object, type(value), _flatten(value._as_tensors(), tensors, device)
-    if isinstance(value, int | str | None):
+    if isinstance(value, int | str):
         return None, value
     raise ContractError(
         "A gradient step takes and gives tensors, numbers, minibatches, and tuples, lists and "

@@ -202,3 +202,14 @@ def test_bf16_changes_the_passes_and_keeps_float32_weights(algorithm):
     assert_close(*runs, atol=0.01)
     weights = flame_rl.load_policy(runs[0].folder)._weights
     assert weights["actor.body.layers.0.weight"].dtype == np.float32
+
+
+@pytest.mark.parametrize("way", ["step", "_step_in_tensors"])
+def test_the_moments_of_an_idle_unit_never_become_subnormal(way):
+    optimizer = FlatAdam([torch.zeros(2, requires_grad=True)])
+    for gradient in [[1.0, 1.0]] + [[1.0, 0.0]] * 900:
+        with torch.no_grad():
+            getattr(optimizer, way)(torch.tensor(gradient), 0.1)
+        busy, idle = optimizer.state_dict()["mean"]
+        assert idle == 0 or idle >= torch.finfo(idle.dtype).tiny
+    assert busy == pytest.approx(1)

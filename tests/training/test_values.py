@@ -73,7 +73,7 @@ def test_a_value_works_as_its_plain_twin(twins):
 @pytest.mark.parametrize(
     "value",
     [Path("it's.csv"), np.eye(2, dtype=np.float32), (1, None), {1: [-np.inf, None]}, {"a", "b"}],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_an_env_gets_the_same_argument_after_a_resume(value):
     train(with_option, env_kwargs={"option": value}, iterations=1)
