@@ -35,6 +35,8 @@ class Contestant:
     """How many of it run side by side. Their rates are summed."""
     source: Path = HERE.parent
     """The checkout that it runs from."""
+    cluster: object = None
+    """A running cluster that it shares with others."""
 
     def run(self, function, arguments):
         """The result of a function that takes no turns."""
@@ -70,7 +72,9 @@ class Entry(contextlib.ExitStack):
             threads["PYTHONPATH"] = os.pathsep.join(map(str, folders))
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         options |= {"text": True, "cwd": self.enter_context(tempfile.TemporaryDirectory())}
-        if (
+        if contestant.cluster:
+            start = functools.partial(contestant.cluster.popen, *command, variables=threads)
+        elif (
             contestant.script in ("with_rllib", "with_evotorch")
             or arguments.get("backend") == "ray"
         ):

@@ -1,4 +1,4 @@
-"""A Python that has only Ray, and a folder of wheels, both made from what is installed here."""
+"""A Python that has only a cluster's client, and a folder of wheels, from installed packages."""
 
 import ensurepip
 import os
@@ -30,7 +30,7 @@ def closure(*lines):
     return list(found.values())
 
 
-def python_with_only_ray(folder):
+def python_with_only(folder, *lines):
     # Unpacking pip's wheel takes seconds less than installing it.
     bundle = sysconfig.get_config_var("WHEEL_PKG_DIR") or Path(ensurepip.__path__[0], "_bundled")
     pip = next(Path(bundle).glob("pip-*.whl"), None)
@@ -38,14 +38,18 @@ def python_with_only_ray(folder):
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     if pip:
         shutil.unpack_archive(pip, packages, "zip")
-    for distribution in closure("ray"):
+    copy_packages(packages, *lines)
+    return str(folder / "bin" / "python")
+
+
+def copy_packages(packages, *lines):
+    for distribution in closure(*lines):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             source = distribution.locate_file(top)
             if source.is_dir():
                 shutil.copytree(source, packages / top, copy_function=_link, dirs_exist_ok=True)
             else:
                 _link(source, packages / top)
-    return str(folder / "bin" / "python")
 
 
 def folder_of_wheels(folder, *lines):

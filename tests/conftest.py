@@ -17,7 +17,8 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("FLAME_")]:
-            patch.delenv(name)
+            if "TEST_BACKEND" not in os.environ or not name.endswith(("ENDPOINT", "LEASE_SECONDS")):
+                patch.delenv(name)
         patch.setenv("UV_PYTHON_DOWNLOADS", "never")
         patch.setenv("FLAME_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.chdir(tmp_path_factory.mktemp("session"))

@@ -15,7 +15,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 
 def test_a_requirement_on_an_extra_brings_that_extras_packages():
     for extra, lines in PROJECT["optional-dependencies"].items():
-        declared = set(map(name_of, lines)) - {"ray", "torch"}
+        declared = set(map(name_of, lines)) - {"flamepy", "ray", "torch"}
         assert set(map(name_of, EXTRAS.get(extra, ()))) == declared
     job = Job.of(Project(None, None), ["flame-rl[plot, onnx]>=0.1"], False)
     assert job.requirements.lines == ["matplotlib", "onnx", "onnxscript"]

@@ -76,10 +76,17 @@ def collection(env, envs, **settings):
     timed(Untrained, env, envs=envs, **work)
 
 
-def own_loop(env, envs, episodes):
+def own_loop(env, envs, episodes, **settings):
     from model import collect_episode
 
-    collection(env, envs, collect=collect_episode, episodes_per_iteration=episodes)
+    collection(env, envs, collect=collect_episode, episodes_per_iteration=episodes, **settings)
+
+
+def first_episode(backend):
+    """Seconds from the start of this process."""
+    with Runner(workers=1, backend=backend) as runner:
+        flame_rl.collect("CartPole-v1", episodes=1, runner=runner)
+        return time.time() - psutil.Process().create_time()
 
 
 def ppo(env, **settings):

@@ -12,7 +12,7 @@ Workers = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Executors; 0 runs in one process. Default: the cores."),
 ]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where executors run.")]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="local, ray or flame.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The cluster's address.")]
 Env = Annotated[
     str | None, typer.Option(metavar="ID", help="A Gymnasium id, module:id or module:function.")

@@ -86,6 +86,10 @@ class Node(logging.Handler):
 
     async def leave(self) -> list[str]:
         """The last to leave removes the job's folder. Returns the last notes."""
+        if self._turn is not None:  # Its driver has gone.
+            self._process.stop(at_once=False)
+        while self._turn is not None:
+            await asyncio.sleep(0.01)
         for lock in self._locks:
             lock.close()
         await asyncio.to_thread(workspace.remove, self._folder)

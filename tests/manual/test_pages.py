@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_A_CLUSTER = re.compile(r"\bray\b")
+NEEDS_A_CLUSTER = re.compile(r"\bray\b|--backend flame")
 
 
 def program(page):

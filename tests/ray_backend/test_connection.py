@@ -50,8 +50,8 @@ print("all free")
 
 def test_a_program_keeps_its_own_connection_and_gets_its_cpus_back(start):
     program = """
-from flame_runner.backends.ray import backend
-backend._PLACING_SECONDS = 999  # Room that we hold ourselves is made without that wait.
+from flame_runner.backends import cluster
+cluster._PLACING_SECONDS = 999  # Room that we hold ourselves is made without that wait.
 ray.init("auto")
 with Runner(backend="ray") as runner:
     print(runner.workers, runner.service(abs)(-1).get())

@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.numpy
 
-import flame_rl
-from bare_nodes import folder_of_wheels, python_with_only_ray
+from bare_nodes import folder_of_wheels, python_with_only
+from cluster_runs import TRAIN, assert_trained_as_locally, finish, read_to
+from namespaces import why_no_namespaces
 from process_watch import until
-from ray_clusters import Cluster, why_no_namespaces
+from ray_clusters import Cluster
 from wheelhouse import demo_libraries, write_files, write_source_package
 
 pytestmark = [
@@ -23,22 +22,13 @@ pytestmark = [
 
 ROOT = Path(__file__).parents[2]
 FLAME = [sys.executable, "-m", "flame_rl"]
-PPO = {"iterations": 12, "envs": 4, "groups": 4, "horizon": 16, "epochs": 1, "hidden": [8]}
-TRAIN = f"""
-import os, time, flame_rl
-def pause(run, metrics, episodes):
-    if str(metrics["iteration"]) in os.environ["PAUSES"].split():
-        print("paused", flush=True)
-        input()
-flame_rl.train("ppo", "Hopper-v5", out="run", callbacks=[pause], resume=True, quiet=True, **{PPO})
-"""
 
 
 class BareCluster(Cluster):
     def __init__(self, home):
         super().__init__(0, nodes=True)
         self.home, self.nodes = home, []
-        self._python = python_with_only_ray(home / "python")
+        self._python = python_with_only(home / "python", "ray")
         needs = ("gymnasium[mujoco]", "greenlet", "threadpoolctl", "matplotlib")
         self._wheels = folder_of_wheels(home / "wheels", *needs)
         (home / "driver").mkdir()
@@ -63,10 +53,7 @@ class BareCluster(Cluster):
         return self.popen(*command, cwd=folder, variables=variables, text=True, **pipes)
 
     def run(self, folder, *command, status=0):
-        process = self.start(folder, *command)
-        output = process.communicate()[0]
-        assert process.returncode == status, output
-        return output
+        return finish(self.start(folder, *command), status)
 
 
 @pytest.fixture(scope="module")
@@ -86,29 +73,6 @@ def cluster(whole_cluster):
 def project(whole_cluster, request):
     folder = whole_cluster.home / "driver" / request.node.name
     return write_files(folder, {"train.py": TRAIN, "requirements.txt": "flame-rl"})
-
-
-@pytest.fixture(scope="module")
-def local_weights(tmp_path_factory):
-    out = tmp_path_factory.mktemp("local") / "run"
-    flame_rl.train("ppo", "Hopper-v5", out=out, workers=1, quiet=True, **PPO)
-    return safetensors.numpy.load_file(out / "policy.safetensors")
-
-
-def read_to(process, words):
-    lines = []
-    while not lines or words not in lines[-1]:
-        lines.append(process.stdout.readline())
-        assert lines[-1], "".join(lines)
-    return "".join(lines)
-
-
-def assert_trained_as_locally(process, project, local_weights):
-    output = process.communicate("\n")[0]
-    assert process.returncode == 0, output
-    assert "no longer exactly repeatable" not in output
-    weights = safetensors.numpy.load_file(project / "run" / "policy.safetensors")
-    np.testing.assert_equal(weights, local_weights)
 
 
 def test_the_example_trains_on_bare_nodes(cluster, project):
@@ -205,13 +169,13 @@ with flame_sdk.Runner(workers=2) as runner:
 
 
 @pytest.mark.parametrize("fault", ["killed", "cut off"])
-def test_ppo_loses_a_node_and_ends_with_the_local_weights(cluster, project, local_weights, fault):
+def test_ppo_loses_a_node_and_ends_with_the_local_weights(cluster, project, fault):
     process = cluster.start(project, sys.executable, "train.py", PAUSES="4")
     read_to(process, "paused")
     until(lambda: all(map(has_executor, cluster.nodes)))
     victim = cluster.nodes.pop()
     victim.kill() if fault == "killed" else cluster.cut_off(victim)
-    assert_trained_as_locally(process, project, local_weights)
+    assert_trained_as_locally(process, project)
     victim.kill()
 
 
@@ -220,9 +184,7 @@ def has_executor(host):
     return b"flame_runner.executor" in listing.stdout
 
 
-def test_with_no_node_left_a_run_waits_then_stops_and_a_new_node_carries_on(
-    cluster, project, local_weights
-):
+def test_with_no_node_left_a_run_waits_then_stops_and_a_new_node_carries_on(cluster, project):
     process = cluster.start(project, sys.executable, "train.py", PAUSES="4", FLAME_WAIT_SECONDS="1")
     read_to(process, "paused")
     cluster.lose()
@@ -235,7 +197,7 @@ def test_with_no_node_left_a_run_waits_then_stops_and_a_new_node_carries_on(
     process = cluster.start(project, sys.executable, "train.py", PAUSES="")
     read_to(process, "no room for an executor (cpu=1). Waiting 300 s")
     cluster.grow()
-    assert_trained_as_locally(process, project, local_weights)
+    assert_trained_as_locally(process, project)
 
 
 def test_a_node_that_joins_takes_a_share_of_the_work(whole_cluster, project):

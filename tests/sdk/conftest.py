@@ -1,6 +1,6 @@
 """The tests in this folder are what every back end must pass. They get Runners only from here.
 
-TEST_BACKEND names the back end, as in tests/ray_backend/test_conformance.py. Its executors must see
+TEST_BACKEND names the back end, as in tests/conformance.py. Its executors must see
 this machine's files and process ids, and it must have 8 CPUs, 2 GPUs and 1 licence to give.
 """
 

@@ -126,7 +126,7 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_runner(run_driver):
                     service().get(timeout=20)
                 except FlameError as error:
                     print(error)
-                # Ray's own exit handlers do not survive a fork.
+                # A cluster client's own exit handlers do not survive a fork.
                 (sys.exit if os.environ["FLAME_BACKEND"] == "local" else os._exit)(0)
             os.wait()
             print(service().get() == before)

@@ -14,8 +14,10 @@ def devices(gate):
     ("share", "keys", "distinct"), [(1, [None, None], ["0", "1"]), (0.5, ["a", "b"], ["0"])]
 )
 def test_calls_spread_over_gpu_shares_and_see_their_devices(
-    equipped_runner, gate, share, keys, distinct
+    equipped_runner, gate, backend, share, keys, distinct
 ):
+    if backend["backend"] == "flame":  # It reserves whole GPUs.
+        distinct = ["0", "1"]
     service = equipped_runner.service(devices, resreq=ResourceRequirement(gpu=share))
     futures = [equipped_runner.submit(service, [gate], affinity=key) for key in keys]
     until(lambda: len(gate.arrivals()) == 2)

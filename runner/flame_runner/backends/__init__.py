@@ -8,13 +8,21 @@ import asyncio
 import importlib.util
 import os
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from flame_runner.channel import Message
 from flame_runner.errors import SetupError, suggest
-from flame_runner.provision.job import Job
 
-_BUILT_IN = {"local": "local:LocalBackend", "ray": "ray.backend:RayBackend"}
+if TYPE_CHECKING:  # A Flame worker imports this package, and lacks what these need.
+    from flame_runner.channel import Message
+    from flame_runner.provision.job import Job
+
+_BUILT_IN = {
+    "local": "local:LocalBackend",
+    "ray": "ray.backend:RayBackend",
+    "flame": "flame.backend:FlameBackend",
+}
+CLIENTS = {"ray": "ray", "flame": "flamepy"}
+"""The package that each cluster back end needs. The extra of the back end's name installs it."""
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -33,7 +41,7 @@ class Events(NamedTuple):
     """How a back end tells of one executor. The callbacks must run on `loop`."""
 
     loop: asyncio.AbstractEventLoop
-    on_message: Callable[[Message], None]
+    on_message: Callable[["Message"], None]
     on_exit: Callable[[str, str], None]
     """Called once and last, with how it ended ("exited with status 1") and its last output."""
 
@@ -45,7 +53,7 @@ class Link(Protocol):
     def is_waiting(self) -> bool:
         """Whether it is in the cluster's queue, for want of room."""
 
-    def send(self, message: Message) -> None: ...
+    def send(self, message: "Message") -> None: ...
 
     def stop(self, *, at_once: bool) -> None:
         """Ends the executor, at once or after its clean-up. `on_exit` follows either way."""
@@ -82,11 +90,13 @@ def executor_variables(name: str, needs: Mapping[str, float]) -> dict[str, str]:
     return variables | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "FLAME_EXECUTOR": name}
 
 
-def find_backend(name: str) -> Callable[[Job, str | None, Mapping[str, float]], Backend]:
+def find_backend(name: str) -> Callable[["Job", str | None, Mapping[str, float]], Backend]:
     if name in _BUILT_IN:  # Also where this code runs without being installed.
         module, _, kind = _BUILT_IN[name].partition(":")
-        if name == "ray" and not importlib.util.find_spec("ray"):
-            raise SetupError('This needs Ray. In a checkout of flame-rl, run: pip install ".[ray]"')
+        if (client := CLIENTS.get(name)) and not importlib.util.find_spec(client):
+            raise SetupError(
+                f'This needs {client}. In a checkout of flame-rl, run: pip install ".[{name}]"'
+            )
         return getattr(importlib.import_module(f"{__name__}.{module}"), kind)  # type: ignore[no-any-return]
     from importlib.metadata import entry_points
 

@@ -64,6 +64,17 @@ def alone(entry: Path) -> Iterator[None]:
         yield
 
 
+def claim(entry: Path) -> IO[bytes] | None:
+    """Takes an entry for this process alone, until the file is closed. None if another has it."""
+    lock = _open_lock(_lock_path(entry))
+    try:
+        _lock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        return None
+    return lock
+
+
 def is_in_use(entry: Path) -> bool:
     try:
         with _lock_path(entry).open("r+b") as lock:

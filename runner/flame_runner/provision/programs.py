@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from flame_runner.backends import CLIENTS
 from flame_runner.errors import SetupError, suggest
 from flame_runner.provision.job import RUNNER_NEEDS, TRAINER_NEEDS, Job
 from flame_runner.provision.launch import Launch
@@ -19,8 +20,8 @@ def become(path: Path, arguments: Sequence[str], isolated: bool) -> NoReturn:
     job = Job.of(project_of(script.resolve()), (), isolated)
     job.uses_rl = job.uses_rl or _mentions_rl(script)
     needs = [*RUNNER_NEEDS, *(TRAINER_NEEDS if job.uses_rl else ())]
-    if os.environ.get("FLAME_BACKEND") == "ray":
-        needs.append("ray")
+    if client := CLIENTS.get(os.environ.get("FLAME_BACKEND", "")):
+        needs.append(client)
     launch = Launch(job, copy_project=False, needs=needs)
     met = f"{launch.site.prefix}\n{job.requirements.digest}"
     variables = launch.site.variables | {"FLAME_REQUIREMENTS_MET": met}

@@ -1,0 +1,162 @@
+"""A Runner's application on Flame: how it is registered and removed, even after a killed driver."""
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import pickle
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import flamepy
+
+from flame_runner.backends.flame import connection
+from flame_runner.backends.flame.cache import CacheError
+from flame_runner.errors import SetupError
+from flame_runner.resources import Amounts
+
+LEASE_SECONDS = 60
+"""How long a worker is kept without word from its driver, unless FLAME_LEASE_SECONDS is set."""
+_LABEL = "flame-rl"
+_TOKEN_MEMORY = 1 << 26
+"""Flame never places a session that asks for nothing."""
+_FRESH_SECONDS = 0.05
+_RUN_BOOT = "import os; exec(os.environ.pop('FLAME_RL_BOOT'))"
+# Flame 0.6 never takes back the room of a worker that has died, or that never opens its socket.
+# So the first is started again, and the second leaves a file there, which fails the binding.
+_KEEP_ALIVE = """
+export FLAME_RL_MANAGER=$PPID
+while kill -0 $PPID; do
+    "$@"
+    if [ ! -S "$FLAME_INSTANCE_ENDPOINT" ]; then
+        cat ./*.err >"$FLAME_INSTANCE_ENDPOINT.err"
+        exec touch "$FLAME_INSTANCE_ENDPOINT"
+    fi
+    sleep 0.2
+done
+"""
+
+log = logging.getLogger("flame")
+
+
+class Application:
+    """The job on one cluster. Its name is new each time, since Flame keeps what it has by name."""
+
+    def __init__(self, bundle: dict[str, Any], address: str | None) -> None:
+        self.lease = _lease_seconds()
+        self.name = f"{_LABEL}-{bundle['id']}"
+        self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
+        self.client, self.cache, self._template = connection.connect(address, self.lease)
+        self._numbers = itertools.count(1)
+        self._registering, self._has_uploaded = threading.Lock(), False
+        self._listing, self._listed = threading.Lock(), (-math.inf, list[Any]())
+
+    def register(self) -> None:
+        """Does nothing if Flame has it. A cluster that has restarted may have forgotten it."""
+        with self._registering:
+            if not self.client.get_application(self.name):
+                self.client.register_application(self.name, self._attributes())
+                self.upload()
+
+    def upload(self) -> None:
+        self.cache.put(self.bundle_key, self._bundle)
+        self._has_uploaded = True
+
+    def open_session(self, needs: Amounts) -> Any:
+        """Flame reserves only whole CPUs and GPUs."""
+        cpu, memory, gpu = (math.ceil(needs.get(name, 0)) for name in ("cpu", "memory", "gpu"))
+        resreq = flamepy.ResourceRequirement(cpu, memory or (0 if cpu else _TOKEN_MEMORY), gpu)
+        name = f"{self.name}-{next(self._numbers)}"
+        self.register()
+        return self.client.create_session(
+            flamepy.SessionAttributes(
+                self.name, name, min_instances=1, max_instances=1, resreq=resreq
+            )
+        )
+
+    def worker_states(self, session: str) -> list[int]:
+        """Of the workers that Flame has given a session. Sessions share one recent listing."""
+        with self._listing:
+            if time.monotonic() - self._listed[0] > _FRESH_SECONDS:
+                with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
+                    self._listed = time.monotonic(), self.client.list_executors()
+        return [each.status.state for each in self._listed[1] if each.status.session_id == session]
+
+    def remove_expired(self) -> None:
+        """Removes the applications of drivers that have died. Every time here is the cluster's."""
+        applications = {each.name: each for each in self.client.list_applications()}
+        sessions = self.open_sessions()
+        placed = {executor.status.session_id for executor in self.client.list_executors()}
+        now = applications.pop(self.name).creation_time
+
+        def is_live(application: Any) -> bool:
+            own = [session for session in sessions if session.application == application.name]
+            if any(session.id in placed for session in own):
+                return True
+            tasks = (task for session in own if session.pending for task in session.list_tasks())
+            latest = max(each.creation_time for each in [application, *own, *tasks])
+            return bool((now - latest).total_seconds() < application.delay_release)
+
+        for name, application in applications.items():
+            with contextlib.suppress(flamepy.FlameError):  # Another driver may be at it too.
+                if _LABEL in application.labels and not is_live(application):
+                    self._remove(name)
+                    log.warning("Removed %s from the Flame cluster: its driver has gone.", name)
+
+    def open_sessions(self) -> list[Any]:
+        return [s for s in self.client.list_sessions() if s.state == flamepy.SessionState.OPEN]
+
+    def close(self) -> None:
+        try:
+            if self.client.get_application(self.name):
+                self._remove(self.name)
+        except (flamepy.FlameError, CacheError) as error:
+            log.warning(
+                "%s stays on the Flame cluster, for a later run or `flame doctor` to remove: %s",
+                *(self.name, getattr(error, "message", error)),
+            )
+        finally:
+            self.client.close()
+            self.cache.close()
+
+    def _remove(self, name: str) -> None:
+        """The application goes last, since its name is how the rest is found."""
+        if self._has_uploaded:  # Else the cache cannot be reached, and holds nothing of ours.
+            self.cache.delete(f"{name}/*")
+        for session in self.open_sessions():
+            if session.application == name:
+                session.close()
+        self.client.unregister_application(name)
+
+    def _attributes(self) -> Any:
+        """With no package to install, Flame only puts flamepy on the worker's path."""
+        template = self._template
+        python = [template.command, *template.arguments[:-2], "-c", _RUN_BOOT]
+        variables = {
+            "FLAME_PYTHON_VERSION": "{}.{}".format(*sys.version_info),
+            "FLAME_RL_BOOT": Path(__file__).with_name("boot.py").read_text(encoding="utf-8"),
+            "FLAME_RL_LEASE": str(self.lease),
+        }
+        return flamepy.ApplicationAttributes(
+            image=template.image,
+            description="The executors of one flame-rl Runner",
+            labels=[*template.labels, _LABEL],
+            command="bash",
+            arguments=["--norc", "-c", _KEEP_ALIVE, "flame-rl-worker", *python],
+            environments=template.environments | variables,
+            delay_release=self.lease,
+            installer=template.installer,
+        )
+
+
+def _lease_seconds() -> int:
+    text = os.environ.get("FLAME_LEASE_SECONDS") or str(LEASE_SECONDS)
+    if not text.strip().isdecimal() or not 5 <= int(text) <= 86400:
+        raise SetupError(
+            f"FLAME_LEASE_SECONDS must be a whole number from 5 to 86400, not {text!r}."
+        )
+    return int(text)

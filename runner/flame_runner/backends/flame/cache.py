@@ -1,0 +1,87 @@
+"""Flame's object cache, which carries whatever is too long for a task."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+from pyarrow import flight
+
+MOST_BYTES = 1 << 23
+"""What one task moves each way. A longer message takes several, so it never fills the cache."""
+_INLINE_BYTES = 1 << 11
+"""The session manager keeps every task's input and output until its application is gone."""
+_DELETED_FROM_BYTES = 1 << 20
+"""A shorter object just waits to be overwritten by its session's next."""
+_SCHEMA = pyarrow.schema([("version", pyarrow.uint64()), ("data", pyarrow.binary())])
+_UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+
+
+class CacheError(Exception):
+    """The cache did not answer, or has lost an object."""
+
+
+class ObjectCache:
+    """Bytes under keys of the form application/session/name.
+
+    flamepy's own functions have no time limit, reach only the cache that the process first used,
+    and keep a copy of all that they read. So this makes their Arrow Flight calls itself.
+    """
+
+    def __init__(self, endpoint: str, tls: Any, seconds: float) -> None:
+        self.endpoint = endpoint
+        roots = Path(tls.ca_file).read_bytes() if tls and tls.ca_file else None
+        location = endpoint.replace("grpcs://", "grpc+tls://")
+        self._client = flight.connect(location, tls_root_certs=roots, generic_options=_UNLIMITED)
+        self._options = flight.FlightCallOptions(timeout=seconds)
+
+    def put(self, key: str, data: bytes) -> None:
+        descriptor = flight.FlightDescriptor.for_path(key)
+        try:
+            writer, reader = self._client.do_put(descriptor, _SCHEMA, self._options)
+            with writer:
+                writer.write_batch(pyarrow.record_batch([[0], [data]], schema=_SCHEMA))
+                writer.done_writing()
+                reader.read()
+        except pyarrow.ArrowException as error:
+            raise self._failure(error) from None
+
+    def get(self, key: str) -> bytes:
+        try:
+            table = self._client.do_get(flight.Ticket(f"{key}:0"), self._options).read_all()
+        except pyarrow.ArrowException as error:
+            raise self._failure(error) from None
+        return b"".join(table["data"].to_pylist())
+
+    def delete(self, key: str) -> None:
+        """The key may be application/session, or application/*, for all that is under it."""
+        try:
+            list(self._client.do_action(flight.Action("DELETE", key.encode()), self._options))
+        except pyarrow.ArrowException as error:
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    def send(self, key: str, value: Any) -> bytes:
+        """What a task carries for this value: its pickle, or nothing if that is under `key`."""
+        data = pickle.dumps(value, protocol=5)
+        if len(data) <= _INLINE_BYTES:
+            return data
+        self.put(key, data)
+        return b""
+
+    def receive(self, key: str, carried: bytes) -> Any:
+        data = carried or self.get(key)
+        if len(data) >= _DELETED_FROM_BYTES:
+            self.delete(key)
+        return pickle.loads(data)
+
+    def _failure(self, error: Exception) -> CacheError:
+        if isinstance(error, KeyError):
+            return CacheError(
+                f"Flame's object cache at {self.endpoint} dropped a message before it was read. "
+                "Give it more eviction.max_memory, or a storage folder."
+            )
+        reason = str(error).partition(". gRPC client debug")[0]
+        return CacheError(f"Flame's object cache at {self.endpoint} failed: {reason:.200}")

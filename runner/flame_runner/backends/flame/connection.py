@@ -1,0 +1,99 @@
+"""Finds a Flame cluster as flamepy does and connects to it, or says quickly why it cannot."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import flamepy
+import grpc
+from flamepy.proto.frontend_pb2_grpc import FrontendStub
+
+from flame_runner.backends.flame.cache import ObjectCache
+from flame_runner.errors import SetupError
+
+CALL_SECONDS = 10.0
+"""The time limit of each call to the session manager. flamepy sets none."""
+WATCH_SECONDS = 2.0
+"""How long a task is watched before the driver looks up to see whether it should give up."""
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
+_REMEDY = (
+    "Give its session manager as --address HOST:PORT, or name it in FLAME_ENDPOINT or "
+    "~/.flame/flame.yaml."
+)
+
+
+class _TimedStub:
+    def __init__(self, channel: Any) -> None:
+        for name, call in vars(FrontendStub(channel)).items():
+            seconds = WATCH_SECONDS if name == "WatchTask" else CALL_SECONDS
+            setattr(self, name, functools.partial(call, timeout=seconds))
+
+
+def connect(address: str | None, seconds: float) -> tuple[Any, ObjectCache, Any]:
+    """A flamepy Connection, the cache, and the application that Python ones are modelled on.
+
+    `seconds` is the time limit of each call to the cache.
+    """
+    try:
+        context = flamepy.FlameContext()
+    except Exception as error:
+        raise SetupError(f"Cannot read ~/.flame/flame.yaml: {error!s:.300}") from None
+    usual, chosen = _parse(context.endpoint), _parse(address or context.endpoint)
+    if address and "://" not in address and chosen[1:] == usual[1:]:
+        chosen = usual  # With its scheme.
+    scheme, host, port = chosen
+    cache_endpoint = context.cache_endpoint
+    if chosen != usual and "FLAME_CACHE_ENDPOINT" not in os.environ:
+        cache_endpoint = f"{'grpcs' if scheme == 'https' else 'grpc'}://{host}:9090"
+    try:
+        cache = ObjectCache(cache_endpoint, context.cache_tls, seconds)
+        channel = _channel(f"{host}:{port}", scheme == "https", context.tls)
+    except (OSError, ValueError, KeyError) as error:
+        raise SetupError(f"Cannot use Flame's settings: {error}") from None
+    connection = flamepy.Connection(f"{scheme}://{host}:{port}", channel, _TimedStub(channel))
+    try:
+        return connection, cache, _template(connection, context.runner.template)
+    except BaseException:
+        connection.close()
+        cache.close()
+        raise
+
+
+def _parse(address: str) -> tuple[str, str, int]:
+    try:
+        url = urlsplit(address.strip() if "://" in address else f"http://{address.strip()}")
+        if url.scheme in ("http", "https") and url.hostname and url.path in ("", "/"):
+            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+            return url.scheme, host, url.port or 8080
+    except ValueError:
+        pass
+    raise SetupError(
+        "A Flame address is HOST:PORT of the session manager, or https://HOST:PORT with TLS, "
+        f"not {address!r}."
+    )
+
+
+def _channel(target: str, is_secure: bool, tls: Any) -> Any:
+    if not is_secure:
+        return grpc.insecure_channel(target, _OPTIONS)
+    roots = Path(tls.ca_file).read_bytes() if tls and tls.ca_file else None
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(roots), _OPTIONS)
+
+
+def _template(connection: Any, name: str) -> Any:
+    try:
+        template = connection.get_application(name)
+    except flamepy.FlameError as error:
+        reason = error.message.partition(": ")[2]
+        raise SetupError(
+            f"There is no Flame cluster at {connection.addr} ({reason:.300}). {_REMEDY}"
+        ) from None
+    if not template or template.arguments[-2:] != ["-m", "flamepy.runner.runpy"]:
+        raise SetupError(
+            f"The Flame cluster at {connection.addr} has no application {name!r} that runs "
+            "`python -m flamepy.runner.runpy`, so there is no telling how its nodes start Python. "
+            "Name one as runner.template in ~/.flame/flame.yaml."
+        )
+    return template

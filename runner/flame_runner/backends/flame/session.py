@@ -1,0 +1,240 @@
+"""The Flame session that hosts one executor after another, and the tasks that it is sent."""
+
+import contextlib
+import json
+import logging
+import math
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import flamepy
+
+from flame_runner.backends.flame.application import Application
+from flame_runner.backends.flame.boot import BOUND, SURPLUS
+from flame_runner.backends.flame.cache import CacheError
+from flame_runner.backends.remote import Host
+from flame_runner.errors import SetupError
+
+_RETRY_SECONDS, _PATIENCE_SECONDS = 0.2, 1.5
+_BINDING_FAILED = 1001
+"""The code of a session's event for one failure. After five, 1002 says that Flame has given up."""
+_LEAST_START_SECONDS = 120.0
+
+log = logging.getLogger("flame")
+
+
+class WorkerLost(Exception):
+    """The session can no longer reach the worker that it began with. The message says why."""
+
+
+class Session(Host):
+    """Its thread makes flamepy's blocking calls, one task at a time."""
+
+    def __init__(self, application: Application, needs: dict[str, float]) -> None:
+        super().__init__(needs)
+        self.application = application
+        self.is_placed = False
+        """Whether Flame has given it a worker, which may still be starting."""
+        self._session: Any = None
+        self._task: Any = None
+        """The task that has been sent and has not ended."""
+        self._number = 0
+        self._released = threading.Event()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="flame-session", daemon=True)
+        self.thread.start()
+
+    @property
+    def id(self) -> str:
+        return str(self._session.id) if self._session else ""
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self.is_placed and time.monotonic() >= self.due
+
+    def open(self) -> Future[None]:
+        """Waits for a worker, and gives it the job."""
+        return self._submit(self._open)
+
+    def ask(self, *request: Any) -> Future[Any]:
+        """Calls a method of the Worker."""
+        return self._submit(lambda: self._ask(request))
+
+    def leave(self) -> Future[list[str]]:
+        return self.ask("leave")
+
+    def release(self) -> None:
+        self._released.set()
+        self._jobs.put(None)
+
+    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
+        self._jobs.put((future := Future[Any](), job))
+        return future
+
+    def _serve(self) -> None:
+        for future, job in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+            del future, job
+        self._close()
+
+    def _open(self) -> None:
+        greeting = json.loads(self._greet())
+        self.node, self.is_placed, self._number = greeting["node"], True, 1
+        if tuple(greeting["python"]) != sys.version_info[:2]:
+            theirs, ours = ("{}.{}".format(*v) for v in (greeting["python"], sys.version_info))
+            raise SetupError(
+                f"Its Flame worker runs Python {theirs} and the driver Python {ours}, but pickled "
+                "code runs only on its own minor version. Use the same one for both."
+            )
+        key, seconds = self.application.bundle_key.encode(), self._start_seconds
+        if (answer := self._run(key, seconds)).startswith(b"ArrowKeyError"):
+            self.application.upload()  # The cache has dropped the job, to make room.
+            answer = self._run(key, seconds)
+        if answer != b"boarded":
+            raise SetupError(f"Its Flame worker could not take the job: {answer.decode():.500}")
+
+    @property
+    def _start_seconds(self) -> float:
+        return max(self.application.lease, _LEAST_START_SECONDS)
+
+    def _greet(self) -> bytes:
+        """Waits for room as long as the Runner will, but not for a worker that cannot start."""
+        while not self._session:
+            with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
+                self._session = self.application.open_session(self.needs)
+            self._pause(0 if self._session else _RETRY_SECONDS)
+        opened = unplaced = checked = time.monotonic()
+        asked = -math.inf
+        while True:
+            states, now = self.application.worker_states(self.id), time.monotonic()
+            self.is_placed = bool(states)
+            unplaced = unplaced if states else now
+            if now - unplaced > self._start_seconds:
+                raise SetupError(
+                    f"Flame gave the session {self.id} a worker, which did not start within "
+                    f"{self._start_seconds:g} s. See the executor manager's log on that node."
+                )
+            if now - checked > 2 * _RETRY_SECONDS:
+                checked = now
+                self._check_binding()
+            # A pending task draws other idle workers to the session, so it waits for ours if it
+            # can. But some policies place a session only for a task, and a recent one shows other
+            # drivers that this one lives.
+            is_due = now - opened > _PATIENCE_SECONDS and now - asked > self.application.lease / 3
+            if (is_due and not states) or (BOUND in states and not self._task):
+                asked, self._task = now, self._create(b"0\n", now + self.application.lease)
+            if BOUND not in states:
+                self._pause(_RETRY_SECONDS / 4)
+            elif (output := self._watch()) is not None:
+                return output
+
+    def _check_binding(self) -> None:
+        try:
+            session = self.application.client.get_session(self.id)
+        except flamepy.FlameError:
+            return
+        if session.state != flamepy.SessionState.OPEN:
+            raise WorkerLost("its Flame session has been closed")
+        events = (event for event in session.events if SURPLUS not in (event.message or ""))
+        if failures := [event.message for event in events if event.code == _BINDING_FAILED]:
+            version = "python{}.{}".format(*sys.version_info)
+            raise SetupError(
+                f"Flame could not start a worker: {failures[0]}\nEach node needs {version}, as the "
+                f"driver has, with flamepy in $FLAME_HOME/lib/{version}/site-packages. What the "
+                "worker printed is on the node, in a file named as its socket with .err added."
+            )
+
+    def _ask(self, request: tuple[Any, ...]) -> Any:
+        cache, prefix = self.application.cache, f"{self.application.name}/{self.id}"
+        try:
+            output = self._run(cache.send(f"{prefix}/request", request), self.application.lease)
+            return cache.receive(f"{prefix}/reply", output)
+        except CacheError as error:
+            raise WorkerLost(str(error)) from None
+
+    def _run(self, body: bytes, seconds: float) -> bytes:
+        """A worker answers within a second or so, however long its executor's call takes."""
+        deadline = time.monotonic() + seconds
+        self._task = self._create(b"%d\n%b" % (self._number, body), deadline)
+        while (output := self._watch()) is None:
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"Flame brought no answer for {seconds:g} s")
+        self._number += 1
+        return output
+
+    def _create(self, data: bytes, deadline: float) -> Any:
+        """If a failed attempt did get through, the worker sees the same number twice."""
+        while True:
+            try:
+                return self._session.create_task(data)
+            except flamepy.FlameError as error:
+                if time.monotonic() > deadline or self._is_closed():
+                    raise WorkerLost(error.message) from None
+            self._pause(_RETRY_SECONDS)
+
+    def _watch(self) -> bytes | None:
+        """The task's output, or None if it has not ended within a few seconds."""
+        self._pause(0)
+        started = time.monotonic()
+        with contextlib.suppress(flamepy.FlameError):  # Time is up, or the cluster is away.
+            for task in self._session.watch_task(self._task.id):
+                if task.is_failed():
+                    self._task = None
+                    raise WorkerLost(self._failure(task))
+                if task.is_completed():
+                    self._task = None
+                    return task.output or b""
+        if self._is_closed():
+            raise WorkerLost("its Flame session has been closed")
+        self._pause(started + _RETRY_SECONDS - time.monotonic())
+        return None
+
+    def _failure(self, task: Any) -> str:
+        with contextlib.suppress(flamepy.FlameError):  # Only this call gives the events.
+            task = self._session.get_task(task.id)
+        reasons = [event.message for event in task.events if event.code == task.state]
+        return f"{reasons[-1] if reasons else 'its Flame worker failed':.300}"
+
+    def _is_closed(self) -> bool:
+        try:
+            self.application.client.open_session(self.id)
+        except flamepy.FlameError as error:
+            codes = flamepy.FlameErrorCode
+            return bool(error.code != codes.INTERNAL or "not open" in error.message)
+        return False
+
+    def _pause(self, seconds: float) -> None:
+        if self._released.wait(max(0, seconds)):
+            raise WorkerLost("it was given up")
+
+    def _close(self) -> None:
+        """Flame refuses to close a session while a task of it runs."""
+        deadline = time.monotonic() + 5
+        while self._session:
+            try:
+                self._session.close()
+                self.application.cache.delete(f"{self.application.name}/{self.id}")
+                return
+            except CacheError:
+                return
+            except flamepy.FlameError as error:
+                if "running tasks" not in error.message:
+                    return
+            if time.monotonic() > deadline:
+                log.warning(
+                    "Flame keeps the room of a worker on %s that no longer answers. It frees that "
+                    "once the node's executor manager has been down for 30 s.",
+                    self.node or "a node",
+                )
+                return
+            time.sleep(_RETRY_SECONDS / 4)

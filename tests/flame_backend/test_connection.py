@@ -1,0 +1,143 @@
+"""Finding a cluster, sharing it, and leaving it clean."""
+
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster_runs import finish, read_to
+from flame_clusters import RealFlame, StandIn, needs_flame
+from flame_sdk import Runner, SetupError
+from namespaces import free_port
+from process_watch import is_gone, until
+
+pytestmark = pytest.mark.xdist_group("connection")
+
+ABS = "with Runner(workers=1) as runner:\n    print('got', runner.service(abs)(-1).get())"
+HOLD = """
+with Runner() as runner:
+    pid = runner.service(os.getpid)
+    both = lambda: len(set(runner.get([runner.submit(pid, affinity=key) for key in "ab"])))
+    while both() < 2:
+        pass
+    print("holding")
+    input()
+    print("still", both())
+"""
+
+
+@pytest.mark.parametrize("address", ["ray://127.0.0.1:1", "127.0.0.1:port", "127.0.0.1:1/x", " "])
+def test_an_address_of_another_form_is_refused(address):
+    with pytest.raises(SetupError, match="HOST:PORT of the session manager"):
+        Runner(backend="flame", address=address)
+
+
+def test_no_cluster_at_the_address_is_said():
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(SetupError, match=f"no Flame cluster at http://{address} .*--address"):
+        Runner(backend="flame", address=address)
+
+
+def test_a_server_that_never_answers_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        with pytest.raises(SetupError, match=r"no Flame cluster at .*Deadline"):
+            Runner(backend="flame", address=address)
+
+
+def test_a_bad_lease_is_refused(monkeypatch):
+    monkeypatch.setenv("FLAME_LEASE_SECONDS", "1m")
+    with pytest.raises(SetupError, match="FLAME_LEASE_SECONDS must be a whole number"):
+        Runner(backend="flame", address="127.0.0.1:1")
+
+
+def test_the_cluster_is_found_in_flamepys_file_unless_an_address_is_given(cluster, tmp_path):
+    forget = "del os.environ['FLAME_ENDPOINT'], os.environ['FLAME_CACHE_ENDPOINT']\n"
+    (tmp_path / ".flame").mkdir()
+    (tmp_path / ".flame/flame.yaml").write_text(f"""
+current-context: ours
+contexts:
+  - name: ours
+    cluster: {{endpoint: "{cluster.variables["FLAME_ENDPOINT"]}"}}
+    cache: {{endpoint: "{cluster.variables["FLAME_CACHE_ENDPOINT"]}"}}
+""")
+    assert "got 1" in finish(cluster.drive(forget + ABS, HOME=str(tmp_path)))
+    elsewhere = {"FLAME_ENDPOINT": "http://127.0.0.1:1", "FLAME_ADDRESS": cluster.address}
+    assert "got 1" in finish(cluster.drive(ABS, **elsewhere))
+
+
+def test_an_unreachable_cache_is_named(cluster):
+    output = finish(cluster.drive(ABS, FLAME_CACHE_ENDPOINT="grpc://127.0.0.1:1"), 1)
+    assert "object cache at grpc://127.0.0.1:1 failed" in output
+    assert "FLAME_CACHE_ENDPOINT" in output
+
+
+def test_a_full_cluster_is_said_and_an_idle_driver_keeps_its_workers(cluster):
+    read_to(holder := cluster.drive(HOLD), "holding")
+    executors = {process.pid for process in cluster.executors()}
+    output = finish(cluster.drive(ABS, FLAME_WAIT_SECONDS="10"), 1)  # Longer than the lease.
+    assert "no room for an executor (cpu=1) for 10 s" in output
+    read_to(waiter := cluster.drive(ABS), "no room for an executor (cpu=1). Waiting 300 s")
+    assert {process.pid for process in cluster.executors()} == executors
+    assert "still 2" in finish(holder)
+    assert "got 1" in finish(waiter)
+
+
+def test_what_no_node_has_is_refused_at_once(cluster):
+    output = finish(cluster.drive("Runner().service(abs, resreq='cpu=64')(1).get()"), 1)
+    assert "cpu=64" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("cleaner", ["run", "doctor"])
+def test_a_killed_drivers_executors_end_and_its_remains_are_removed(cluster, cleaner):
+    program = """
+runner = Runner(workers=1)
+runner.service(lambda data: (print("busy", os.getppid()), time.sleep(600)))(bytes(10**5)).get()
+"""
+    read_to(driver := cluster.drive(program), "busy")
+    (executor,) = cluster.executors()
+    ([*psutil.Process(driver.pid).children()] if cluster.host else [driver])[0].kill()
+    until(lambda: is_gone(executor.pid) and not cluster.survey()["executors"])
+    (application,) = cluster.survey()["applications"]
+    doctor = "-m", "flame_rl", "doctor"
+    output = finish(cluster.drive(ABS) if cleaner == "run" else cluster.start(*doctor))
+    assert f"Removed {application} from the Flame cluster" in output
+
+
+def test_code_that_is_edited_between_runs_of_one_name_is_run_as_edited(cluster):
+    Path("main.py").write_text("""
+import flame_sdk
+with flame_sdk.Runner("same", workers=1) as runner:
+    print(runner.service(lambda: __import__("sibling").WORD)().get())
+""")
+    for word in ("first", "other"):
+        Path("sibling.py").write_text(f"WORD = {word!r}")
+        assert word in finish(cluster.start("main.py"))
+
+
+STACKS = """
+with Runner(workers=1) as runner:
+    stacks = [runner.service(list(range(20))) for _ in range(3)]
+    pop = lambda: runner.get([stack.pop() for stack in stacks])
+    print("first", pop())
+    input()
+    print("last", [pop() for _ in range(19)][-1])
+"""
+
+
+@needs_flame
+def test_executors_keep_their_state_under_a_policy_that_binds_surplus_workers():
+    with RealFlame(cpus=6, policies=["drf", "gang"]) as cluster:
+        assert "last [0, 0, 0]" in finish(cluster.drive(STACKS))
+        assert cluster.leftovers() == []
+
+
+def test_a_surplus_worker_leaves_without_taking_a_task():
+    with StandIn(cpus=4) as cluster:
+        read_to(process := cluster.drive(STACKS), "first")
+        before = cluster.survey()["executors"]
+        cluster.add_surplus_workers()
+        until(lambda: len(list(cluster.home.glob("*.sock"))) == 2 * len(before))
+        until(lambda: cluster.survey()["executors"] == before)
+        assert "last [0, 0, 0]" in finish(process)

@@ -1,0 +1,316 @@
+"""What flamepy talks to where Flame's servers are not installed: one node, on loopback.
+
+    python flame_stand_in.py CPUS CACHE_MEGABYTES
+
+It has the hazards seen on Flame 0.6.0:
+- A message to the session manager is at most 4 MiB, and the cache drops its oldest objects.
+- A task may run twice: here every seventh does. On SIGUSR1 the node loses its workers, as after a
+  restart of its executor manager, and their tasks run again on new ones.
+- A session may get workers past its max_instances, which take its tasks too: here on SIGUSR2.
+- A session that does not fit waits for ever. So does one whose worker opens no socket, or has
+  failed to bind five times.
+- A worker that has died stays bound, fails every task, and never gives its room back.
+- A session with a running task cannot be closed, nor an application with an open one removed.
+  Pending tasks become Cancelled, which flamepy cannot parse.
+- A worker that gets no task for its application's delay_release is ended.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pyarrow
+from flamepy.proto import frontend_pb2_grpc, shim_pb2, shim_pb2_grpc
+from flamepy.proto import types_pb2 as proto
+from pyarrow import flight
+
+HOME = Path(os.environ["FLAME_HOME"])
+PYTHON = ["run", "--python", "python${FLAME_PYTHON_VERSION}", "python"]
+
+
+def now():
+    return int(time.time() * 1000)
+
+
+class Cache(flight.FlightServerBase):
+    def __init__(self, most_bytes):
+        super().__init__(os.environ["FLAME_CACHE_ENDPOINT"])
+        self._most_bytes, self._objects, self._lock = most_bytes, OrderedDict(), threading.Lock()
+
+    def do_put(self, context, descriptor, reader, writer):
+        table = reader.read_all()
+        with self._lock:
+            self._objects[key := descriptor.path[0].decode()] = table
+            self._objects.move_to_end(key)
+            while sum(each.nbytes for each in self._objects.values()) > self._most_bytes:
+                self._objects.popitem(last=False)
+        writer.write(pyarrow.py_buffer(b"stored"))
+
+    def do_get(self, context, ticket):
+        with self._lock:
+            if (key := ticket.ticket.decode().partition(":")[0]) not in self._objects:
+                raise pyarrow.ArrowKeyError(f"object <{key}> not found")
+            self._objects.move_to_end(key)
+            return flight.RecordBatchStream(self._objects[key])
+
+    def do_action(self, context, action):
+        prefix = action.body.to_pybytes().decode().removesuffix("/*") + "/"
+        with self._lock:
+            for key in [key for key in self._objects if f"{key}/".startswith(prefix)]:
+                del self._objects[key]
+        return [b"OK"]
+
+    def list_flights(self, context, criteria):
+        for key, table in list(self._objects.items()):
+            described = pyarrow.schema([]), flight.FlightDescriptor.for_path(key)
+            yield flight.FlightInfo(*described, [flight.FlightEndpoint(key, [])], -1, table.nbytes)
+
+
+class Session:
+    def __init__(self, name, spec):
+        status = {"creation_time": now()}
+        self.message = proto.Session(metadata={"id": name}, spec=spec, status=status)
+        self.name, self.spec, self.status = name, self.message.spec, self.message.status
+        self.tasks, self.pending = [], deque()
+
+    def count(self, state):
+        return sum(task.status.state == state for task in self.tasks)
+
+    def described(self):
+        self.status.pending = len(self.pending)
+        return self.message
+
+
+class Cluster(frontend_pb2_grpc.FrontendServicer):
+    def __init__(self, cpus):
+        gpus = len(re.findall(r"\d+", os.environ["CUDA_VISIBLE_DEVICES"]))
+        self.room = {"cpu": cpus, "memory": 1 << 34, "gpu": gpus}
+        self.changed = threading.Condition()
+        self.applications, self.sessions, self.workers = {}, {}, {}
+        self.numbers = itertools.count(1)
+        arguments = [*PYTHON, "-m", "flamepy.runner.runpy"]
+        self._add("flmrun", {"command": "${FLAME_HOME}/bin/uv", "arguments": arguments})
+
+    def _add(self, name, spec):
+        status = {"creation_time": now()}
+        self.applications[name] = proto.Application(
+            metadata={"name": name}, spec=spec, status=status
+        )
+
+    def _find(self, known, name, context):
+        return known.get(name) or context.abort(grpc.StatusCode.NOT_FOUND, f"<{name}> not found")
+
+    def _open(self, name, context):
+        if (session := self._find(self.sessions, name, context)).status.state == proto.Closed:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"session <{name}> is not open")
+        return session
+
+    def RegisterApplication(self, request, context):
+        self._add(request.name, request.application)
+        return proto.Result()
+
+    def GetApplication(self, request, context):
+        return self._find(self.applications, request.name, context)
+
+    def ListApplication(self, request, context):
+        return proto.ApplicationList(applications=list(self.applications.values()))
+
+    def UnregisterApplication(self, request, context):
+        with self.changed:
+            own = [s for s in self.sessions.values() if s.spec.application == request.name]
+            if any(session.status.state == proto.Open for session in own):
+                context.abort(grpc.StatusCode.INTERNAL, "application still has open sessions")
+            for session in own:
+                del self.sessions[session.name]
+            self.applications.pop(request.name, None)
+        return proto.Result()
+
+    def ListNodes(self, request, context):
+        status = {"state": proto.Ready, "allocatable": self.room}
+        return proto.NodeList(nodes=[{"metadata": {"name": "node0"}, "status": status}])
+
+    def ListExecutor(self, request, context):
+        return proto.ExecutorList(executors=[w.message for w in list(self.workers.values())])
+
+    def CreateSession(self, request, context):
+        self._find(self.applications, request.session.application, context)
+        with self.changed:
+            session = self.sessions[request.session_id] = Session(
+                request.session_id, request.session
+            )
+            self.place()
+        return session.described()
+
+    def GetSession(self, request, context):
+        return self._find(self.sessions, request.session_id, context).described()
+
+    def OpenSession(self, request, context):
+        return self._open(request.session_id, context).described()
+
+    def ListSession(self, request, context):
+        return proto.SessionList(sessions=[s.described() for s in list(self.sessions.values())])
+
+    def CloseSession(self, request, context):
+        with self.changed:
+            session = self._find(self.sessions, request.session_id, context)
+            if session.count(proto.Running):
+                context.abort(grpc.StatusCode.INTERNAL, "Cannot close session with running tasks")
+            session.status.state = proto.Closed
+            while session.pending:
+                session.pending.pop().status.state = proto.Cancelled
+            self.changed.notify_all()
+        return session.described()
+
+    def CreateTask(self, request, context):
+        with self.changed:
+            session = self._open(request.task.session_id, context)
+            metadata, status = {"id": str(len(session.tasks) + 1)}, {"creation_time": now()}
+            session.tasks.append(
+                task := proto.Task(metadata=metadata, spec=request.task, status=status)
+            )
+            session.pending.append(task)
+            self.place()
+            self.changed.notify_all()
+            return proto.Task(metadata=metadata, status=status)
+
+    def GetTask(self, request, context):
+        return self._find(self.sessions, request.session_id, context).tasks[
+            int(request.task_id) - 1
+        ]
+
+    def ListTask(self, request, context):
+        yield from self._find(self.sessions, request.session_id, context).tasks
+
+    def WatchTask(self, request, context):
+        task = self.GetTask(request, context)
+        with self.changed:
+            has_ended = self.changed.wait_for(lambda: task.status.state >= proto.Succeed, 3)
+        yield from [task] * has_ended
+
+    def place(self):
+        for session in self.sessions.values():
+            held = [session, *(worker.session for worker in self.workers.values())]
+            needs = {name: sum(getattr(s.spec.resreq, name) for s in held) for name in self.room}
+            fits = all(needs[name] <= most for name, most in self.room.items())
+            is_due = (session.pending or session.spec.min_instances) and not session.status.state
+            is_due = is_due and len(session.status.events) < 5 and session.spec.resreq.ByteSize()
+            if is_due and fits and session not in held[1:]:
+                Worker(self, session)
+
+    def add_surplus(self, *_):
+        with self.changed:
+            for worker in list(self.workers.values()):
+                Worker(self, worker.session)
+
+    def drop_workers(self, *_):
+        with self.changed:
+            for worker in list(self.workers.values()):
+                worker.end()
+
+
+class Worker:
+    def __init__(self, cluster, session):
+        self.cluster, self.session, self.task = cluster, session, None
+        self.application = spec = cluster.applications[session.spec.application].spec
+        name = f"worker{next(cluster.numbers)}"
+        resreq, status = {"resreq": session.spec.resreq}, {"session_id": session.name}
+        status["state"] = proto.ExecutorBinding
+        self.message = proto.Executor(metadata={"id": name}, spec=resreq, status=status)
+        (folder := HOME / name).mkdir()
+        self.socket = HOME / f"{name}.sock"
+        env = os.environ | {each.name: each.value for each in spec.environments}
+        env["FLAME_INSTANCE_ENDPOINT"] = str(self.socket)
+        env["PYTHONPATH"] = f"{HOME}/lib/python{env['FLAME_PYTHON_VERSION']}/site-packages"
+        command = [
+            re.sub(r"\$\{?(\w+)\}?", lambda found: env.get(found[1], found[0]), word)
+            for word in (spec.command, *spec.arguments)
+        ]
+        with (folder / f"{name}.err").open("w") as log:
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=env, stderr=log, process_group=0
+            )
+        cluster.workers[name] = self
+        threading.Thread(target=self.live, daemon=True).start()
+
+    def live(self):
+        while not self.socket.exists() and self.is_bound():
+            time.sleep(0.01)
+        with grpc.insecure_channel(f"unix://{self.socket}") as channel:
+            instance = shim_pb2_grpc.InstanceStub(channel)
+            try:
+                entered = shim_pb2.SessionContext(session_id=self.session.name)
+                failure = instance.OnSessionEnter(entered).message
+            except grpc.RpcError:
+                failure = f"failed to connect at <{self.socket}>"
+            if failure:
+                self.session.status.events.add(code=1001, message=failure)
+            else:
+                self.message.status.state = proto.ExecutorBound
+                while self.take_task():
+                    self.run_task(instance)
+                while self.is_bound():
+                    with contextlib.suppress(grpc.RpcError):
+                        instance.OnSessionLeave(proto.EmptyRequest())
+                        break
+                    time.sleep(0.1)
+        with self.cluster.changed:
+            self.end()
+
+    def is_bound(self):
+        return self.message.metadata.id in self.cluster.workers
+
+    def take_task(self):
+        session, seconds = self.session, self.application.delay_release
+        with self.cluster.changed:
+            self.cluster.changed.wait_for(lambda: session.pending or session.status.state, seconds)
+            if session.pending and self.is_bound():
+                self.task = session.pending.popleft()
+                self.task.status.state = proto.Running
+        return self.task
+
+    def run_task(self, instance):
+        task = self.task
+        given = shim_pb2.TaskContext(session_id=self.session.name, input=task.spec.input)
+        try:
+            for _ in range(1 + (int(task.metadata.id) % 7 == 0)):
+                result = instance.OnTaskInvoke(given)
+        except grpc.RpcError as error:
+            result = proto.TaskResult(return_code=-1, message=error.details())
+        with self.cluster.changed:
+            if self.task:
+                task.spec.output, self.task = result.output, None
+                task.status.state = proto.Failed if result.return_code else proto.Succeed
+                task.status.events.add(code=task.status.state, message=result.message)
+                self.cluster.changed.notify_all()
+
+    def end(self):
+        if self.is_bound():
+            del self.cluster.workers[self.message.metadata.id]
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGTERM)
+            self.process.wait()
+            if task := self.task:
+                task.status.state, self.task = proto.Pending, None
+                self.session.pending.appendleft(task)
+            self.cluster.place()
+
+
+if __name__ == "__main__":
+    cluster, cache = Cluster(int(sys.argv[1])), Cache(int(sys.argv[2]) << 20)
+    signal.signal(signal.SIGUSR1, cluster.drop_workers)
+    signal.signal(signal.SIGUSR2, cluster.add_surplus)
+    server = grpc.server(ThreadPoolExecutor(64))
+    frontend_pb2_grpc.add_FrontendServicer_to_server(cluster, server)
+    server.add_insecure_port(os.environ["FLAME_ENDPOINT"].removeprefix("http://"))
+    server.start()
+    server.wait_for_termination()
