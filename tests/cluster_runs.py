@@ -16,8 +16,8 @@ def pause(run, metrics, episodes):
     if str(metrics["iteration"]) in os.environ.get("PAUSES", "").split():
         print("paused", flush=True)
         if input() == "stop":
-            run.stop()
-how = dict({PPO}, overlap="OVERLAP" in os.environ)
+            raise SystemExit
+how = dict({PPO}, overlap="OVERLAP" in os.environ, checkpoint_every=3)
 flame_rl.train("ppo", "Hopper-v5", out="run", callbacks=[pause], resume=True, quiet=True, **how)
 """
 

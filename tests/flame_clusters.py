@@ -24,13 +24,15 @@ from process_watch import is_gone, until
 INSTALLATION = os.environ.get("FLAME_HOME")
 LEASE_SECONDS = 8
 _SURVEY = """
-import json, flamepy, pyarrow.flight
-cache = pyarrow.flight.connect(flamepy.FlameContext().cache_endpoint)
+import json, re, flamepy, grpc
+# pyarrow cannot read Flame's listing, whose entries have no descriptor.
+cache = grpc.insecure_channel(flamepy.FlameContext().cache_endpoint.partition("//")[2])
+flights = cache.unary_stream("/arrow.flight.protocol.FlightService/ListFlights")(b"")
 print(json.dumps({
     "applications": [a.name for a in flamepy.list_applications() if a.name[:3] != "flm"],
     "sessions": [session.id for session in flamepy.list_sessions()],
     "executors": [executor.metadata.id for executor in flamepy.list_executors()],
-    "objects": [info.endpoints[0].ticket.ticket.decode() for info in cache.list_flights()],
+    "objects": [re.search(rb"[\\w-]+/[\\w-]+/\\w+", info)[0].decode() for info in flights],
     "nodes": [node.metadata.name for node in flamepy.list_nodes() if node.status.state == 1],
 }))
 """
@@ -170,7 +172,7 @@ class RealFlame(_Cluster):
         cluster |= {"storage": f"fs://{self.home}/data", "executors": {"shim": "host"}}
         (self.home / "cluster.yaml").write_text(json.dumps({"cluster": cluster, "cache": cache}))
         self._gpus, self._managers = gpus, []
-        self._serve(*self._server("object-cache"))
+        self._cache = self._serve(*self._server("object-cache"))
         self._session_manager = self._serve(*self._server("session-manager"))
         self._wait_for_nodes(0)
         for number in range(math.ceil(cpus / len(os.sched_getaffinity(0)))):
@@ -184,8 +186,11 @@ class RealFlame(_Cluster):
         until(lambda: not after_draining or not self.survey()["executors"], 120)
         self._managers = list(map(self._start_manager, range(len(self._managers))))
 
-    def add_node(self):
-        self._managers.append(self._start_manager(len(self._managers)))
+    def restart_cache(self):
+        _kill_server(self._cache)
+        self._cache = self._serve(
+            "bash", "-c", 'sleep 2; exec "$@"', "-", *self._server("object-cache")
+        )
 
     def restart_session_manager(self):
         _kill_server(self._session_manager)

@@ -84,6 +84,11 @@ def test_a_full_cluster_is_said_and_an_idle_driver_keeps_its_workers(cluster):
     assert "got 1" in finish(waiter)
 
 
+def test_a_share_of_a_cpu_is_said_to_take_a_whole_one(cluster):
+    program = "Runner(workers=1).service(abs, resreq='cpu=0.5')(1).get()"
+    assert "Flame reserves whole CPUs" in finish(cluster.drive(program))
+
+
 def test_what_no_node_has_is_refused_at_once(cluster):
     output = finish(cluster.drive("Runner().service(abs, resreq='cpu=64')(1).get()"), 1)
     assert "cpu=64" in output.splitlines()[-1]

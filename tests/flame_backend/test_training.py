@@ -45,7 +45,7 @@ def test_ppo_has_the_local_weights(cluster, project, overlap, fault):
 
 def test_a_local_run_resumes_on_flame_and_is_evaluated_there(cluster, project):
     finish(cluster.start("train.py", PAUSES="4", FLAME_BACKEND="local"), answer="stop\n")
-    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 4
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 3
     assert_trained_as_locally(cluster.start("train.py"), project)
     program = """
 import flame_rl
@@ -68,12 +68,13 @@ def test_ppo_outlives_the_executor_manager(kind, project):
 
 
 @needs_flame
-@pytest.mark.parametrize("server", ["executor manager", "session manager"])
+@pytest.mark.parametrize("server", ["executor manager", "session manager", "cache"])
 def test_ppo_outlives_a_quick_restart_of_a_server(project, server):
-    with RealFlame() as cluster:
-        process = paused(cluster)
-        if server == "session manager":
-            cluster.restart_session_manager()
-        else:
+    """Flame never frees the workers of an executor manager that is back at once, so it has room."""
+    with RealFlame(cpus=4) as cluster:
+        process = paused(cluster, FLAME_WORKERS="2")
+        if server == "executor manager":
             cluster.restart_managers(after_draining=False)
+        else:
+            cluster.restart_cache() if server == "cache" else cluster.restart_session_manager()
         assert_trained_as_locally(process, project)

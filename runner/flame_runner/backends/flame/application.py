@@ -52,8 +52,9 @@ class Application:
         self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
         self.client, self.cache, self._template = connection.connect(address, self.lease)
         self._numbers = itertools.count(1)
+        self._placing, self._placed_at = threading.Lock(), -math.inf
         self._registering, self._has_uploaded = threading.Lock(), False
-        self._listing, self._listed = threading.Lock(), (-math.inf, list[Any]())
+        self._listing, self._listed = threading.Lock(), (time.monotonic(), list[Any]())
 
     def register(self) -> None:
         """Does nothing if Flame has it. A cluster that has restarted may have forgotten it."""
@@ -63,8 +64,12 @@ class Application:
                 self.upload()
 
     def upload(self) -> None:
-        self.cache.put(self.bundle_key, self._bundle)
-        self._has_uploaded = True
+        had_uploaded, self._has_uploaded = self._has_uploaded, True  # It may be interrupted.
+        try:
+            self.cache.put(self.bundle_key, self._bundle)
+        except CacheError:
+            self._has_uploaded = had_uploaded
+            raise
 
     def open_session(self, needs: Amounts) -> Any:
         """Flame reserves only whole CPUs and GPUs."""
@@ -85,6 +90,29 @@ class Application:
                 with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
                     self._listed = time.monotonic(), self.client.list_executors()
         return [each.status.state for each in self._listed[1] if each.status.session_id == session]
+
+    def check_answers(self, seconds: float) -> None:
+        self.worker_states("")
+        if time.monotonic() - self._listed[0] > seconds:
+            raise SetupError(
+                f"Flame at {self.client.addr} has not answered for {seconds:g} s. Look at its "
+                "session manager, and at the network."
+            )
+
+    def note_starting(self) -> None:
+        """One of its sessions has a worker that has yet to answer."""
+        self._placed_at = time.monotonic()
+
+    def take_turn(self, seconds: float) -> bool:
+        """Whether a session with no worker may be given a task: if none has been for `seconds`.
+
+        While one waits for its worker to start, its task draws each new worker of the others.
+        Flame then makes them another, and so on until the nodes are full.
+        """
+        with self._placing:
+            if is_free := time.monotonic() - self._placed_at > seconds:
+                self.note_starting()
+            return is_free
 
     def remove_expired(self) -> None:
         """Removes the applications of drivers that have died. Every time here is the cluster's."""

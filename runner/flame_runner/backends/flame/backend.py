@@ -33,7 +33,7 @@ class FlameBackend(ClusterBackend[Session]):
     def __init__(self, job: Job, address: str | None, resources: Amounts) -> None:
         self._application = application = Application(bundle.pack(job), address)
         self._sessions: list[Session] = []
-        self._is_reachable = True
+        self._is_reachable, self._has_warned = True, False
         try:
             try:
                 application.register()
@@ -52,6 +52,12 @@ class FlameBackend(ClusterBackend[Session]):
         for resource in needs.keys() - _COUNTED:
             if sum(each.get(resource, 0) for each in held) > self.capacity(resource) + 1e-9:
                 return None
+        if any(needs.get(resource, 0) % 1 for resource in ("cpu", "gpu")) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Flame reserves whole CPUs and GPUs, so each executor that asks for a share takes "
+                "a whole one. Those that do not fit wait for room."
+            )
         return super().start(name, needs, events)
 
     def _free_cpus(self) -> int:

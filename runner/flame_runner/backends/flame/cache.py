@@ -1,6 +1,8 @@
 """Flame's object cache, which carries whatever is too long for a task."""
 
 import pickle
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ _INLINE_BYTES = 1 << 11
 _DELETED_FROM_BYTES = 1 << 20
 """A shorter object just waits to be overwritten by its session's next."""
 _SCHEMA = pyarrow.schema([("version", pyarrow.uint64()), ("data", pyarrow.binary())])
-_UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+_OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+_OPTIONS += [("grpc.max_reconnect_backoff_ms", 1000)]
 
 
 class CacheError(Exception):
@@ -29,36 +32,32 @@ class ObjectCache:
     """
 
     def __init__(self, endpoint: str, tls: Any, seconds: float) -> None:
-        self.endpoint = endpoint
+        self.endpoint, self._seconds, self._was_there = endpoint, seconds, False
         roots = Path(tls.ca_file).read_bytes() if tls and tls.ca_file else None
         location = endpoint.replace("grpcs://", "grpc+tls://")
-        self._client = flight.connect(location, tls_root_certs=roots, generic_options=_UNLIMITED)
+        self._client = flight.connect(location, tls_root_certs=roots, generic_options=_OPTIONS)
         self._options = flight.FlightCallOptions(timeout=seconds)
 
     def put(self, key: str, data: bytes) -> None:
-        descriptor = flight.FlightDescriptor.for_path(key)
-        try:
+        def write() -> None:
+            descriptor = flight.FlightDescriptor.for_path(key)
             writer, reader = self._client.do_put(descriptor, _SCHEMA, self._options)
             with writer:
                 writer.write_batch(pyarrow.record_batch([[0], [data]], schema=_SCHEMA))
                 writer.done_writing()
                 reader.read()
-        except pyarrow.ArrowException as error:
-            raise self._failure(error) from None
+
+        self._call(write)
 
     def get(self, key: str) -> bytes:
-        try:
-            table = self._client.do_get(flight.Ticket(f"{key}:0"), self._options).read_all()
-        except pyarrow.ArrowException as error:
-            raise self._failure(error) from None
+        ticket = flight.Ticket(f"{key}:0")
+        table = self._call(lambda: self._client.do_get(ticket, self._options).read_all())
         return b"".join(table["data"].to_pylist())
 
     def delete(self, key: str) -> None:
         """The key may be application/session, or application/*, for all that is under it."""
-        try:
-            list(self._client.do_action(flight.Action("DELETE", key.encode()), self._options))
-        except pyarrow.ArrowException as error:
-            raise self._failure(error) from None
+        action = flight.Action("DELETE", key.encode())
+        self._call(lambda: list(self._client.do_action(action, self._options)))
 
     def close(self) -> None:
         self._client.close()
@@ -76,6 +75,22 @@ class ObjectCache:
         if len(data) >= _DELETED_FROM_BYTES:
             self.delete(key)
         return pickle.loads(data)
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        """Waits for a cache that has answered before, and is now away, as when it restarts."""
+        deadline = time.monotonic() + self._seconds
+        while True:
+            try:
+                result, self._was_there = call(), True
+                return result
+            except pyarrow.ArrowException as error:
+                if isinstance(error.__context__, KeyboardInterrupt):  # A writer's exit hides it.
+                    raise error.__context__ from None
+                is_away = isinstance(error, flight.FlightUnavailableError)
+                self._was_there &= not is_away or time.monotonic() < deadline
+                if not (is_away and self._was_there):
+                    raise self._failure(error) from None
+            time.sleep(0.2)
 
     def _failure(self, error: Exception) -> CacheError:
         if isinstance(error, KeyError):

@@ -86,7 +86,7 @@ def _template(connection: Any, name: str) -> Any:
     try:
         template = connection.get_application(name)
     except flamepy.FlameError as error:
-        reason = error.message.partition(": ")[2]
+        reason = error.message.partition(": ")[2] or "what answers there is no session manager"
         raise SetupError(
             f"There is no Flame cluster at {connection.addr} ({reason:.300}). {_REMEDY}"
         ) from None

@@ -21,8 +21,8 @@ from flame_runner.backends.remote import Host
 from flame_runner.errors import SetupError
 
 _RETRY_SECONDS, _PATIENCE_SECONDS = 0.2, 1.5
-_BINDING_FAILED = 1001
-"""The code of a session's event for one failure. After five, 1002 says that Flame has given up."""
+_BINDING_FAILED, _GIVEN_UP = 1001, 1002
+"""The codes of a session's events: for one failure, and for the fifth."""
 _LEAST_START_SECONDS = 120.0
 
 log = logging.getLogger("flame")
@@ -109,9 +109,11 @@ class Session(Host):
 
     def _greet(self) -> bytes:
         """Waits for room as long as the Runner will, but not for a worker that cannot start."""
+        began = time.monotonic()
         while not self._session:
             with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
                 self._session = self.application.open_session(self.needs)
+            self._check_answers(began)
             self._pause(0 if self._session else _RETRY_SECONDS)
         opened = unplaced = checked = time.monotonic()
         asked = -math.inf
@@ -126,19 +128,29 @@ class Session(Host):
                 )
             if now - checked > 2 * _RETRY_SECONDS:
                 checked = now
-                self._check_binding()
+                self._check_answers(began)
+                self._check_binding(bool(states))
             # A pending task draws other idle workers to the session, so it waits for ours if it
             # can. But some policies place a session only for a task, and a recent one shows other
             # drivers that this one lives.
             is_due = now - opened > _PATIENCE_SECONDS and now - asked > self.application.lease / 3
-            if (is_due and not states) or (BOUND in states and not self._task):
+            if states:
+                self.application.note_starting()
+                is_due = BOUND in states and not self._task
+            elif is_due and not self._task:
+                is_due = self.application.take_turn(_PATIENCE_SECONDS)
+            if is_due:
                 asked, self._task = now, self._create(b"0\n", now + self.application.lease)
             if BOUND not in states:
                 self._pause(_RETRY_SECONDS / 4)
             elif (output := self._watch()) is not None:
                 return output
 
-    def _check_binding(self) -> None:
+    def _check_answers(self, since: float) -> None:
+        if time.monotonic() - since > self._start_seconds:
+            self.application.check_answers(self._start_seconds)
+
+    def _check_binding(self, has_worker: bool) -> None:
         try:
             session = self.application.client.get_session(self.id)
         except flamepy.FlameError:
@@ -153,6 +165,8 @@ class Session(Host):
                 f"driver has, with flamepy in $FLAME_HOME/lib/{version}/site-packages. What the "
                 "worker printed is on the node, in a file named as its socket with .err added."
             )
+        if not has_worker and any(event.code == _GIVEN_UP for event in session.events):
+            raise WorkerLost("Flame gives its session no more workers")
 
     def _ask(self, request: tuple[Any, ...]) -> Any:
         cache, prefix = self.application.cache, f"{self.application.name}/{self.id}"
@@ -232,8 +246,8 @@ class Session(Host):
                     return
             if time.monotonic() > deadline:
                 log.warning(
-                    "Flame keeps the room of a worker on %s that no longer answers. It frees that "
-                    "once the node's executor manager has been down for 30 s.",
+                    "Flame keeps the room of a worker on %s that no longer answers. To free it, "
+                    "keep that node's executor manager stopped for 30 s.",
                     self.node or "a node",
                 )
                 return
