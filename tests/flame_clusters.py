@@ -181,9 +181,10 @@ class RealFlame(_Cluster):
 
     def restart_managers(self, *, after_draining=True):
         """Flame drops a node's workers once its executor manager has been away for 30 s."""
+        bound = set(self.survey()["executors"] if after_draining else ())
         for manager in self._managers:
             _kill_server(manager)
-        until(lambda: not after_draining or not self.survey()["executors"], 120)
+        until(lambda: not bound.intersection(self.survey()["executors"]), 120)
         self._managers = list(map(self._start_manager, range(len(self._managers))))
 
     def restart_cache(self):

@@ -92,7 +92,7 @@ def main(owner: int, command: list[str]) -> None:
     if not owner:
         stand_in = os.getpid()
         if supervisor := os.fork():
-            signal.signal(signal.SIGCONT, lambda *_: os.kill(supervisor, signal.SIGCONT))
+            signal.signal(signal.SIGCONT, lambda *_: resume(supervisor))
             exit_with(os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]))
         main(stand_in, command)
     signals, wake = os.pipe()
@@ -106,6 +106,11 @@ def main(owner: int, command: list[str]) -> None:
     if os.getppid() != owner and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)  # Where orphans cannot be adopted, the group is what is left.
     exit_with(status)
+
+
+def resume(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):  # It has just been waited for.
+        os.kill(pid, signal.SIGCONT)
 
 
 def exit_with(status: int) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from conformance import assert_conforms, each_module
+from process_watch import until
 
 pytestmark = [pytest.mark.xdist_group("conformance"), pytest.mark.timeout(600)]
 
@@ -16,3 +17,5 @@ def shared_cluster(kind):
 @each_module
 def test_the_flame_back_end_conforms(cluster, module, tmp_path):
     assert_conforms("flame", cluster, module, tmp_path)
+    if module.stem in ("test_drivers", "test_failures"):  # A later run removes a killed driver's.
+        until(lambda: cluster.drive("Runner(workers=1).close()").wait() or not cluster.leftovers())

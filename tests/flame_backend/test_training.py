@@ -49,7 +49,7 @@ def test_a_local_run_resumes_on_flame_and_is_evaluated_there(cluster, project):
     assert_trained_as_locally(cluster.start("train.py"), project)
     program = """
 import flame_rl
-policy = flame_rl.load("run")
+policy = flame_rl.load_policy("run")
 for backend in ("local", "flame"):
     how = dict(episodes=4, backend=backend, workers=1)
     lengths = [*map(len, flame_rl.collect("Hopper-v5", policy, **how))]
@@ -71,7 +71,7 @@ def test_ppo_outlives_the_executor_manager(kind, project):
 @pytest.mark.parametrize("server", ["executor manager", "session manager", "cache"])
 def test_ppo_outlives_a_quick_restart_of_a_server(project, server):
     """Flame never frees the workers of an executor manager that is back at once, so it has room."""
-    with RealFlame(cpus=4) as cluster:
+    with RealFlame(cpus=8 if server == "executor manager" else 2) as cluster:
         process = paused(cluster, FLAME_WORKERS="2")
         if server == "executor manager":
             cluster.restart_managers(after_draining=False)

@@ -24,7 +24,7 @@ LEASE_SECONDS = 60
 _LABEL = "flame-rl"
 _TOKEN_MEMORY = 1 << 26
 """Flame never places a session that asks for nothing."""
-_FRESH_SECONDS = 0.05
+_FRESH_SECONDS, _PLACING_SECONDS = 0.05, 3.0
 _RUN_BOOT = "import os; exec(os.environ.pop('FLAME_RL_BOOT'))"
 # Flame 0.6 never takes back the room of a worker that has died, or that never opens its socket.
 # So the first is started again, and the second leaves a file there, which fails the binding.
@@ -52,6 +52,7 @@ class Application:
         self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
         self.client, self.cache, self._template = connection.connect(address, self.lease)
         self._numbers = itertools.count(1)
+        self._opening, self._opened = threading.Lock(), list[tuple[float, str, list[int]]]()
         self._placing, self._placed_at = threading.Lock(), -math.inf
         self._registering, self._has_uploaded = threading.Lock(), False
         self._listing, self._listed = threading.Lock(), (time.monotonic(), list[Any]())
@@ -72,11 +73,20 @@ class Application:
             raise
 
     def open_session(self, needs: Amounts) -> Any:
-        """Flame reserves only whole CPUs and GPUs."""
-        cpu, memory, gpu = (math.ceil(needs.get(name, 0)) for name in ("cpu", "memory", "gpu"))
+        """None while one of another size is being placed: Flame would mix their workers up.
+
+        It reserves only whole CPUs and GPUs.
+        """
+        size = cpu, memory, gpu = [math.ceil(needs.get(k, 0)) for k in ("cpu", "memory", "gpu")]
         resreq = flamepy.ResourceRequirement(cpu, memory or (0 if cpu else _TOKEN_MEMORY), gpu)
-        name = f"{self.name}-{next(self._numbers)}"
         self.register()
+        with self._opening:
+            now = time.monotonic()
+            self._opened = [x for x in self._opened if now < x[0] and not self.worker_states(x[1])]
+            if any(other != size for _, _, other in self._opened):
+                return None
+            name = f"{self.name}-{next(self._numbers)}"
+            self._opened.append((now + _PLACING_SECONDS, name, size))
         return self.client.create_session(
             flamepy.SessionAttributes(
                 self.name, name, min_instances=1, max_instances=1, resreq=resreq
