@@ -51,6 +51,7 @@ class Application:
         self.name = f"{_LABEL}-{bundle['id']}"
         self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
         self.client, self.cache, self._template = connection.connect(address, self.lease)
+        self.has_had_worker = False
         self._numbers = itertools.count(1)
         self._opening, self._opened = threading.Lock(), list[tuple[float, str, list[int]]]()
         self._placing, self._placed_at = threading.Lock(), -math.inf

@@ -90,6 +90,7 @@ class Session(Host):
     def _open(self) -> None:
         greeting = json.loads(self._greet())
         self.node, self.is_placed, self._number = greeting["node"], True, 1
+        self.application.has_had_worker = True
         if tuple(greeting["python"]) != sys.version_info[:2]:
             theirs, ours = ("{}.{}".format(*v) for v in (greeting["python"], sys.version_info))
             raise SetupError(
@@ -158,7 +159,9 @@ class Session(Host):
         if session.state != flamepy.SessionState.OPEN:
             raise WorkerLost("its Flame session has been closed")
         events = (event for event in session.events if SURPLUS not in (event.message or ""))
-        if failures := [event.message for event in events if event.code == _BINDING_FAILED]:
+        failures = [event.message for event in events if event.code == _BINDING_FAILED]
+        # Once a worker has started, a single failure is more likely a node's restart.
+        if len(failures) > 2 * self.application.has_had_worker:
             version = "python{}.{}".format(*sys.version_info)
             raise SetupError(
                 f"Flame could not start a worker: {failures[0]}\nEach node needs {version}, as the "
