@@ -21,6 +21,7 @@ import flame_rl
 sys.path += [str(Path(__file__).resolve().parents[1] / "examples" / x) for x in ("memory", "td3")]
 SEEDS = (0, 1, 2)
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
+DOOR_KEY = "minigrid:MiniGrid-DoorKey-5x5-v0"
 BLIND = "blind_pole:BlindPole"
 
 
@@ -28,7 +29,7 @@ class Run(NamedTuple):
     algorithm: str
     env: str
     steps: int
-    target: int | str
+    target: float | str
     settings: dict | None = None
     seeds: tuple[int, ...] = SEEDS
 
@@ -64,6 +65,7 @@ RUNS = [
     ),
     Run("ppo", "HalfCheetah-v5", 300_000, "", {"engine": "gymnasium"}),
     Run("ppo", "HalfCheetah-v5", 300_000, "0.85 of that", {"engine": "gymnasium", "scale": 32}),
+    Run("ppo", DOOR_KEY, 100_000, 0.9, {"connectors": "HideKeys(['mission'])"}),
     Run("dqn", "CartPole-v1", 100_000, 475),
     Run("dqn", "CartPole-v1", 50_000, ""),
     Run("sac", "Pendulum-v1", 10_000, -200),

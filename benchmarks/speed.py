@@ -18,6 +18,8 @@ from heats import Contestant, heat, spread
 from records import kept, table
 
 ROUNDS, SEEDS = 15, (0, 1, 2)
+LONG_TURNS = {"slow_ppo": (3, 5), "atari_ppo": (5, 2), "random_atari": (3, 5)}
+"""Rounds and seconds, for work whose iterations take seconds."""
 PATIENCE = 5.2
 """A peer that has not reached a return in this many times our median time is stopped."""
 
@@ -104,6 +106,25 @@ HEATS = {
         ],
         {"step_seconds": 0.01},
     ),
+    "PPO training, Pong": (
+        *("atari_ppo", "pong", None),
+        [
+            OURS,
+            Contestant("SB3", "with_sb3", [{"threads": CORES, "processes": x} for x in (0, 1)]),
+        ],
+    ),
+    "In bf16, Pong": (
+        *("atari_ppo", "pong", None),
+        [Contestant("flame-rl", "ours", [{"precision": "bf16"}]), Contestant("float32", "ours")],
+    ),
+    "Random actions, Pong": ("random_atari", "pong", 16, [OURS, Contestant("bare loop", "bare")]),
+    "Edited XML, HalfCheetah": (
+        *("edited_cheetah", "HalfCheetah-v5", 64),
+        [
+            Contestant(name, "ours", [{"is_edited": is_edited}])
+            for name, is_edited in (("flame-rl", True), ("the stock model", False))
+        ],
+    ),
     "Many agents, simple_spread": ("many_agents", SPREAD, 32, [OURS, RLLIB, NO_ENGINE]),
     "League of 200, tic-tac-toe": ("league", TIC_TAC_TOE, None, LEAGUES),
     "Evolution, HalfCheetah": ("evolution", "HalfCheetah-v5", None, [OURS, EVOTORCH, SB3_ARS]),
@@ -123,8 +144,7 @@ class Row(NamedTuple):
 
 def rates(name, function, env, envs, contestants, more=None):
     arguments = {"env": env} | ({"envs": envs} if envs else {}) | (more or {})
-    turns = (3, 5) if function == "slow_ppo" else (ROUNDS,)  # Its iterations take seconds.
-    figures = heat(name, function, arguments, contestants, *turns)
+    figures = heat(name, function, arguments, contestants, *LONG_TURNS.get(function, [ROUNDS]))
     ours = figures.pop("flame-rl")
     for peer, theirs in figures.items():
         yield Row(f"{name} (steps/s)", peer, spread(ours), spread(theirs), ratio(ours, theirs))
@@ -138,6 +158,12 @@ def memory(name):
     arguments = {"env": "HalfCheetah-v5", "envs": 64}
     ours, theirs = kept("speed", name, lambda: [c.run("memory", arguments) for c in (OURS, RLLIB)])
     yield Row(f"{name} (MB)", "RLlib", f"{ours:.0f}", f"{theirs:.0f}", theirs / ours)
+
+
+def replay_memory(name):
+    size = kept("speed", name, lambda: OURS.run("replay_memory", {"env": "pong", "steps": 10**5}))
+    frames = 84 * 84 * 10**5 / 1e9
+    yield Row(f"{name} (GB)", "its frames alone", f"{size:.2f}", f"{frames:.2f}", frames / size)
 
 
 def long_run(name):
@@ -218,6 +244,7 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     works = {name: rates(name, *details) for name, details in HEATS.items()}
     works["Executor memory, HalfCheetah"] = memory("Executor memory, HalfCheetah")
+    works["Replay of 100k steps, Pong"] = replay_memory("Replay of 100k steps, Pong")
     for name in ("Memory after 1M steps", "Memory after 1M steps, with overlap"):
         works[name] = long_run(name)
     works["Prioritized batch from 1M steps"] = prioritized("Prioritized batch from 1M steps")

@@ -13,7 +13,7 @@ from flame_sdk.internal import __version__
 if TYPE_CHECKING:
     from flame_rl import connectors
     from flame_rl.algorithms.api import Experience, Settings, Task
-    from flame_rl.api import check, collect, evaluate, resume, train
+    from flame_rl.api import check, collect, evaluate, make_env, resume, train
     from flame_rl.checking import CheckReport
     from flame_rl.data.episode import Episode
     from flame_rl.envs.vector import VectorEnv
@@ -46,11 +46,12 @@ __all__ = [
     "evaluate",
     "load_episodes",
     "load_policy",
+    "make_env",
     "resume",
     "train",
 ]
 
-_HOMES = dict.fromkeys(("check", "collect", "evaluate", "resume", "train"), "api") | {
+_HOMES = dict.fromkeys(("check", "collect", "evaluate", "make_env", "resume", "train"), "api") | {
     "CheckReport": "checking",
     "Episode": "data.episode",
     "Evaluation": "training.evaluation",

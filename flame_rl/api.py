@@ -1,16 +1,19 @@
-"""`train`, `resume`, `check`, `evaluate` and `collect`: the functions that a program calls."""
+"""The functions that a program calls: `train`, `resume`, `check`, `evaluate` and the rest."""
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import gymnasium
 
 from flame_rl.checking import CheckReport, run_checks
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch, Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.envs.spec import EnvLike
+from flame_rl.envs.games import Game
+from flame_rl.envs.spec import EnvLike, EnvSpec
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function
 from flame_rl.launch import launch
@@ -19,10 +22,13 @@ from flame_rl.rollout.loops import Loop
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
 from flame_rl.storage import datasets
+from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import read_config
 from flame_rl.training.config import ARGUMENTS, RunConfig
 from flame_rl.training.evaluation import Actors, Evaluation, play
+from flame_rl.training.parsing import parse
 from flame_rl.training.run import Run
+from flame_rl.training.stored_env import env_of
 from flame_sdk import Runner
 
 PathLike = str | os.PathLike[str]
@@ -57,7 +63,7 @@ def train(
 
     Args:
         algorithm: A name such as "ppo", `module:Class`, or a class.
-        env: A Gymnasium id, `module:id`, `module:function`, an env class or a function.
+        env: A Gymnasium id, `atari:GAME`, `module:id`, `module:function`, a class or a function.
         steps: Stop after this many env steps. With no `iterations` either, a million.
         stop_return: Stop early at this mean return: of evaluation if there is one, else training.
         seed: With the settings, it fixes the weights. The default is 0.
@@ -141,7 +147,7 @@ def evaluate(
 
     A policy of None acts at random. A PettingZoo env takes one policy for all its agents, or a dict
     with one for each. Other keywords are the settings that say how envs are run:
-    env_kwargs, max_episode_steps, info_keys, engine, step_timeout, env_retries and one_env.
+    env_kwargs, wrappers, max_episode_steps, info_keys, engine, step_timeout, env_retries, one_env.
     """
     how: Any = {"deterministic": deterministic and policy is not None, "returns_only": True}
     where = _where(locals())
@@ -185,6 +191,33 @@ def collect(
             return Episodes(whole) if is_mixed else Batch.join(whole)
         datasets.write_episodes(Path(out).expanduser(), batches)
     return datasets.load_episodes(out)
+
+
+def make_env(
+    env: EnvLike | PathLike,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    allow_imports: bool = False,
+) -> Any:
+    """One env, as training builds it. A run folder gives that run's, with its wrappers.
+
+    Args:
+        env_kwargs: Arguments for the env. With a run folder, they are added to the run's.
+        allow_imports: Import the modules that a run folder names.
+    """
+    settings: dict[str, Any] = {}
+    if isinstance(env, os.PathLike) or (isinstance(env, str) and Path(env, CONFIG).is_file()):
+        replaced = () if wrappers is None else ("wrappers",)
+        env, settings = env_of(Path(env).expanduser(), None, replaced, allow_imports, "env")
+    kwargs = parse("env_kwargs", settings.get("env_kwargs"), dict)
+    kwargs |= parse("env_kwargs", env_kwargs, dict)
+    engine = settings.get("engine", "auto")
+    spec = EnvSpec(env, kwargs, settings.get("wrappers", wrappers or ()), engine=engine)
+    made = spec.make_vector(1, 0) if engine == "vector" else spec.make()
+    if isinstance(made, gymnasium.Env) and (limit := settings.get("max_episode_steps")):
+        return gymnasium.wrappers.TimeLimit(made, parse("max_episode_steps", limit, int, 1))
+    return made.env if isinstance(made, Game) else made
 
 
 def _where(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from flame_rl import algorithms
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.settings import LearningOptions, Scale, Settings
 from flame_rl.envs.masks import WATCHED_KEYS
-from flame_rl.envs.spec import requirements
+from flame_rl.envs.spec import is_atari, requirements
 from flame_rl.errors import InputError
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import mismatch
-from flame_rl.spaces.images import check_keys, interpret
+from flame_rl.spaces.images import BY_SHAPE, check_keys, interpret
 from flame_rl.storage import checkpoints, policies
 from flame_rl.training.config import (
     ARGUMENTS,
@@ -39,7 +39,7 @@ from flame_rl.training.sources import PopulationSource, RolloutSource, WorkerPoo
 from flame_sdk.internal import usable_cores
 
 _USEFUL_WORKERS, _MOST_ON_A_CLUSTER = 8, 256
-_OWN_STEP = ("gymnasium", "PettingZoo")
+_KEPT_BY_INIT = {"share_encoder": "shares_encoder", "standardize_pixels": "standardizes_pixels"}
 _TRIAL_GAMES, _TRIAL_STEPS = 4, 1000
 
 log = logging.getLogger("flame")
@@ -59,9 +59,10 @@ class RunParts(NamedTuple):
     def prepare_acting(self) -> Guesses:
         """Once the learner has its policies. Refuses an env whose mask they would ignore."""
         acting, env = self.learner.players(0, 1), self.workers.envs["train"]
-        if any(each.spec.network.needs_torch for each in acting.policies.values()):
+        needs_torch = (each.spec.network.needs_torch for each in acting.policies.values())
+        if self.options.act_device != "cpu" or any(needs_torch):
             self.workers.provide_torch()
-        if self.options.masks == "auto" and env.engine in _OWN_STEP:
+        if self.options.masks == "auto" and env.takes_own_step:
             self.workers.watched_keys = WATCHED_KEYS
         return examine(env, acting, self.options.masks, self.learner.notes())
 
@@ -96,7 +97,12 @@ def _with_guesses_of_init(config: RunConfig, kind: type[Settings]) -> RunConfig:
     """The networks that it starts from were built for those."""
     described = policies.read(checkpoints.choose(config.init, None))["blueprint"]
     theirs = {"images": described["images"]} if "images" in described else BEFORE_FORMAT_3
-    return dataclasses.replace(config, settings=with_run_settings(config.settings, theirs, kind))
+    settings, network = with_run_settings(config.settings, theirs, kind), described["network"]
+    if network["kind"] == "cnn" and algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS:
+        for name, key in _KEPT_BY_INIT.items():
+            if hasattr(kind, name):
+                settings.setdefault(name, network.get(key, False))
+    return dataclasses.replace(config, settings=settings)
 
 
 def _open_workers(config: RunConfig, where: Mapping[str, Any]) -> WorkerPool:
@@ -144,10 +150,20 @@ def _resolve_settings(
 
     Also gives the RunSettings that the recipe has chosen.
     """
+    from flame_rl.algorithms.generation import PopulationSettings
     from flame_rl.algorithms.replay import ReplaySettings
 
     envs = {"train": config.env} | ({} if config.eval_env is None else {"eval": config.eval_env})
-    workers.serve(envs, config.collect, config.algorithm_settings(kind), config.seed or 0)
+    for_env = {"info_keys": ("lives",)} if is_atari(config.env) else {}
+    if options.act_device != "cpu":
+        if issubclass(kind, PopulationSettings):
+            raise InputError("Each candidate has weights of its own, so leave act_device out.")
+        workers.act_on(options.act_device, options.act_gpu)
+    if keys := for_env and config.algorithm_settings(kind).info_keys:
+        keys = tuple(dict.fromkeys((*keys, "lives")))
+        config = dataclasses.replace(config, settings=config.settings | {"info_keys": keys})
+    early = config.algorithm_settings(kind, **for_env)
+    workers.serve(envs, config.collect, early, config.seed or 0, options.wrappers)
     workers.envs = {k: x.under(options.images, options.masks) for k, x in workers.envs.items()}
     env = workers.envs["train"]
     check_keys(env.observation_space, options.images)
@@ -159,8 +175,13 @@ def _resolve_settings(
             raise InputError(f"eval_env does not fit: {problem}. It needs the spaces of env.")
     spaces = interpret(env.observation_space, env.images), env.action_space
     defaults, chosen = kind.defaults(*spaces) | ({"eval_every": 10} if config.eval_env else {}), {}
+    if for_env:
+        defaults |= for_env | {"recovery_steps": env.limit}
+        defaults |= algorithms.ATARI_PRESETS.get(algorithms.name_of(config.algorithm), {})
+    if options.images == BY_SHAPE:  # A run of formats 1 and 2 keeps its two encoders.
+        defaults.pop("share_encoder", None)
     if options.scale:
-        has_engine = env.engine not in _OWN_STEP and not (config.collect or env.agents)
+        has_engine = not (env.takes_own_step or config.collect or env.agents)
         has_gpu = str(config.device).startswith("cuda")
         scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
         # A field of the user's may have the method's name.
@@ -171,6 +192,11 @@ def _resolve_settings(
     settings = workers.settings = config.algorithm_settings(kind, **defaults)
     if isinstance(settings, ReplaySettings) and settings.warm_up >= (config.steps or math.inf):
         log.warning("warm_up is as long as the run, so nothing will be learned. Lower it.")
+    if settings.max_episode_steps and not env.is_seedable:
+        log.warning(
+            "This vector env cannot reset one slot, so a slot that reaches max_episode_steps idles "
+            "until the env ends it, and iterations have fewer steps. Set the limit in the env."
+        )
     unset = vars(settings).keys() - config.settings.keys()
     if env.agents and unset & {"episodes_per_iteration", "gamma"}:
         settings = config.algorithm_settings(kind, **defaults | _game_defaults(settings, workers))

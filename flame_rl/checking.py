@@ -67,7 +67,8 @@ def run_checks(config: RunConfig, where: Mapping[str, Any]) -> CheckReport:
     kind = load_algorithm(config.algorithm).Settings
     parsed = config.parsed(kind)
     parsed.with_code(), parsed.algorithm_settings(kind), parsed.run_settings(kind)
-    report = CheckReport(EnvSpec(config.env, parsed.settings.get("env_kwargs")).name)
+    given = {k: v for k, v in parsed.settings.items() if k in ("env_kwargs", "engine")}
+    report = CheckReport(EnvSpec(config.env, **given).name)
 
     def play() -> None:
         with assemble(config, where, is_new=True) as parts:

@@ -70,6 +70,7 @@ def _resume(
         record["settings"] = with_run_settings(record["settings"], vars(LearningOptions()), kind)
         record["settings"] = with_run_settings(record["settings"], BEFORE_FORMAT_3, kind)
     config = asked.parsed(kind).resumed_from(record, path).parsed(kind).with_defaults()
+    config = _with_engine_of_format_2(config) if record["format"] < 3 else config
     checkpoint = checkpoints.latest(path, set_aside=True) or {}
     # Only a run that was killed as it began has a policy and an empty metrics file.
     is_copy = (path / checkpoints.POLICY).exists() and not (path / METRICS).exists()
@@ -89,6 +90,17 @@ def _resume(
     if changed := [name for name, now in versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
     return _train(config, folder, where, display, checkpoint)
+
+
+def _with_engine_of_format_2(config: RunConfig) -> RunConfig:
+    """A variant of a MuJoCo task took its own step, whose rewards have other last bits."""
+    settings = config.settings
+    if not (settings.get("env_kwargs") or {*settings.get("info_keys", ())} - {"action_mask"}):
+        return config
+    spec = EnvSpec(config.env, settings.get("env_kwargs"))
+    if not spec.entry_point.startswith("gymnasium.envs.mujoco."):
+        return config
+    return dataclasses.replace(config, settings=settings | {"engine": "gymnasium"})
 
 
 @dataclass

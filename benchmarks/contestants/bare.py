@@ -60,5 +60,14 @@ def collection(env, envs, engine="auto", untimed=False):
         loop(env, envs // CORES)
 
 
+def random_atari(env, envs):
+    """With ale-py's own threads, and its defaults."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    games, rng = AtariVectorEnv(env, envs, num_threads=CORES), np.random.default_rng(0)
+    games.reset(seed=0)
+    rate(lambda: len(games.step(rng.integers(games.single_action_space.n, size=envs))[1]))
+
+
 if __name__ == "__main__":
     serve(globals())

@@ -1,5 +1,6 @@
 """flame-rl."""
 
+import itertools
 import os
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from timeit import timeit
 import gymnasium
 import numpy as np
 import psutil
-from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, serve
+from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, rate, serve
 
 import flame_rl
 from flame_rl.data.replay import ReplayStorage, RingStepReader
@@ -95,6 +96,37 @@ def ppo(env, **settings):
 
 def default_ppo(env, **settings):
     timed("ppo", env, **settings)
+
+
+def atari_ppo(env, **settings):
+    """The work that with_sb3.atari_ppo gives its peer."""
+    work = {"envs": 16, "horizon": 64, "epochs": 4, "minibatch": 256, "groups": CORES}
+    timed("ppo", f"atari:{env}", **work, standardize_pixels=False, **settings)
+
+
+def random_atari(env, envs):
+    """Whole games, each from a seeded reset, as `collect` gives them."""
+    with started(CORES, "local") as runner:
+        seeds = itertools.count()
+
+        def play():
+            games = flame_rl.collect(f"atari:{env}", None, 2 * envs, next(seeds), runner=runner)
+            return sum(map(len, games))
+
+        rate(play)
+
+
+def edited_cheetah(env, envs, is_edited):
+    stock = Path(gymnasium.__file__).parent / "envs/mujoco/assets/half_cheetah.xml"
+    Path("own.xml").write_text(stock.read_text().replace('totalmass="14"', 'totalmass="16"'))
+    collection(env, envs, env_kwargs={"xml_file": os.path.abspath("own.xml")} if is_edited else {})
+
+
+def replay_memory(env, steps):
+    """Gigabytes that the driver grows by while it fills a DQN's replay."""
+    sizes, work = [], {"steps": steps, "warm_up": steps, "checkpoint_seconds": 10**6}
+    train("dqn", f"atari:{env}", lambda *_: sizes.append(megabytes()[0]), **work)
+    return (sizes[-1] - sizes[0]) * 2**20 / 1e9
 
 
 def slow_ppo(env, step_seconds, scale):

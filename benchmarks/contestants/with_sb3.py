@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from protocol import HORIZON, OFF_POLICY, rate, serve
 from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 ZOO_NAMES = "batch_size gamma learning_rate ent_coef clip_range n_epochs gae_lambda max_grad_norm"
 ZOO = {
@@ -39,6 +39,18 @@ def ppo(env, processes=False, threads=1):
     envs = make(env, 16, processes, threads)
     model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=10, batch_size=64, device="cpu")
     rate(lambda: learn(model, 2048))
+
+
+def atari_ppo(env, processes=False, threads=1):
+    """The Nature CNN, shared by actor and critic, on SB3's own Atari preprocessing."""
+    import ale_py  # noqa: F401
+
+    torch.set_num_threads(threads)
+    forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    envs = make_atari_env(f"{env.title()}NoFrameskip-v4", 16, 0, **forked if processes else {})
+    work = {"n_steps": 64, "n_epochs": 4, "batch_size": 256, "ent_coef": 0.01}
+    model = PPO("CnnPolicy", VecFrameStack(envs, 4), device="cpu", **work)
+    rate(lambda: learn(model, 1024))
 
 
 def replay_work(algorithm):

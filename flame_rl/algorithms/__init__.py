@@ -28,6 +28,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 """For the names that stand for another algorithm with other defaults."""
 
+_ON_PIXELS = {"hidden": (), "activation": "relu"}
+ATARI_PRESETS: dict[str, dict[str, Any]] = {
+    "ppo": _ON_PIXELS | {"lr": 4e-4, "epochs": 3, "standardize_pixels": True, "learner_threads": 2},
+    "dqn": _ON_PIXELS | {"lr": 1e-4, "warm_up": 20_000, "target_every": 500, "minibatch": 32},
+}
+"""Other defaults for `atari:` envs."""
+
 _NOT_BUILT_IN = {
     "a2c": "A2C is a case of ppo: set epochs=1, lam=1, decay_lr=false, and minibatch to envs times "
     "horizon. examples/a2c has it as an algorithm of its own.",

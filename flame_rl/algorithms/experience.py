@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flame_rl.algorithms import losses
 from flame_rl.connectors.base import BatchStepReader
@@ -80,7 +80,7 @@ class Experience:
         return self._batch.returns() / self._batch.lengths
 
     def values(
-        self, critic: nn.Module, sequences: "Sequences | None" = None
+        self, critic: Callable[..., Tensor], sequences: "Sequences | None" = None
     ) -> tuple[Array, Array]:
         """A critic's values of the steps and of the final observations, without gradients.
 
@@ -94,7 +94,9 @@ class Experience:
         values, finals = (_in_chunks(critic, x).cpu().numpy().astype(np.float64) for x in inputs)
         return values, finals
 
-    def log_probs_under(self, actor: nn.Module, sequences: "Sequences | None" = None) -> Tensor:
+    def log_probs_under(
+        self, actor: Callable[..., Any], sequences: "Sequences | None" = None
+    ) -> Tensor:
         """Of the samples, under an actor as it is now, without gradients."""
 
         def log_probs(part: Tree) -> Tensor:

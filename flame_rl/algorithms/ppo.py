@@ -1,12 +1,13 @@
 """Proximal policy optimization (Schulman et al., 2017), with the clipped objective.
 
-Advantages are estimated again before each pass, as Andrychowicz et al. (2021) advise. With a
-memory, minibatches are made of sequences, and the critic reads the actor's memory. With `overlap`,
-it clips about the present policy, and weights steps for the one that acted (Hilton et al., 2021).
+Advantages are estimated again before each pass, as Andrychowicz et al. (2021) advise, unless that
+would take a pass of a shared image encoder. With a memory, minibatches are made of sequences, and
+the critic reads the actor's memory. With `overlap`, it clips about the present policy, and weights
+steps for the one that acted (Hilton et al., 2021).
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -63,11 +64,14 @@ class PPO:
             5,
             alias="log_std_init",
         )
+        share_encoder: bool = setting(False, "The actor and the critic share one image encoder.")
+        standardize_pixels: bool = setting(False, "Scale each pixel by its running statistics.")
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
             if has_image(observation_space):
-                return {"lr": 3e-4, "epochs": 4, "entropy": 0.01, "activation": "relu"}
+                found = {"lr": 3e-4, "epochs": 4, "entropy": 0.01, "activation": "relu"}
+                return found | {"share_encoder": True}
             if ActionLayout(action_space).continuous:
                 return {
                     "activation": "relu",
@@ -104,7 +108,11 @@ class PPO:
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings, self.has_lag = settings, task.has_lag
-        self.actor = task.make_actor(settings.log_std)
+        self.actor = task.make_actor(
+            settings.log_std,
+            share_encoder=settings.share_encoder,
+            standardize_pixels=settings.standardize_pixels,
+        )
         self.critic = task.make_critic()
         self.scale = ValueNormalizer()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
@@ -118,11 +126,12 @@ class PPO:
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
         log_probs, weights = experience.log_probs, None
         if self.has_lag:
-            log_probs = experience.log_probs_under(self.actor, sequences)
+            log_probs = experience.log_probs_under(self._from_inputs(self.actor), sequences)
             weights = losses.lag_weights(log_probs, experience.log_probs)
         for epoch in range(settings.epochs):
-            advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
-            advantages = advantages if weights is None else advantages * weights
+            if epoch == 0 or not self.actor.encoder:
+                advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
+                advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
             reports = [
                 self.step(lr, *seen, *(x.index_select(0, rows) for x in columns))
@@ -142,16 +151,24 @@ class PPO:
         self, experience: Experience, sequences: Sequences | None, first: bool
     ) -> tuple[Tensor, Tensor]:
         """Standardized advantages, and the critic's targets in its own units."""
-        values, finals = (x * self.scale.value for x in experience.values(self.critic, sequences))
+        critic = self._from_inputs(self.critic)
+        values, finals = (x * self.scale.value for x in experience.values(critic, sequences))
         advantages = experience.advantages(values, finals, self.settings.gamma, self.settings.lam)
         if first:
             self.scale.update(advantages + values)
         targets = (advantages + values) / self.scale.value
         return experience.tensor(losses.standardize(advantages)), experience.tensor(targets)
 
+    def _from_inputs(self, network: Callable[..., Any]) -> Callable[..., Any]:
+        """The actor or the critic, behind the encoder that they may share."""
+        if encoder := self.actor.encoder:
+            return lambda inputs, *rest: network(encoder(inputs), *rest)
+        return network
+
     def _gradient_step(self, lr: float, weights: Any, *minibatch: Any) -> tuple[Tensor, ...]:
         """`weights` leave out a minibatch's padding, if it has any."""
         inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
+        inputs = encoder(inputs) if (encoder := self.actor.encoder) else inputs
         log_probs, entropies = self.actor(inputs, samples, masks)
         log_ratios = log_probs - old_log_probs
         squares = (

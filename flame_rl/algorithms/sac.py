@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018).
 
 For choices, sums over every action take the place of one drawn action (Christodoulou, 2019).
-With a memory, the actor and the critics share it, and the critics' loss alone trains it.
+A memory or an image encoder that the actor and the critics share is trained by the critics alone.
 """
 
 import logging
@@ -45,6 +45,7 @@ class SAC:
         target_entropy: float = setting(
             -1.0, "For each continuous value; for choices, as a share of the most.", -math.inf
         )
+        share_encoder: bool = setting(False, "The actor and the critics share one image encoder.")
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
@@ -54,12 +55,12 @@ class SAC:
                 found |= {"target_entropy": 0.5, "n_step": 5, "intensity": 32.0}
                 found |= {"normalize_observations": True}
             if has_image(observation_space):
-                found |= {"lr": 3e-4, "intensity": 8.0, "capacity": 100_000}
+                found |= {"lr": 3e-4, "intensity": 8.0, "capacity": 100_000, "share_encoder": True}
             return found
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings = settings
-        self.actor = task.make_squashed_actor()
+        self.actor = task.make_squashed_actor(share_encoder=settings.share_encoder)
         if task.action_layout.choices and not 0 <= settings.target_entropy < 1:
             raise InputError(
                 "For choices, target_entropy is a share of the most entropy. Give one from 0 to "
@@ -71,16 +72,16 @@ class SAC:
         self.critics = task.make_twin_critics()
         first = torch.tensor(math.log(settings.temperature), device=task.device)
         self.log_temperature = nn.ParameterList([first])  # A module, so that init= takes it too.
-        self.actor_optimizer = FlatAdam([*self.actor.body.parameters(), *self.log_temperature])
-        self.target: Any = task.make_target(self._critics_and_memory())
-        self.critic_optimizer = FlatAdam(self._critics_and_memory().parameters())
+        self.actor_optimizer = FlatAdam([*self.actor.head.parameters(), *self.log_temperature])
+        self.target: Any = task.make_target(self._trained_by_critics())
+        self.critic_optimizer = FlatAdam(self._trained_by_critics().parameters())
         self.replay = task.make_replay()
         self.step = task.make_step(self._gradient_step)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         figures = []
-        if not self.replay.replayed:  # init= may have brought a memory, and no target for it.
-            polyak_update(self.target, self._critics_and_memory(), 1.0)
+        if not self.replay.replayed:  # init= may have brought a shared part, and no target for it.
+            polyak_update(self.target, self._trained_by_critics(), 1.0)
         for steps in self.replay.minibatches(experience, progress):
             with torch.no_grad():
                 between = steps.between(self.actor.memory) if self.settings.n_step > 1 else None
@@ -89,32 +90,40 @@ class SAC:
             figures.append(more)
         return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
 
-    def _critics_and_memory(self) -> nn.Module:
-        return nn.ModuleDict({"critics": self.critics, "memory": self.actor.memory})  # type: ignore[dict-item]
+    def _trained_by_critics(self) -> nn.Module:
+        shared: Any = {"memory": self.actor.memory, "encoder": self.actor.encoder}
+        return nn.ModuleDict({"critics": self.critics} | shared)
 
     def _gradient_step(self, steps: Minibatch, between: Any) -> tuple[Tensor, ...]:
-        temperature, memory = self.log_temperature[0].detach().exp(), self.actor.memory
+        temperature = self.log_temperature[0].detach().exp()
+        memory, encoder = self.actor.memory, self.actor.encoder
         obs, next_obs = steps.inputs(memory)
+        obs = encoder(obs) if encoder else obs
         with torch.no_grad():
-            critic_obs, next_critic_obs = (
-                (obs, steps.inputs(self.target["memory"])[1]) if memory else steps.critic_inputs()
-            )
+            if memory:
+                critic_obs, next_critic_obs = obs, steps.inputs(self.target["memory"])[1]
+            elif encoder:
+                critic_obs, next_critic_obs = obs, self.target["encoder"](next_obs)
+                next_obs = encoder(next_obs)
+            else:
+                critic_obs, next_critic_obs = steps.critic_inputs()
             actions, probs, log_probs = self.actor(next_obs, steps.next_masks)
             next_q = self.target["critics"](next_critic_obs, actions)
             next_values = losses.soft_values(next_q, probs, log_probs, temperature)
             returns = self._soft_returns(steps, between, temperature) if between else steps.returns
             targets = returns.addcmul(steps.discounts, next_values)
         errors, value_loss = self._fit_critics(steps, critic_obs, targets, actions is not None)
-        if memory:
+        if memory or encoder:
             obs = critic_obs = obs.detach()
         policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature)
-        polyak_update(self.target["critics"], self.critics, self.settings.tau)
-        if memory:
-            polyak_update(self.target["memory"], memory, self.settings.tau)
+        for name, source in (("critics", self.critics), ("memory", memory), ("encoder", encoder)):
+            if source:
+                polyak_update(self.target[name], source, self.settings.tau)
         return errors, value_loss, policy_loss, entropy, temperature
 
     def _soft_returns(self, steps: Minibatch, between: Any, temperature: Tensor) -> Tensor:
         inputs, masks, discounts = between
+        inputs = encoder(inputs) if (encoder := self.actor.encoder) else inputs
         _, probs, log_probs = self.actor(inputs, masks)
         entropies = -(probs * log_probs).sum(dim=1).view_as(discounts)
         return losses.soft_returns(steps.returns, entropies, discounts, temperature)

@@ -76,7 +76,9 @@ class Settings:
         (), "Keys of info that episodes keep. Numbers become metrics."
     )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
-    engine: Literal["auto", "gymnasium"] = setting("auto", "gymnasium rules out batched engines.")
+    engine: Literal["auto", "gymnasium", "vector"] = setting(
+        "auto", "gymnasium rules out batched engines; vector takes a Gymnasium VectorEnv."
+    )
     learner_threads: int = setting(1, "Threads of the learner. They change the weights.", 1, 1024)
     step_timeout: float = setting(0.0, "Seconds that a step or reset may take; 0 is no limit.")
     env_retries: int = setting(0, "Failures in a row after which an env is still rebuilt.")

@@ -1,16 +1,17 @@
 """What an algorithm is told of the env, and how it gets networks and replay that fit it."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-import torch
 from gymnasium import spaces
 from torch import nn
 
 from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import LearningOptions, MemorySettings, Settings
+from flame_rl.connectors import HideKeys, Pipelines
 from flame_rl.connectors.pipelines import Choice, customize
 from flame_rl.data.replay import check_room
 from flame_rl.envs.info import EnvInfo
@@ -19,7 +20,7 @@ from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetw
 from flame_rl.nn.critics import Critic, QNetwork, TwinCritics
 from flame_rl.nn.step import Step
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
-from flame_rl.policy.torch_networks import build_body
+from flame_rl.policy.torch_networks import build_body, find_device
 from flame_rl.spaces import ActionLayout, Space, unbounded
 from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.trees import row_bytes
@@ -56,7 +57,7 @@ class Task:
         options: LearningOptions,
     ) -> None:
         self.observation_space, self.action_space = both = env.observation_space, env.action_space
-        self.action_layout, self.device = ActionLayout(self.action_space), _find_device(device)
+        self.action_layout, self.device = ActionLayout(self.action_space), find_device(device)
         self._settings, self._builder = settings, network
         self._actor: PolicyNetwork | None = None
         self.has_lag, self._compiles = options.overlap, options.compile
@@ -65,8 +66,11 @@ class Task:
 
         def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
             normalize = settings.normalize_observations
-            defaults = default_pipelines(env, hidden_keys, normalize, network is None)
+            defaults = default_pipelines(
+                env, hidden_keys, normalize, network is None, env.connectors
+            )
             pipelines = customize(defaults, connectors)
+            _check_hidden(env, pipelines)
             return PolicySpec(*both, defaults, pipelines, env.images, settings.info_keys)
 
         _check_sizes(settings, env.observation_space)
@@ -74,26 +78,40 @@ class Task:
         self._for_actor = self._spec.preprocessor()
         self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
 
-    def make_actor(self, log_std: float = -0.5) -> Actor:
+    def make_actor(
+        self,
+        log_std: float = -0.5,
+        *,
+        share_encoder: bool = False,
+        standardize_pixels: bool = False,
+    ) -> Actor:
         """A stochastic policy for any actions. `log_std` is that of its Gaussians at the start.
 
         `actor(inputs, samples, masks)` gives the samples' log_probs and the entropies.
+
+        Args:
+            share_encoder: If it has the built-in CNN, and sees all that the critic does, both
+                take the features `actor.encoder(inputs)`. Otherwise `actor.encoder` is None.
+            standardize_pixels: The built-in CNN scales each pixel by its running statistics.
         """
         layout = self.action_layout
         outputs = layout.continuous + layout.choices
-        actor = self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std)
+        cnn = {"shares_encoder": share_encoder, "standardizes_pixels": standardize_pixels}
+        actor = self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std, **cnn)
         if own := actor.own_network:
             own.learns_in_eval_mode = True
         return actor
 
-    def make_squashed_actor(self) -> SquashedActor:
+    def make_squashed_actor(self, *, share_encoder: bool = False) -> SquashedActor:
         """SAC's policy: tanh of a Gaussian whose width depends on the input, or one categorical."""
         layout = self.action_layout
         if len(layout.counts) + bool(layout.continuous) > 1:
             raise self._unsuited("Boxes or one Discrete")
         head = "squashed" if layout.continuous else "stochastic"
         outputs = 2 * layout.continuous + layout.choices
-        return self._make_policy(SquashedActor, head, outputs, 0.01, layout)
+        return self._make_policy(
+            SquashedActor, head, outputs, 0.01, layout, shares_encoder=share_encoder
+        )
 
     def make_deterministic_actor(self, noise_std: float = 0.1) -> DeterministicActor:
         """DDPG's policy. `actor(inputs)` gives actions, from -1 to 1 where they are bounded.
@@ -168,19 +186,25 @@ class Task:
         )
 
     def _make_policy(
-        self, kind: type[Network], head: str, outputs: int, gain: float, *arguments: Any
+        self, kind: type[Network], head: str, outputs: int, gain: float, *arguments: Any, **cnn: Any
     ) -> Network:
         """`kind(body, *arguments)`, whose outputs the distribution `head` turns into actions."""
         if self._actor is not None:
             raise ContractError("A task has one actor. For a second, use task.make_target(actor).")
         space = self._for_actor.input_space
-        network = self._spec.network = self._network(space, head, outputs)
+        network = self._network(space, head, outputs)
+        if network.kind == "cnn" and not network.memory_size:
+            cnn |= {"shares_encoder": False} if self._settings.critic_keys else {}
+            network = dataclasses.replace(network, **cnn)
+        self._spec.network = network
         actor = kind.build(network, space, gain, *arguments, copies=self._copies).to(self.device)
         self._actor = actor
         return actor
 
     def _critic_network(self) -> tuple[NetworkSpec, Space]:
         space = self._for_critic.input_space
+        if self._actor and (encoder := cast(Any, self._actor.encoder)):
+            space = unbounded(encoder.size)
         return self._network(space, "", 1).after_memory(space)
 
     def _network(self, space: Space, head: str, outputs: int) -> NetworkSpec:
@@ -189,6 +213,16 @@ class Task:
         memory: Any = (given.memory, given.memory_size) if isinstance(given, MemorySettings) else ()
         return NetworkSpec(
             kind, head, outputs, given.hidden, given.activation, self._builder, *memory
+        )
+
+
+def _check_hidden(env: EnvInfo, pipelines: Pipelines) -> None:
+    hidden = {key for c in pipelines.env_to_policy if isinstance(c, HideKeys) for key in c.keys}
+    if keys := [key for key in env.blanks if key not in hidden]:
+        raise InputError(
+            f"observation_space[{keys[0]!r}] is {env.blanks[keys[0]]}, which is not supported. "
+            f"Hide it with the connector HideKeys({keys}), or have a wrapper turn it into a Box, "
+            "Discrete, MultiDiscrete or MultiBinary."
         )
 
 
@@ -204,13 +238,3 @@ def _check_sizes(settings: Settings, space: Space) -> None:
             f"{needed / 1e9:,.1f} GB, at {row_bytes(row):,} bytes an observation, and this machine "
             f"has {room / 1e9:,.1f} GB. Lower envs or horizon, or the observation's size."
         )
-
-
-def _find_device(device: Any) -> torch.device:
-    try:
-        found = torch.device(device)
-        torch.zeros(1, device=found).item()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f'Cannot use device {device!r}: {reason:.200}. Try "cpu".') from None
-    return found

@@ -11,6 +11,7 @@ from flame_rl.cli import options
 def check(
     algorithm: Annotated[str, typer.Argument(help="The one that would train.")] = "ppo",
     env: options.Env = None,
+    wrappers: options.Wrappers = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     workers: Annotated[
@@ -20,6 +21,8 @@ def check(
     address: options.Address = None,
 ) -> None:
     """Play a few episodes as training would, and report each guess and each breach."""
-    given = options.run_keywords(assignments, config, algorithm=algorithm, env=env)
+    given = options.run_keywords(
+        assignments, config, algorithm=algorithm, env=env, wrappers=wrappers or None
+    )
     print(report := flame_rl.check(**given, workers=workers, backend=backend, address=address))
     raise typer.Exit(0 if report.ok else 1)

@@ -10,8 +10,6 @@ import typer
 
 import flame_rl
 from flame_rl.cli import options
-from flame_rl.errors import InputError
-from flame_rl.imports import check_stored
 
 
 def evaluate(
@@ -20,6 +18,7 @@ def evaluate(
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="Default: the run's eval_env, or its env.")
     ] = None,
+    wrappers: options.Wrappers = None,
     checkpoint: options.Checkpoint = None,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Picks the episodes.")] = 0,
     sample: Annotated[
@@ -37,15 +36,22 @@ def evaluate(
 ) -> None:
     """Play fresh episodes with a stored policy, and report their returns."""
     from flame_rl.storage import checkpoints, policies
+    from flame_rl.training.stored_env import env_of
     from flame_rl.viz.video import prepare, record
 
     agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
-    env, settings = _env_of(run.expanduser(), env, allow_imports)
+    given = options.keywords(assignments, wrappers=wrappers or None)
+    env, settings = env_of(run.expanduser(), env, given, allow_imports, "eval_env")
     if video:
         prepare(env, video)
     policy = _players(run, checkpoint, agents, allow_imports)
     settings |= options.keywords(
-        assignments, env=env, episodes=episodes, seed=seed, deterministic=not sample
+        assignments,
+        env=env,
+        wrappers=wrappers or None,
+        episodes=episodes,
+        seed=seed,
+        deterministic=not sample,
     )
     judged = policy
     if isinstance(policy, dict):  # One that acts at random is no part of the mean.
@@ -84,29 +90,3 @@ def _players(run: Path, checkpoint: str | None, agents: dict[str, str], allow_im
     load = functools.partial(flame_rl.load_policy, run, checkpoint, allow_imports=allow_imports)
     loaded = {name: load(name=name) for name in set(agents.values())}
     return {agent: loaded[name] for agent, name in agents.items()} or load()
-
-
-def _env_of(run: Path, given: str | None, allow_imports: bool) -> tuple[str, dict[str, Any]]:
-    """The env that a run is evaluated on, and the settings that say how it is run."""
-    from flame_rl.envs.spec import is_brax
-    from flame_rl.storage.files import CONFIG
-    from flame_rl.storage.run_folder import read_config
-    from flame_rl.training.config import is_unrecorded
-    from flame_rl.training.evaluation import PLAY_SETTINGS
-
-    if given and not (run / CONFIG).exists():
-        return given, {}
-    if run.is_file():
-        raise InputError("A policy file does not name its env. Give one with --env.")
-    config = read_config(run)
-    settings = {key: value for key, value in config["settings"].items() if key in PLAY_SETTINGS}
-    if given or "eval_env" in config:
-        settings.pop("env_kwargs", None)
-    if given:
-        return given, settings
-    env = config.get("eval_env", config["env"])
-    if is_unrecorded([env, settings.get("env_kwargs")]):
-        raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
-    if ":" in env and not is_brax(env):
-        check_stored(env, f"The run in {run}", allow_imports, "Give the env with --env")
-    return env, settings

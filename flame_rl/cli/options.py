@@ -15,7 +15,16 @@ Workers = Annotated[
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="local, ray or flame.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The cluster's address.")]
 Env = Annotated[
-    str | None, typer.Option(metavar="ID", help="A Gymnasium id, module:id or module:function.")
+    str | None,
+    typer.Option(metavar="ID", help="A Gymnasium id, atari:GAME, module:id or module:function."),
+]
+Wrappers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--wrapper",
+        metavar="NAME(ARGS)",
+        help="One of Gymnasium's, or module:Class, with any arguments. Repeat for more.",
+    ),
 ]
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Flags win over it.")

@@ -16,7 +16,7 @@ _CODE = [
     ("device=cpu", "Where the learner runs."),
     ("eval_env=", "Another env to evaluate on."),
     ("network=, collect=, callbacks=", "Your own code, as module:name."),
-    ("connectors=", "One such as FrameStack(4), a list of those, or module:name."),
+    ("connectors=", "Such as 'FrameStack(4), ClipRewards(-1, 1)', or module:name."),
 ]
 
 

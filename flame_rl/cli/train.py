@@ -47,6 +47,7 @@ def train(
         str, typer.Argument(help=f"{', '.join(algorithms.ALGORITHMS)}, or module:Class.")
     ],
     env: options.Env = None,
+    wrappers: options.Wrappers = None,
     steps: options.Steps = None,
     iterations: options.Iterations = None,
     stop_return: options.StopReturn = None,
@@ -76,6 +77,7 @@ def train(
         config,
         algorithm=algorithm,
         env=env,
+        wrappers=wrappers or None,
         steps=steps,
         iterations=iterations,
         stop_return=stop_return,

@@ -5,13 +5,14 @@ from flame_rl.connectors.base import ActionConnector, LearnerConnector, Observat
 from flame_rl.connectors.history import FrameStack, PreviousAction, PreviousReward
 from flame_rl.connectors.observations import ActionMask, Flatten, HideKeys, NormalizeObservations
 from flame_rl.connectors.pipelines import Pipelines
-from flame_rl.connectors.rewards import ClipRewards, ScaleRewards
+from flame_rl.connectors.rewards import ClipRewards, EndAtLostLife, ScaleRewards
 
 __all__ = [
     "ActionConnector",
     "ActionMask",
     "ClipActions",
     "ClipRewards",
+    "EndAtLostLife",
     "Flatten",
     "FrameStack",
     "HideKeys",

@@ -1,7 +1,9 @@
-"""Connectors that change the rewards that the learner sees."""
+"""Connectors that change the rewards and the endings that the learner sees."""
 
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from flame_rl.connectors.base import LearnerConnector
 from flame_rl.data.batch import Batch
@@ -34,6 +36,17 @@ class ScaleRewards(LearnerConnector):
     def __call__(self, episodes: Sequence[Episode]) -> None:
         for rewards in _rewards(episodes):
             rewards *= self._factor
+
+
+class EndAtLostLife(LearnerConnector):
+    """Has learning take a fall in `info["lives"]` for a terminated episode. The game goes on."""
+
+    def __call__(self, episodes: Sequence[Episode]) -> None:
+        assert isinstance(episodes, Batch)
+        if (lives := episodes.table["infos"].get("lives")) is None:
+            raise InputError('EndAtLostLife reads info["lives"]. Put lives in info_keys.')
+        rows = episodes.step_rows
+        episodes.terminate_at(rows[np.flatnonzero(lives[rows + 1] < lives[rows])] + 1)
 
 
 def _rewards(episodes: Sequence[Episode]) -> list[Array]:

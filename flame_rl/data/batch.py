@@ -69,9 +69,31 @@ class Batch(Sequence[Episode]):
         """With the chosen pieces a step shorter. Their endings stay as they are."""
         table = trees.tree_map(lambda x: np.delete(x, self.final_rows[chosen], 0), self.table)
         batch = Batch(**self._pieces() | {"lengths": self.lengths - chosen}, table=table)
-        for column in trees.leaves((table["actions"], table["rewards"], table["extras"])):
-            column[batch.final_rows] = 0
+        batch._clear_finals()
         return batch
+
+    def terminate_at(self, rows: Array) -> None:
+        """In place, makes these rows final observations. What follows one becomes a new piece,
+        with all that came before as its lookback."""
+        if not len(rows):
+            return
+        ends = np.union1d(rows, self.final_rows)
+        old = np.searchsorted(self.final_rows, ends)
+        firsts = (self.final_rows - self.lengths)[old]
+        begins = np.maximum(firsts, np.append(0, ends[:-1]))
+        lookbacks, is_ours = self.lookbacks[old] + begins - firsts, np.isin(ends, rows)
+        table = trees.take(self.table, ranges(begins - lookbacks, ends - begins + lookbacks + 1))
+        endings = self.terminated[old] | is_ours, self.truncated[old] & ~is_ours
+        split = Batch(
+            table, lookbacks, ends - begins, self.elapsed[begins], self.seeds[old], *endings
+        )
+        split._clear_finals()
+        self.__dict__ = vars(split)
+
+    def _clear_finals(self) -> None:
+        table = self.table
+        for column in trees.leaves((table["actions"], table["rewards"], table["extras"])):
+            column[self.final_rows] = 0
 
     def copy(self) -> "Batch":
         return Batch(**trees.copy(self.to_data()))

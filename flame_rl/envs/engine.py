@@ -44,6 +44,10 @@ class Engine(abc.ABC):
     """Whether it stands in for the envs, so that there is none to call or to hand to a loop."""
     size_matters = False
     """Whether a slot's bits may depend on how many slots there are."""
+    gives_infos = False
+    """Whether a batched one also gives the keys of `info` that the spec names."""
+    is_seedable = True
+    """Whether any slot can be reset at any time, and then follows from its seed alone."""
 
     def __init__(
         self,
@@ -71,14 +75,21 @@ class Engine(abc.ABC):
     @classmethod
     def reproduces(cls, spec: EnvSpec) -> bool:
         """Whether this engine would do just as that env does."""
-        return (
-            spec.is_plain and ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
-        )
+        return spec.is_plain and is_reproduced_version()
+
+    @classmethod
+    def difference(cls, spec: EnvSpec) -> str:
+        """For an engine that tries itself against a variant of its env: how they differ, or ""."""
+        return ""
 
     @classmethod
     def mirror(cls, spec: EnvSpec, env: Any, slots: int, episodes: int) -> Self | None:
         """An engine that gives a user's loop all that `env` would, bit for bit, with its `info`."""
         return None
+
+    def can_reset(self, slots: Array) -> Array:
+        """Which of these slots can start an episode now. Any other must sit out the next step."""
+        return np.ones(len(slots), bool)
 
     def reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
         """Starts an episode in each slot, and returns the observations and kept infos."""
@@ -130,6 +141,10 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def _step(self, slots: Array, actions: Tree) -> StepResult: ...
+
+
+def is_reproduced_version() -> bool:
+    return ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
 
 
 @contextlib.contextmanager

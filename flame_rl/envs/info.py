@@ -25,11 +25,23 @@ class EnvInfo:
     limit: int = 0
     """Its own time limit, or 0 if none is known."""
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    blanks: dict[str, str] = field(default_factory=dict)
+    """The observation's keys that are not supported, and so must be hidden, with their spaces."""
+    connectors: tuple[str, ...] = ()
+    """Those that a policy for it has by default, as text."""
+    is_seedable: bool = True
+    """Whether each episode follows from a seed of its own, as all but some vector envs' do."""
     agents: dict[str, "EnvInfo"] = field(default_factory=dict)
     """For a game. The other fields are then those of the first agent."""
     images: ImageRule = "auto"
     dropped: Mask | None = None
     """A mask that the run's settings rule out."""
+
+    @property
+    def takes_own_step(self) -> bool:
+        """Whether the env itself is stepped, and no batched engine in its place."""
+        return self.engine in ("gymnasium", "PettingZoo", "its vector env")
 
     @property
     def mask(self) -> Mask | None:

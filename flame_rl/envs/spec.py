@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -15,9 +17,10 @@ from gymnasium.envs import registration
 from flame_rl import imports
 from flame_rl.envs import masks
 from flame_rl.envs.games import as_game, has_agents
+from flame_rl.envs.wrappers import BlankKeys, find_wrapper, parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.imports import require_extra
-from flame_rl.spaces import check_supported
+from flame_rl.spaces import check_supported, with_blanks
 from flame_sdk.internal import suggest
 
 EnvLike = str | Callable[..., Any]
@@ -42,11 +45,14 @@ class EnvSpec:
     env_retries = 0
     one_env = False
 
-    def __init__(self, env: EnvLike, env_kwargs: Any = None, **settings: Any) -> None:
+    def __init__(
+        self, env: EnvLike, env_kwargs: Any = None, wrappers: Sequence[Any] = (), **settings: Any
+    ) -> None:
         vars(self).update(settings)
+        self.wrappers = [find_wrapper(x, self.engine == "vector") for x in parse_wrappers(wrappers)]
         self.kwargs = dict(env_kwargs or {})
         self.registration: registration.EnvSpec | None = None
-        self._wrappers: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+        self._registered_wrappers: list[Callable[[Any], Any]] = []
         if isinstance(env, gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise InputError(
                 f"Expected an env's id, its class or a function that builds it, not {env!r:.80}. "
@@ -57,22 +63,30 @@ class EnvSpec:
         self.name = env if isinstance(env, str) else getattr(env, "__name__", "the env")
         self.entry_point = self.name
         """What batched engines are looked up by."""
-        found = _no_single_env if requirements(env) else _find(env) if isinstance(env, str) else env
+        requirements(env)
+        if self.engine == "vector" and is_atari(env):
+            raise InputError(f'{env} has its own vector envs, so leave out engine="vector".')
+        found = _no_single_env if is_brax(env) else _find(env) if isinstance(env, str) else env
         if isinstance(found, registration.EnvSpec):
             self.registration, self.entry_point = self._portable(found), str(found.entry_point)
         else:
             self._build = found
-            _check_arguments(found, self.kwargs, self.name)
+            ours = self._vector_arguments(1, 0) if self.engine == "vector" else {}
+            _check_arguments(found, self.kwargs | ours, self.name)
 
     @property
     def needs_subprocess(self) -> bool:
         return bool(self.step_timeout or self.env_retries)
 
     @property
+    def is_wrapped(self) -> bool:
+        return bool(self.wrappers or self._registered_wrappers)
+
+    @property
     def is_plain(self) -> bool:
         """Whether this is a registered id, with no arguments or wrappers added."""
         given = self.registration
-        return bool(given and not (self.kwargs or given.kwargs or self._wrappers))
+        return bool(given and not (self.kwargs or given.kwargs or self.is_wrapped))
 
     def replace(self, **settings: Any) -> Self:
         vars(changed := copy.copy(self)).update(settings)
@@ -80,36 +94,83 @@ class EnvSpec:
 
     def make(self) -> Any:
         """A new Gymnasium env, or for a PettingZoo env a Game."""
-        kwargs = copy.deepcopy(self.kwargs)
-        is_mujoco = re.match(r"gymnasium\.envs\.mujoco\.\w+_v5", self.entry_point)
         env: Any
-        try:
-            with _without_deprecations() if is_mujoco else contextlib.nullcontext():
-                if self.registration:  # Engines check more than Gymnasium's checker, at every step.
-                    env = gymnasium.make(
-                        self.registration, **{"disable_env_checker": True} | kwargs
-                    )
-                else:
-                    env = self._build(**kwargs)
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise InputError(f"{self.name} cannot be built: {error}") from None
-        except TypeError as error:
-            if not any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
-                raise
-            raise _bad_arguments(self.name, str(error).partition(" was raised from")[0]) from None
-        for wrapper, arguments in self._wrappers:
-            env = wrapper(env=env, **arguments)
+        with self._building() as kwargs:
+            if self.registration:  # Engines check more than Gymnasium's checker, at every step.
+                env = gymnasium.make(self.registration, **{"disable_env_checker": True} | kwargs)
+            else:
+                env = self._build(**kwargs)
+        env = self._wrap(env, [*self._registered_wrappers, *self.wrappers])
         if has_agents(env):
             return as_game(env)
+        space: Any = getattr(env, "observation_space", None)
+        if isinstance(env, gymnasium.Env) and with_blanks(space)[1]:
+            env = BlankKeys(env)
         self._check(env)
         for name in set(self.mask_keys).intersection(masks.MEMBERS):
             masks.put_in_info(env, name)
         return env
 
+    def make_vector(self, size: int, seed: int) -> Any:
+        """What the env's factory or its registration gives for `engine="vector"`."""
+        with self._building() as kwargs:
+            if not self.registration:
+                env = self._build(**kwargs | self._vector_arguments(size, seed))
+            elif inner := self._registered_wrappers:
+                env = gymnasium.make_vec(self.registration, size, "sync", None, inner, **kwargs)
+            else:
+                env = gymnasium.make_vec(self.registration, size, **kwargs)
+        return self._wrap(env, self.wrappers)
+
+    @property
+    def takes_seed(self) -> bool:
+        """Whether it is a factory with a parameter `seed`, as one for EnvPool needs."""
+        with contextlib.suppress(ValueError):  # Native code has no signature.
+            return not self.registration and "seed" in inspect.signature(self._build).parameters
+        return False
+
+    def _vector_arguments(self, size: int, seed: int) -> dict[str, int]:
+        ours = {"num_envs": size} | ({"seed": seed % 2**30} if self.takes_seed else {})
+        for name in ours.keys() & self.kwargs.keys():
+            raise InputError(
+                f"Each group's factory is given its own {name}. Take it out of env_kwargs."
+            )
+        return ours
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[dict[str, Any]]:
+        """Gives a copy of the arguments, and explains a failure to build the env from them."""
+        is_mujoco = re.match(r"gymnasium\.envs\.mujoco\.\w+_v5", self.entry_point)
+        try:
+            with without_deprecations() if is_mujoco else contextlib.nullcontext():
+                yield copy.deepcopy(self.kwargs)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise InputError(f"{self.name} cannot be built: {error}") from None
+        except TypeError as error:
+            if not any(f"unexpected keyword argument {key!r}" in str(error) for key in self.kwargs):
+                raise
+            raise _bad_arguments(self.name, str(error).partition(" was raised from")[0]) from None
+
+    def _wrap(self, env: Any, wrappers: Sequence[Callable[[Any], Any]]) -> Any:
+        for number, wrapper in enumerate(wrappers, 1):
+            try:
+                if (wrapped := wrapper(env)) is None:
+                    raise InputError(
+                        f"Wrapper {number} of {self.name} returned None. Return the env."
+                    )
+            except BaseException:
+                close_env(env)
+                raise
+            env = wrapped
+        return env
+
     def _portable(self, given: registration.EnvSpec) -> registration.EnvSpec:
         """Replaces names in the user's script, which no executor can import, with the code."""
         load = registration.load_env_creator
-        self._wrappers = [(load(w.entry_point), w.kwargs or {}) for w in given.additional_wrappers]
+        self._registered_wrappers = [
+            functools.partial(_call_with_env, load(each.entry_point), each.kwargs or {})
+            for each in given.additional_wrappers
+        ]
         entry: Any = given.entry_point
         entry = load(entry) if str(entry).startswith("__main__:") else entry
         return dataclasses.replace(given, entry_point=entry, additional_wrappers=())
@@ -118,7 +179,9 @@ class EnvSpec:
         try:
             inner = getattr(env, "unwrapped", env)  # A wrapper of 0.29 warns at a missing name.
             if hasattr(inner, "num_envs") and {"single_action_space", "step_async"} & {*dir(inner)}:
-                raise InputError(f"{self.name} gave a vector env. Return a single env instead.")
+                raise InputError(
+                    f'{self.name} gave a vector env. Return a single env, or set engine="vector".'
+                )
             for member in ("reset", "step", "observation_space", "action_space"):
                 if getattr(env, member, None) is None:
                     raise InputError(
@@ -136,15 +199,27 @@ def is_brax(env: Any) -> bool:
     return isinstance(env, str) and env.startswith("brax:")
 
 
+def is_atari(env: Any) -> bool:
+    """Unless the user has a module of that name."""
+    is_named = isinstance(env, str) and env.startswith("atari:")
+    return is_named and not importlib.util.find_spec("atari")
+
+
 def requirements(env: Any) -> list[str]:
     """What executors need for an env, beyond what they need for any."""
-    if is_brax(env):
-        require_extra("brax", env, "brax")
-    return ["flame-rl[brax]"] * is_brax(env)
+    for extra, module, applies in (("brax", "brax", is_brax), ("atari", "ale_py", is_atari)):
+        if applies(env):
+            require_extra(extra, env, module)
+            return [f"flame-rl[{extra}]"]
+    return []
+
+
+def _call_with_env(wrapper: Callable[..., Any], kwargs: dict[str, Any], env: Any) -> Any:
+    return wrapper(env=env, **kwargs)
 
 
 @contextlib.contextmanager
-def _without_deprecations() -> Iterator[None]:
+def without_deprecations() -> Iterator[None]:
     """MuJoCo objects to Gymnasium's own model files, for each env, and in a log file too."""
     import mujoco
 
@@ -163,7 +238,7 @@ def _without_deprecations() -> Iterator[None]:
 def _no_single_env(**_: Any) -> None:
     raise InputError(
         "A Brax env steps only as a batch, so it does not go with collect=, call_envs, info_keys, "
-        'step_timeout, env_retries or engine="gymnasium". Leave those out, or use a Gymnasium env.'
+        "wrappers, step_timeout, env_retries or engine=. Leave those out, or use a Gymnasium env."
     )
 
 
@@ -173,6 +248,8 @@ def close_env(env: Any) -> None:
 
 def _find(text: str) -> registration.EnvSpec | Callable[..., Any]:
     module_name, _, name = text.rpartition(":")
+    if is_atari(text):
+        return imports.find("flame_rl.envs.atari:registration_of")(name)  # type: ignore[no-any-return]
     module = imports.import_module(module_name) if module_name else None
     registry = registration.registry
     if name in registry:
@@ -189,10 +266,16 @@ def _find(text: str) -> registration.EnvSpec | Callable[..., Any]:
     known += [key for key, value in vars(module).items() if callable(value)] if module else []
     hint = suggest(name, known)
     if text.startswith("ALE/") and not any(key.startswith("ALE/") for key in registry):
-        hint = f"Atari's ids are registered by ale-py. Install it, and name the env ale_py:{text}."
+        hint = f"{atari_advice(text)} For its raw frames, install ale-py and name it ale_py:{text}."
     elif not hint.startswith("Did you mean"):
         hint = "Give a Gymnasium id, or module:id or module:function for an env of your own."
     raise InputError(f"There is no env {text!r}. {hint}")
+
+
+def atari_advice(env_id: str) -> str:
+    name = env_id.rpartition("/")[2].partition("-")[0]
+    game = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+    return f"atari:{game} is this game with the standard preprocessing, and settings that suit it."
 
 
 def _check_arguments(build: Callable[..., Any], kwargs: dict[str, Any], name: str) -> None:
@@ -205,4 +288,7 @@ def _check_arguments(build: Callable[..., Any], kwargs: dict[str, Any], name: st
 
 
 def _bad_arguments(name: str, reason: str) -> InputError:
-    return InputError(f"Cannot build {name}: {reason}. Its arguments come from env_kwargs.")
+    remedy = "Its arguments come from env_kwargs."
+    if "num_envs" in reason:
+        remedy = 'A factory of vector envs takes num_envs, and goes with engine="vector".'
+    return InputError(f"Cannot build {name}: {reason}. {remedy}")

@@ -21,12 +21,16 @@ _NEGLIGIBLE = -100.0
 
 
 class PolicyNetwork(nn.Module):
-    """A network that executors act with. If it has a memory, its inputs are that one's features."""
+    """A network that executors act with.
+
+    If it has a `memory` or a shared `encoder`, its inputs are that one's features.
+    """
 
     def __init__(self, body: nn.Module) -> None:
         super().__init__()
         self.body = body
         self.memory: Memory | None = None
+        self._shares_encoder = False
 
     @classmethod
     def build(
@@ -34,9 +38,20 @@ class PolicyNetwork(nn.Module):
     ) -> Self:
         """For inputs of this space. `arguments` are those of a subclass, after its body."""
         actor = cls(build_body(*network.after_memory(space), gain, copies), *arguments)
+        actor._shares_encoder = network.shares_encoder
         if network.memory_size:
             actor.memory = Memory(network, space, copies)
         return actor
+
+    @property
+    def encoder(self) -> nn.Module | None:
+        """The part of the CNN that it shares with its critic, if it does."""
+        return self.body.get_submodule("encoders") if self._shares_encoder else None
+
+    @property
+    def head(self) -> nn.Module:
+        """The part that follows a memory or a shared encoder."""
+        return self.body.get_submodule("mlp") if self._shares_encoder else self.body
 
     @property
     def own_network(self) -> OwnNetwork | None:
@@ -61,7 +76,7 @@ class Actor(PolicyNetwork):
         self, inputs: Tree, samples: Tensor, masks: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The log-probability [n] of each sample, and the entropy [n] of its distribution."""
-        outputs, split = self.body(inputs), self._continuous
+        outputs, split = self.head(inputs), self._continuous
         if not self._has_choices:
             return self._gaussian(outputs, samples)
         log_probs = self.groups(outputs[:, split:], masks).log_softmax(dim=2)
@@ -94,7 +109,7 @@ class SquashedActor(PolicyNetwork):
 
         That is one drawn action [n, values], which gradients pass through, or None for all choices.
         """
-        outputs = self.body(inputs)
+        outputs = self.head(inputs)
         if not len(self.bounded):
             logits = outputs if masks is None else outputs.where(masks, _RULED_OUT)
             log_probs = logits.log_softmax(dim=1)

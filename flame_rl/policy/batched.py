@@ -16,7 +16,7 @@ from flame_rl.spaces.checks import InvalidValue, SpaceChecker, check_finite
 class BatchedPolicy:
     """Acts for many episodes at once: connectors, network, distribution, and connectors again."""
 
-    def __init__(self, spec: PolicySpec) -> None:
+    def __init__(self, spec: PolicySpec, device: str = "cpu") -> None:
         self.spec = spec
         self.preprocessor = spec.preprocessor()
         self._layout = ActionLayout(spec.action_space)
@@ -25,10 +25,10 @@ class BatchedPolicy:
         network = spec.network
         self._head = DISTRIBUTIONS[network.head]
         self.actor_weights: Weights = {}
-        self._body = _network_of(*network.after_memory(self.preprocessor.input_space))
+        self._body = _network_of(*network.after_memory(self.preprocessor.input_space), device)
         self._state_size, self._memory = network.state_size, None
         if size := network.memory_size:
-            encoder = _network_of(network.encoder(size), self.preprocessor.input_space)
+            encoder = _network_of(network.encoder(size), self.preprocessor.input_space, device)
             self._memory = NumpyMemory(network, encoder)
 
     def load(self, weights: Weights) -> None:
@@ -77,11 +77,11 @@ class BatchedPolicy:
         return step
 
 
-def _network_of(network: NetworkSpec, space: Space) -> Any:
-    if network.needs_torch:
+def _network_of(network: NetworkSpec, space: Space, device: str) -> Any:
+    if network.needs_torch or (device != "cpu" and network.kind == "mlp"):
         from flame_rl.policy.torch_networks import TorchNetwork
 
-        return TorchNetwork(network, space)
+        return TorchNetwork(network, space, device)
     return NumpyMLP(network.activation) if network.kind == "mlp" else None
 
 

@@ -14,6 +14,7 @@ from flame_rl.connectors import (
     NormalizeObservations,
     Pipelines,
     RescaleActions,
+    text,
 )
 from flame_rl.connectors.pipelines import Preprocessor, customize
 from flame_rl.envs.info import EnvInfo
@@ -38,6 +39,9 @@ class NetworkSpec:
     memory: str = "none"
     """With "gru" or "lstm", `kind` is that of an encoder, and an MLP follows the memory."""
     memory_size: int = 0
+    shares_encoder: bool = False
+    """Whether the critic reads the features of this CNN's encoders."""
+    standardizes_pixels: bool = False
 
     @property
     def state_size(self) -> int:
@@ -80,8 +84,13 @@ class PolicySpec:
 
 
 def default_pipelines(
-    env: EnvInfo, hidden_keys: Sequence[str] = (), normalize: bool = False, flatten: bool = False
+    env: EnvInfo,
+    hidden_keys: Sequence[str] = (),
+    normalize: bool = False,
+    flatten: bool = False,
+    own: Sequence[str] = (),
 ) -> Pipelines:
+    """`own` are the env's own connectors, as text."""
     pipelines = Pipelines()
     if hidden_keys:
         pipelines.env_to_policy.append(HideKeys(list(hidden_keys)))
@@ -95,7 +104,7 @@ def default_pipelines(
         pipelines.env_to_policy.append(Flatten())
     if any(isinstance(leaf, spaces.Box) for leaf in leaves(as_tree(env.action_space))):
         pipelines.policy_to_env += [RescaleActions(), ClipActions()]
-    return pipelines
+    return customize(pipelines, [text.from_text(line) for line in own])
 
 
 def random_policy_spec(env: EnvInfo) -> PolicySpec:

@@ -6,7 +6,7 @@ This is imported only by a learner, or for a policy that cannot act in NumPy.
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ from flame_sdk.internal import usable_memory
 
 TORCH_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 _IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
+_LEAST_STD, _MOST_STDS, _IMAGES_SAMPLED = 0.01, 5.0, 256
+"""Of standardized pixels. The first is a share of their range."""
 
 
 class MLP(nn.Module):
@@ -63,25 +65,52 @@ def in_float32(like: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 class ImageEncoder(nn.Module):
-    """Convolutions and a linear layer, for an image or a board."""
+    """Convolutions and a linear layer, for an image or a board.
 
-    def __init__(self, image: spaces.Box) -> None:
+    With `standardizes`, each pixel is scaled by its own running mean and standard deviation, which
+    takes out a still background. Otherwise all are scaled by the space's bounds.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, image: spaces.Box, standardizes: bool) -> None:
         super().__init__()
         reading = reading_of(image)
-        self._channels_last = reading.channels_last
+        self._channels_last, self._standardizes = reading.channels_last, standardizes
+        # Convolutions are quicker with channels innermost, but that changes their last bits.
+        self._layout = torch.preserve_format if reading.is_by_shape else torch.channels_last
         low, high = float(image.low.min()), float(image.high.max())
         self._low, self._range = (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
         channels, *sides = self._as_channels(torch.empty(1, *image.shape, device="meta")).shape[1:]
+        if standardizes:
+            self.register_buffer("mean", torch.full((*sides, channels), self._low))
+            self.register_buffer("variance", torch.full((*sides, channels), self._range**2))
+            self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.layers, plan = nn.Sequential(), convolutions(reading, sides)
         for layer in plan:
-            self.layers.extend([_initialize(nn.Conv2d(channels, *layer)), nn.ReLU()])
+            self.layers.extend([_initialize(nn.Conv2d(channels, *layer)), nn.ReLU(inplace=True)])
             channels, sides = layer.channels, layer.sides_after(sides)
         self.size = 512 if len(plan) > 2 else 128
         check_memory(sizes := [channels * math.prod(sides), self.size])
         self.layers.extend([nn.Flatten(), _initialize(nn.Linear(sizes[0], self.size)), nn.ReLU()])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers((self._as_channels(images).float() - self._low) / self._range)  # type: ignore[no-any-return]
+        x = self._as_channels(images).to(torch.float32, copy=True, memory_format=self._layout)
+        if not self._standardizes:
+            return self.layers(x.sub_(self._low).div_(self._range))  # type: ignore[no-any-return]
+        factors = (self.variance + (self._range * _LEAST_STD) ** 2).rsqrt()
+        x.sub_(self.mean.movedim(-1, 0)).mul_(factors.movedim(-1, 0))
+        return self.layers(x.clamp_(-_MOST_STDS, _MOST_STDS))  # type: ignore[no-any-return]
+
+    def update_statistics(self, images: Tensor) -> None:
+        """From a sample of an iteration's images, evenly spread."""
+        x = self._as_channels(images[:: -(-len(images) // _IMAGES_SAMPLED)]).float().movedim(1, -1)
+        share, mean = len(x) / int(self.count.add_(len(x))), x.mean(dim=0)
+        variance = (x - mean).square_().mean(dim=0) + (1 - share) * (mean - self.mean).square()
+        self.variance.lerp_(variance, share)
+        self.mean.lerp_(mean, share)
 
     def _as_channels(self, images: Tensor) -> Tensor:
         """[n, channels, height, width], with any stacked frames among the channels."""
@@ -89,24 +118,38 @@ class ImageEncoder(nn.Module):
         return images.reshape(images.shape[0], -1, *images.shape[-2:])
 
 
+class Encoders(nn.ModuleList):
+    """An encoder for each image. It gives their features, joined with the other values."""
+
+    def __init__(self, space: Space, standardizes: bool) -> None:
+        parts = leaves(as_tree(space))
+        super().__init__(
+            ImageEncoder(x, standardizes) if is_image(x) else nn.Identity() for x in parts
+        )
+        pairs = zip(self, parts, strict=True)
+        self.size = sum(getattr(e, "size", math.prod(x.shape)) for e, x in pairs)
+
+    def forward(self, inputs: Tree) -> Tensor:
+        pairs = zip(self, leaves(inputs), strict=True)
+        return torch.cat([e(x).reshape(x.shape[0], -1).float() for e, x in pairs], dim=1)
+
+    def update_statistics(self, inputs: Tree) -> None:
+        for encoder, images in zip(self, leaves(inputs), strict=True):
+            if isinstance(encoder, ImageEncoder):
+                encoder.update_statistics(images)
+
+
 class CNN(nn.Module):
-    """An encoder for each image, whose features join the other values in an MLP."""
+    """Encoders, and then an MLP."""
 
     def __init__(self, space: Space, network: NetworkSpec, gain: float) -> None:
         super().__init__()
-        parts = leaves(as_tree(space))
-        self.encoders = nn.ModuleList(
-            ImageEncoder(x) if is_image(x) else nn.Identity() for x in parts
-        )
-        width = sum(
-            getattr(e, "size", math.prod(x.shape))
-            for e, x in zip(self.encoders, parts, strict=True)
-        )
-        self.mlp = MLP([width, *network.hidden, network.outputs], network.activation, gain)
+        self.encoders = Encoders(space, network.standardizes_pixels)
+        sizes = [self.encoders.size, *network.hidden, network.outputs]
+        self.mlp = MLP(sizes, network.activation, gain)
 
     def forward(self, inputs: Tree) -> Tensor:
-        pairs = zip(self.encoders, leaves(inputs), strict=True)
-        return self.mlp(torch.cat([e(x).reshape(x.shape[0], -1).float() for e, x in pairs], dim=1))  # type: ignore[no-any-return]
+        return self.mlp(self.encoders(inputs))  # type: ignore[no-any-return]
 
 
 def build_body(
@@ -163,13 +206,38 @@ def _initialize(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.
 class TorchNetwork:
     """A torch module where a policy acts, behind the interface of NumpyMLP."""
 
-    def __init__(self, network: NetworkSpec, space: Space) -> None:
+    def __init__(self, network: NetworkSpec, space: Space, device: str) -> None:
+        self._device = None if device == "cpu" else find_device(device, "act_device")
         with isolated(0):  # Its first weights are thrown away, and must not use up the caller's.
-            self._module = build_body(network, space, gain=1.0).eval()
+            self._module = build_body(network, space, gain=1.0).eval().to(self._device)
 
     def load(self, weights: dict[str, Array]) -> None:
         load_weights(self._module, weights)
 
     def __call__(self, inputs: Tree) -> Array:
-        with torch.no_grad():
-            return self._module(to_tensors(inputs)).float().numpy()  # type: ignore[no-any-return]
+        with (
+            torch.no_grad(),
+            repeatable_convolutions() if self._device else contextlib.nullcontext(),
+        ):
+            return self._module(to_tensors(inputs, self._device)).float().numpy(force=True)  # type: ignore[no-any-return]
+
+
+def find_device(device: Any, name: str = "device") -> torch.device:
+    try:
+        found = torch.device(device)
+        torch.zeros(1, device=found).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f'Cannot use {name} {device!r}: {reason:.200}. Try "cpu".') from None
+    return found
+
+
+@contextlib.contextmanager
+def repeatable_convolutions() -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

@@ -3,43 +3,75 @@
 import contextlib
 import dataclasses
 import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from flame_rl import imports
 from flame_rl.envs import masks
-from flame_rl.envs.engines import find_engine, open_engine
+from flame_rl.envs.engines import find_engine, open_engine, why_no_engine
 from flame_rl.envs.games import Game, View
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
 from flame_rl.envs.info import EnvInfo
-from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.spec import EnvSpec, atari_advice
 from flame_rl.envs.subprocess_env import EnvFailure
-from flame_rl.envs.wrappers import unsaved_state
+from flame_rl.envs.vector_engine import VectorEngine
+from flame_rl.envs.wrappers import blanks_of, unsaved_state
 from flame_rl.errors import ContractError
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
-from flame_rl.spaces import Space, check_supported, plain, trees
+from flame_rl.spaces import ActionLayout, Space, check_supported, plain, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 
 _TRIAL_STEPS = 8
+_ATARI = "flame_rl.envs.atari:"
 
 
 def inspect_env(spec: EnvSpec, seed: int, episode_seed: int) -> EnvInfo:
     """From one reset."""
+    size = 2 if spec.engine == "vector" and not spec.one_env else 1
     try:
-        engine = open_engine(spec, 1, seed)
+        engine = open_engine(spec, size, seed)
     except ManyAgentsError:
         return _inspect_game(spec, episode_seed)
-    both, found, warnings = (engine.observation_space, engine.action_space), [], []
+    both, found = (engine.observation_space, engine.action_space), []
+    more: dict[str, Any] = {"limit": engine.limit}
     with contextlib.closing(engine):
-        first = engine.reset(np.arange(1), [episode_seed])[0]
-        if isinstance(engine, GymnasiumEngine):
+        first = trees.take(engine.reset(np.arange(size), [episode_seed] * size)[0], slice(1))
+        if isinstance(engine, GymnasiumEngine | VectorEngine):
             found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
+            more["warnings"] = tuple(engine.apply(unsaved_state))
+        if isinstance(engine, VectorEngine):
+            found += engine.apply(_masks_in_methods) if all(x.problem for x in found) else ()
+            more |= {"is_seedable": engine.is_seedable, "blanks": engine.blanks}
+            more |= {"warnings": more["warnings"] + engine.warnings, "notes": engine.notes}
+        if isinstance(engine, GymnasiumEngine):
             if all(mask.problem for mask in found):
                 found += engine.apply(masks.in_members)
-            warnings = engine.apply(unsaved_state)
-    return _describe(*both, found, first, engine.kind, limit=engine.limit, warnings=tuple(warnings))
+            more |= {"blanks": engine.apply(blanks_of), "notes": tuple(_notes(spec))}
+            if spec.entry_point.startswith(_ATARI):
+                more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
+    return _describe(*both, found, first, engine.kind, **more)
+
+
+def _masks_in_methods(env: Any) -> list[masks.Mask]:
+    """Of a vector env, or of one of the envs that it is made of. No step can read them."""
+    found = [masks.Mask("info", name, True) for name in masks.member_names(env)]
+    found = found if ActionLayout(env.single_action_space).choices else []
+    for build in getattr(getattr(env, "unwrapped", env), "env_fns", ())[:1]:
+        with contextlib.closing(build()) as single:
+            single.reset(seed=0)
+            found += masks.in_members(single)
+    return [x._replace(problem=x.problem or 'is out of reach with engine="vector"') for x in found]
+
+
+def _notes(spec: EnvSpec) -> Iterator[str]:
+    if spec.registration and spec.registration.namespace == "ALE":
+        yield atari_advice(spec.registration.id)
+    if difference := why_no_engine(spec):
+        yield f"{spec.name} takes its own step, and not the batched engine's: {difference}."
 
 
 def _inspect_game(spec: EnvSpec, seed: int) -> EnvInfo:

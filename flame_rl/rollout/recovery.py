@@ -84,22 +84,27 @@ def replay(engine: Engine, state: RolloutState, limit: int) -> int:
     engine.cap = 0  # These episodes were not truncated.
     slots = np.flatnonzero(state["open"] & (state["elapsed"] <= limit))
     rebuilt = np.zeros_like(state["open"])
-    if len(slots):
-        digests = np.zeros_like(state["digests"])
-        observations, step = _reset(engine, state, slots), 0
-        while len(slots):
-            rows = np.arange(len(slots))
-            _digest(digests, slots, trees.leaves(observations), rows, rows + 1)
-            outcome = engine.step(slots, trees.take(state["actions"], (slots, step)))
-            step += 1
-            going = ~(outcome.terminated | outcome.truncated)
-            going[list(outcome.failed)] = False
-            for row in np.flatnonzero(going & (state["elapsed"][slots] == step)):
-                slot, going[row] = slots[row], False
-                ours = (digests[slot], trees.take(outcome.observations, row))
-                theirs = (state["digests"][slot], trees.take(state["observations"], slot))
-                rebuilt[slot] = all(trees.leaves(trees.tree_map(np.array_equal, ours, theirs)))
-            slots, observations = slots[going], trees.take(outcome.observations, going)
+    digests, elapsed = np.zeros_like(state["digests"]), state["elapsed"]
+    observations = engine.observations.zeros(len(rebuilt))
+    going = slots[:0]
+    # The longest starts first, so that all arrive together: a vector env steps every slot.
+    for left in range(elapsed[slots].max(initial=0) if engine.is_seedable else 0, 0, -1):
+        if len(starting := slots[elapsed[slots] == left]):
+            trees.put(observations, starting, _reset(engine, state, starting))
+            going = np.union1d(going, starting)
+        if len(going):
+            _digest(digests, going, trees.leaves(observations), going, going + 1)
+            outcome = engine.step(
+                going, trees.take(state["actions"], (going, elapsed[going] - left))
+            )
+            trees.put(observations, going, outcome.observations)
+            ended = outcome.terminated | outcome.truncated
+            ended[list(outcome.failed)] = True
+            going = going[~ended]
+    for slot in going:
+        ours, theirs = (digests, observations), (state["digests"], state["observations"])
+        pairs = trees.take(ours, slot), trees.take(theirs, slot)
+        rebuilt[slot] = all(trees.leaves(trees.tree_map(np.array_equal, *pairs)))
     lost = int((state["open"] & ~rebuilt).sum())
     state["open"] = rebuilt
     return lost

@@ -32,6 +32,8 @@ class VectorCollector:
         self._infos: dict[str, Array] = {}
         self._history = policy.history(request.slots)
         self._actions: list[Tree] = []
+        self._waiting = np.zeros(0, np.int64)
+        """The rows that sit out the next step, until their engine can reset them."""
 
     def play_episodes(self) -> RolloutResult:
         """Plays every episode of the request to its end. A slot takes the next as it comes free."""
@@ -93,8 +95,12 @@ class VectorCollector:
         """Starts episodes in these rows, and drops the rows for which none is left."""
         if not len(rows):
             return
+        count = len(self._seeds.peek(len(rows)))
+        rows, spare = rows[:count], rows[count:]
+        if not self._engine.is_seedable:
+            is_ready = self._engine.can_reset(self._slots[rows])
+            rows, self._waiting = rows[is_ready], rows[~is_ready]
         seeds = self._seeds.take(len(rows))
-        rows, spare = rows[: len(seeds)], rows[len(seeds) :]
         if seeds:
             observations, infos = self._engine.reset(self._slots[rows], seeds)
             trees.put(self._observations, rows, observations)
@@ -105,12 +111,15 @@ class VectorCollector:
         if len(spare):
             kept = np.delete(np.arange(len(self._slots)), spare)
             self._history.keep(kept)
+            self._waiting = np.searchsorted(kept, self._waiting)
             self._slots, self._pieces, self._observations, self._infos = trees.take(
                 (self._slots, self._pieces, self._observations, self._infos), kept
             )
 
     def _step(self) -> Array:
-        """Returns the rows whose episodes have ended."""
+        """Returns the rows that need a new episode."""
+        if len(waiting := self._waiting):
+            self._stand_in(waiting)
         try:
             step = self._batched.act(self._history, self._observations, self._infos, self._rng)
         except InvalidValue as invalid:
@@ -127,11 +136,20 @@ class VectorCollector:
             trees.put_infos(self._infos, len(ended), failed, trees.take(step["infos"], failed))
             rest = np.delete(np.arange(len(ended)), failed)
             self._builder.add(self._pieces[rest], trees.take(step, rest))
+        elif len(waiting):
+            ended[waiting], rest = False, np.delete(np.arange(len(ended)), waiting)
+            self._builder.add(self._pieces[rest], trees.take(step, rest))
         else:
             self._builder.add(self._pieces, step)
         if len(rows := ended.nonzero()[0]):
             self._close(rows, outcome.terminated, outcome.truncated)
-        return rows
+        return np.union1d(rows, waiting) if len(waiting) else rows
+
+    def _stand_in(self, rows: Array) -> None:
+        """Gives rows that have no episode another's observation, on which the policy can act."""
+        if len(playing := np.delete(np.arange(len(self._slots)), rows)):
+            both = self._observations, self._infos
+            trees.put(both, rows, trees.take(both, playing[0]))
 
     def _close(self, rows: Array, terminated: Array, truncated: Array) -> None:
         everything = (self._pieces, self._observations, self._infos, terminated, truncated)

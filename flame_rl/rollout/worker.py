@@ -1,5 +1,6 @@
 """The service that executors run. Its calls are pure: its live envs and policies are a cache."""
 
+import functools
 import os
 import pickle
 import time
@@ -17,7 +18,7 @@ from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import FORM
 from flame_rl.envs.spec import EnvSpec
-from flame_rl.errors import ContractError
+from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
 from flame_rl.rollout import recovery
@@ -51,8 +52,8 @@ class _CachedPolicy(NamedTuple):
 class RolloutWorker:
     """Collects rollouts on one executor, with the collector that each request calls for."""
 
-    def __init__(self, envs: dict[str, EnvSpec], loop: Loop | None) -> None:
-        self._envs, self._loop = envs, loop
+    def __init__(self, envs: dict[str, EnvSpec], loop: Loop | None, device: str = "cpu") -> None:
+        self._envs, self._loop, self._device = envs, loop, device
         self._live: dict[Hashable, _LiveEnvs] = {}
         self._policies: dict[str, _CachedPolicy] = {}
 
@@ -148,7 +149,8 @@ class RolloutWorker:
             if not (old := cache.get(name)) or old.ref_key != ref.key:
                 pickled, weights = _fetch(ref)
                 is_same = old and old.pickled_spec == pickled
-                policy = old.policy if old and is_same else BatchedPolicy(pickle.loads(pickled))
+                build = functools.partial(BatchedPolicy, device=self._device)
+                policy = old.policy if old and is_same else build(pickle.loads(pickled))
                 cache[name] = _CachedPolicy(ref.key, pickled, weights, policy)
             cache[name].policy.load(cache[name].weights)
         return {name: cache[name].policy for name in request.policies}
@@ -168,9 +170,17 @@ class RolloutWorker:
             # A call made on an env cannot be taken back, so replay needs envs without later ones.
             must_replay = request.horizon and live.position != (request.group, request.iteration)
             is_ahead = live.engine.applied.max() > len(request.env_calls)  # As `overlap` can be.
-            if not fits or is_ahead or (must_replay and request.env_calls):
+            # Nor can the history of envs that no seed resets.
+            is_stale = not getattr(live.engine, "is_seedable", True) and (
+                must_replay or not request.horizon
+            )
+            if not fits or is_ahead or is_stale or (must_replay and request.env_calls):
                 self._live.pop(name).engine.close()
         if name not in self._live:
+            if needs_envs and spec.engine == "vector":
+                raise InputError(
+                    'collect= and call_envs need single envs, so leave out engine="vector".'
+                )
             wanted = "gymnasium" if needs_envs else spec.engine
             spec = spec.replace(info_keys=kept, mask_keys=needed, engine=wanted)
             key = request.seed, Purpose.BUILDING
@@ -178,6 +188,8 @@ class RolloutWorker:
                 engine: Any = EnvGroup(spec, request.slots, key, find_engine(spec))
             else:
                 seed = derive(*key, is_own * (request.group + 1))
+                if spec.engine == "vector":  # This may be the only seed that it follows.
+                    seed = derive(seed, request.purpose, request.group, request.iteration)
                 engine = open_engine(spec, request.slots, seed)
             self._live[name] = _LiveEnvs(engine, built_for)
         self._live[name].engine.calls = request.env_calls

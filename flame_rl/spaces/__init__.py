@@ -48,6 +48,18 @@ def check_supported(space: Space, name: str) -> None:
         raise InputError(f"{name} is {space}, which is empty. Give it at least one value.")
 
 
+def with_blanks(space: Space) -> tuple[Space, dict[str, str]]:
+    """A Dict with an empty Box for each key that is not supported, and the spaces of those keys."""
+    tree = as_tree(space)
+    parts = tree.items() if isinstance(tree, dict) else ()
+    odd = {
+        key: f"{from_tree(part)!r:.100}"
+        for key, part in parts
+        if not all(isinstance(leaf, _LEAVES) for leaf in leaves(part))
+    }
+    return from_tree(tree | dict.fromkeys(odd, unbounded(0))) if odd else space, odd
+
+
 def categories(leaf: Any) -> tuple[Array, Array]:
     """For each value of a leaf that is not a Box: its first choice, and how many it has."""
     if isinstance(leaf, spaces.MultiBinary):

@@ -172,7 +172,7 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
             raise InvalidValue(f"{path} is not a tuple of {len(batch)}", row)
         for index, part in enumerate(batch):
             _write(part, row, value[index], f"{path}[{index}]")
-    else:
+    elif batch.shape[1:] != (0,):  # Else it is a blank, which stands for a value of any kind.
         if (array := _numbers(value)) is None:
             shown = value.tolist() if isinstance(value, np.ndarray) else value
             raise InvalidValue(f"{path} is {shown!r:.60}, not an array of numbers", row)

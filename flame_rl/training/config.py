@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flame_rl import algorithms, imports
+from flame_rl import algorithms, calls, imports
 from flame_rl.algorithms.settings import LearningOptions, Settings, setting
 from flame_rl.connectors import text
 from flame_rl.connectors.base import Connector
+from flame_rl.envs.wrappers import parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function, require_extra
 from flame_rl.spaces.images import BY_SHAPE, RULES
@@ -29,6 +30,7 @@ MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
     *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
+    *("act_device", "act_gpu"),
 )
 """What may differ when a run is resumed."""
 BEFORE_FORMAT_3 = {"images": BY_SHAPE, "masks": "action_mask"}
@@ -73,6 +75,8 @@ class RunConfig:
                 setattr(
                     self, name, with_plain_scalars(value if isinstance(value, str) else [*value])
                 )
+        if isinstance(self.connectors, str) and calls.split(self.connectors) != [self.connectors]:
+            self.connectors = calls.split(self.connectors)
         if not isinstance(self.init, str | os.PathLike | None):
             raise InputError(f"init must be the path of a run or a policy, not {self.init!r:.60}.")
         if self.algorithm is not None:
@@ -109,6 +113,7 @@ class RunConfig:
                 raise InputError(
                     f'Cannot read {name}. Quote the text in a table: {{"key": "value"}}.'
                 )
+        rest |= {"wrappers": parse_wrappers(rest["wrappers"])} if "wrappers" in rest else {}
         rest |= {"scale": parse_scale(rest["scale"])} if "scale" in rest else {}
         return dataclasses.replace(config, settings=own | plain(rest))
 
@@ -129,7 +134,8 @@ class RunConfig:
         """With the functions that import paths name, each checked for its arguments."""
         connectors = self.connectors
         if isinstance(connectors, str):
-            connectors = [connectors] if "(" in connectors else imports.find(connectors)
+            is_path = "(" not in connectors and ":" in connectors
+            connectors = imports.find(connectors) if is_path else [connectors]
         if isinstance(connectors, list | tuple):
             connectors = [text.from_text(c) if isinstance(c, str) else c for c in connectors]
         return dataclasses.replace(
@@ -205,6 +211,8 @@ def _code_text(code: Any) -> Any:
 def _setting_text(name: str, value: Any) -> Any:
     if name == "mapping" and callable(value):
         return imports.path_of(value)
+    if name == "wrappers" and isinstance(value, list) and any(map(callable, value)):
+        return [x if isinstance(x, str) else f"<{imports.path_of(x).strip('<>')}>" for x in value]
     return to_record(value)
 
 
@@ -244,6 +252,11 @@ class RunSettings(LearningOptions):
 
     scale: Any = setting(None, "Use the recipe for this many executors, or auto for all cores.")
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
+    wrappers: Any = setting((), "Put around the env, innermost first. See --wrapper.")
+    act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
+    act_gpu: float = setting(
+        0.25, "On a cluster, the share of a GPU that each then reserves.", 0.01, 1
+    )
     images: Any = setting("auto", f"Which Boxes are images: {', '.join(RULES)}; or a table by key.")
     masks: Literal["auto", "action_mask", "none"] = setting(
         "auto", "Action masks to obey: in any known form, only under that key, or none."

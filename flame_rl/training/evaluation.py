@@ -28,7 +28,7 @@ from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.sources import WorkerPool
 from flame_sdk.internal import suggest
 
-PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps")
+PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps", "wrappers")
 
 Actors = Policy | Mapping[str, Policy | None] | None
 
@@ -83,15 +83,20 @@ def play(
         known = [*PLAY_SETTINGS, "episodes", "seed", "workers", "deterministic"]
         raise InputError(f"There is no setting {name!r} here. {suggest(name, known)}")
     count, seed = parse("episodes", episodes, int, 1), parse("seed", seed, int, 0, 2**63 - 1)
-    values = parse_settings(Settings, given)
+    values = parse_settings(Settings, {k: v for k, v in given.items() if k != "wrappers"})
     if isinstance(policy, Policy):
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
-    name = EnvSpec(env, values.get("env_kwargs")).name
+    name = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto")).name
     with contextlib.closing(WorkerPool(where, count, requirements(env))) as workers:
-        workers.serve({"train": env}, loop, Settings(**values), seed)
+        workers.serve({"train": env}, loop, Settings(**values), seed, given.get("wrappers", ()))
         info = workers.envs["train"]
         if any(each and each._spec.network.needs_torch for each in each_policy):
             workers.provide_torch()
+        if info.blanks and not fields.get("returns_only"):
+            log.warning(
+                "Episodes hold no value for %s, whose space is not supported.",
+                ", ".join(info.blanks),
+            )
         if info.agents and loop:
             raise InputError(
                 "collect= plays one agent's episode, so leave it out for a PettingZoo env."

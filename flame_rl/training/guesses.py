@@ -27,7 +27,7 @@ class Guesses(NamedTuple):
 
 def examine(env: EnvInfo, acting: ActingPolicies, masks: str, notes: list[str]) -> Guesses:
     """Raises for a mask that cannot be obeyed. `masks` is that setting."""
-    found = Guesses(notes, list(env.warnings))
+    found = Guesses([*notes, *env.notes], list(env.warnings))
     # In a game, the first agent's connectors stand for all that are trained.
     spec = next(each.spec for each in acting.policies.values() if each.weights)
     for agent in env.agents.values() or [env]:

@@ -29,7 +29,7 @@ from flame_rl.policy.distributions import Weights, with_prefix
 from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec
-from flame_rl.policy.torch_networks import load_weights, to_array
+from flame_rl.policy.torch_networks import load_weights, repeatable_convolutions, to_array
 from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
 from flame_rl.rollout.vector import search_noise
 from flame_rl.seeding import Purpose, derive, isolated
@@ -170,6 +170,8 @@ class Learner:
             if own := self._actor.own_network:
                 self._follow_up(own, experience, iteration)
             # Only now: the update had to see what the policy saw.
+            if self.spec.network.standardizes_pixels:
+                cast(Any, self._actor.body).encoders.update_statistics(experience.inputs)
             for measured in moments:
                 actor.absorb(measured)
             for preprocessor in dict.fromkeys([actor, critic]):
@@ -203,7 +205,7 @@ class Learner:
     def _isolated(self, *iteration: int) -> Iterator[None]:
         seed = derive(self._seed, Purpose.LEARNING, *iteration)
         try:
-            with isolated(seed, self._settings.learner_threads), _repeatable_convolutions():
+            with isolated(seed, self._settings.learner_threads), repeatable_convolutions():
                 yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
@@ -245,6 +247,8 @@ class Learner:
         """All that the next update depends on, but for `weights`. That update may change it."""
         attributes = {}
         for name, value in vars(self._algorithm).items():
+            if value is self._actor:  # `weights` has all of it.
+                continue
             try:
                 attributes[name] = _save(value)
             except _NotData:
@@ -285,7 +289,7 @@ class Learner:
         policies.check_connectors(described, self.spec.pipelines, source)
         theirs, ours = NetworkSpec(**described["network"]), self.spec.network
         layers = ("hidden", "activation") * (theirs.kind != "own")
-        for name in ("kind", "head", "memory", "memory_size", *layers):
+        for name in ("kind", "head", "memory", "memory_size", "standardizes_pixels", *layers):
             if getattr(theirs, name) != getattr(ours, name):
                 raise InputError(
                     f"The network of {source} has {name}={getattr(theirs, name)!r}, and this run's "
@@ -344,17 +348,6 @@ class PopulationLearner(Learner):
             for result in results:
                 self._task._for_actor.absorb(result.moments.get(SOLE_POLICY, {}))
             return self._accept(metrics, iteration), []
-
-
-@contextlib.contextmanager
-def _repeatable_convolutions() -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
 
 
 def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch, list[Any]] | None:

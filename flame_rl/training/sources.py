@@ -79,20 +79,35 @@ class WorkerPool:
         self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef | InlinePolicy]] = {}
         self._versions = itertools.count()
         self._service: Any = None
+        self._device, self._resreq = "cpu", cast(str | None, None)
         for _ in range(self.runner.workers):
             preload(RolloutWorker.__module__)
 
-    def serve(self, envs: dict[str, Any], loop: Loop | None, settings: Settings, seed: int) -> None:
+    def act_on(self, device: str, gpu_share: float) -> None:
+        """Before `serve`. Local executors see every GPU, and a cluster's what they reserve."""
+        self._device = device
+        if device.startswith("cuda") and not self.is_local:
+            self._resreq = f"cpu=1,gpu={gpu_share}"
+
+    def serve(
+        self,
+        envs: dict[str, Any],
+        loop: Loop | None,
+        settings: Settings,
+        seed: int,
+        wrappers: Any = (),
+    ) -> None:
         """Sends the envs and the loop, and fills in `self.envs`. Only "train" gets `env_kwargs`."""
-        how = {name: getattr(settings, name) for name in ENV_SETTINGS}
+        how: Any = {name: getattr(settings, name) for name in ENV_SETTINGS} | {"wrappers": wrappers}
         specs = {
             k: EnvSpec(env, **how | ({} if k == "train" else {"env_kwargs": {}}))
             for k, env in envs.items()
         }
         for name, code in (*((spec.name, spec) for spec in specs.values()), ("collect", loop)):
             dumps(code, name)  # For an error that names it as the user does.
-        self._worker, self.settings, self.seed = RolloutWorker(specs, loop), settings, seed
-        self._service = self.runner.service(self._worker)
+        self._worker = RolloutWorker(specs, loop, self._device)
+        self.settings, self.seed = settings, seed
+        self._service = self.runner.service(self._worker, resreq=self._resreq)
         for name in envs:  # On one executor, which then has no other env alive.
             future = self.submit("Building and resetting the env", 0, "inspect", name, seed)
             (self.envs[name],) = self.get([future])
@@ -108,7 +123,7 @@ class WorkerPool:
         self.runner.close()
         self._needs.append("torch")
         self.runner = self._open_runner()
-        self._service = self.runner.service(self._worker)
+        self._service = self.runner.service(self._worker, resreq=self._resreq)
 
     def _open_runner(self) -> Runner:
         return cast(Runner, self._kind("flame-rl", dependencies=self._needs, **self._options))
@@ -217,6 +232,7 @@ class RolloutSource:
         self.groups = min(envs, most, envs if settings.one_env else settings.groups)
         self.envs = self.groups if settings.one_env else envs
         self._states: dict[int, RolloutState] = {}
+        self._executors = 0
         self._logs = [ActionLog(settings.recovery_steps) for _ in range(self.groups)]
 
     def submit(self, players: ActingPolicies, iteration: int, env_calls: Sequence[EnvCall]) -> None:
@@ -281,6 +297,8 @@ class RolloutSource:
     def _send(self, requests: list[RolloutRequest]) -> list[tuple[list[int], ObjectFuture]]:
         """One call for all the groups of each executor."""
         calls, executors = [], max(1, self._workers.runner.workers)
+        if not self._workers.envs["train"].is_seedable:  # Its groups cannot be rebuilt elsewhere.
+            executors = self._executors = self._executors or executors
         bundles: dict[int, list[RolloutRequest]] = defaultdict(list)
         for request in requests:
             bundles[request.group % executors].append(request)

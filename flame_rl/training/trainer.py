@@ -179,8 +179,8 @@ class Trainer:
         if any(result.restarted for result in results):
             self._warn_once(
                 "Some unfinished episodes could not be rebuilt by replay, so new ones were "
-                "started, and this run is no longer exactly repeatable. Replay needs an env "
-                "that follows its seed, and episodes no longer than recovery_steps."
+                "started, and this run is no longer exactly repeatable. Replay needs envs "
+                "that each follow a seed, and episodes no longer than recovery_steps."
             )
         return {"env_failures": self._state.env_failures} if self._settings.env_retries else {}
 
@@ -194,8 +194,8 @@ class Trainer:
 
     def _check_repeatable(self) -> None:
         env = self._workers.envs["train"]
-        is_ours = not env.agents and env.engine != "gymnasium"
-        if self._state.iteration or self._config.collect or is_ours:
+        is_ours = not (env.agents or env.takes_own_step)
+        if self._state.iteration or self._config.collect or is_ours or not env.is_seedable:
             return
         with self._interrupts.allowed():
             if not self._workers.is_repeatable(self._learner.players(0, 1)):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.envs.games import Game
-from flame_rl.envs.spec import EnvSpec, close_env, is_brax
+from flame_rl.envs.spec import EnvSpec, close_env, is_atari, is_brax
 from flame_rl.errors import InputError
 from flame_rl.imports import require_extra
 from flame_rl.seeding import Purpose
@@ -53,10 +53,13 @@ def record(
         parse("max_episode_steps", settings.get("max_episode_steps", 0), int) or LONGEST, LONGEST
     )
     kwargs = parse("env_kwargs", settings.get("env_kwargs"), dict)
+    if settings.get("engine") == "vector":
+        raise InputError("A video needs a single env. Give one with --env, and --set engine=auto.")
+    wrappers = settings.get("wrappers", ())
     try:
-        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"})
+        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"}, wrappers)
     except InputError:  # It takes no render_mode, and may draw all the same.
-        spec = EnvSpec(env, kwargs)
+        spec = EnvSpec(env, kwargs, wrappers)
     with output_file(path, *_KINDS) as draft:
         recorded = functools.partial(FrameRecorder, spec, draft)
         given = {key: settings[key] for key in _KEPT_SETTINGS if key in settings}
@@ -118,7 +121,7 @@ class FrameRecorder:
 
 
 def _may_use_mujoco(env: str) -> bool:
-    return ":" in env or "mujoco" in EnvSpec(env).entry_point
+    return (":" in env and not is_atari(env)) or "mujoco" in EnvSpec(env).entry_point
 
 
 def _frame(env: Any, name: str) -> Array:

@@ -29,6 +29,7 @@ CASES = {
     "ppo, own loop": {"algorithm": "ppo", "collect": collect_episode, "episodes_per_iteration": 4},
     "reinforce": {"algorithm": "reinforce"},
     "images": {"algorithm": "ppo", "env": ImageCue},
+    "acting there": {"algorithm": "ppo", "env": ImageCue, "act_device": "cuda"},
     "sac": {"algorithm": "sac", **REPLAY},
     "dqn": {"algorithm": "dqn", "env": "CartPole-v1", "prioritized": True, **REPLAY},
     "own network": {"algorithm": "sac", "network": odd("dropout", "batch_norm"), **REPLAY},

@@ -1,16 +1,18 @@
 """Files of format 3 must load for ever. Fix the reader rather than make them again.
 
-They were made by: PYTHONPATH=examples/td3 scripts/dev python tests/storage/test_format3.py
+They were made by: PYTHONPATH=examples/td3:tests scripts/dev python tests/storage/test_format3.py
 """
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 
 import flame_rl
+from toy_envs import ImageCue
 
 STORED = Path(__file__).with_name("format3")
 TINY = {"envs": 2, "groups": 1, "hidden": (3,), "max_episode_steps": 12, "lr": 0.02, "horizon": 8}
@@ -38,6 +40,23 @@ def test_a_run_that_stopped_in_evaluation_finishes_that_iteration(monkeypatch):
     assert steps == [16, 16]
 
 
+class TinyImageCue(ImageCue):
+    observation_space = gymnasium.spaces.Box(0, 255, (8, 8, 1), np.uint8)
+
+    def show(self):
+        return super().show()[2:10, 2:10, :1]
+
+
+def log_probs_of_pixels():
+    policy = flame_rl.load_policy(STORED / "pixels.safetensors")
+    return flame_rl.collect(TinyImageCue, policy, 4, workers=0).table["extras"]["log_prob"].tolist()
+
+
+def test_a_shared_encoder_with_standardized_pixels_acts_as_recorded():
+    recorded = json.loads((STORED / "pixels.json").read_text())
+    np.testing.assert_allclose(log_probs_of_pixels(), recorded, atol=1e-4)
+
+
 class Interrupting(gymnasium.Wrapper):
     def __init__(self):
         super().__init__(gymnasium.make("Pendulum-v1"))
@@ -59,5 +78,14 @@ def make():
     (STORED / "recorded.json").write_text(json.dumps(actions(STORED / "td3")) + "\n")
 
 
+def make_pixels():
+    how = TINY | {"iterations": 2, "standardize_pixels": True, "lr": 0.003, "workers": 0}
+    with tempfile.TemporaryDirectory() as out:
+        flame_rl.train("ppo", TinyImageCue, out=out, **how)
+        shutil.copy(Path(out, "policy.safetensors"), STORED / "pixels.safetensors")
+    (STORED / "pixels.json").write_text(json.dumps(log_probs_of_pixels()) + "\n")
+
+
 if __name__ == "__main__":
     make()
+    make_pixels()

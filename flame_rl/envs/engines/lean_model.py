@@ -6,27 +6,62 @@ move apart from each other. Both searches have the same answer every time.
 
 import copy
 import functools
+import hashlib
+import inspect
 import itertools
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import mujoco
 import numpy as np
+from gymnasium.envs.mujoco.mujoco_env import expand_model_path
+
+from flame_rl.envs.spec import without_deprecations
 
 COMPARED_VERSIONS = ("4.2.",)
 """Versions of MuJoCo in which a lean model has been seen to give the same bits."""
+LEANEST = 2
+_STRUCTURE = operator.attrgetter(
+    *("body_parentid", "jnt_type", "jnt_bodyid", "geom_bodyid", "geom_type", "geom_contype"),
+    *("geom_conaffinity", "geom_priority", "geom_solref", "geom_solimp", "geom_adhesion"),
+    *("geom_surfacevel", "npair", "nexclude", "neq", "nflex", "nmocap", "nplugin"),
+    "opt.disableflags",
+)
 
 
-def lean_model(env: Any, list_pairs: bool) -> Any:
-    """A model that steps as the env's does, and cannot be drawn. It is shared, so only read it."""
-    if mujoco.__version__.startswith(COMPARED_VERSIONS):
-        return _compile(env.fullpath, list_pairs)
+def lean_model(env: Any, leanness: int) -> Any:
+    """A model that steps as the env's does, and may not be drawn. It is shared, so only read it.
+
+    A leanness of 0 is a copy, 1 leaves out scenery and islands, and 2 also lists the pairs.
+    """
+    with without_deprecations():
+        if leanness and mujoco.__version__.startswith(COMPARED_VERSIONS) and _is_like_stock(env):
+            return _compile(env.fullpath, leanness > 1, fingerprint(env.model))
     return copy.copy(env.model)
 
 
-@functools.cache
-def _compile(path: str, list_pairs: bool) -> Any:
+def fingerprint(model: Any) -> bytes:
+    """It changes with the model's file, and with any file that that one includes."""
+    mujoco.mj_saveModel(model, None, data := np.zeros(mujoco.mj_sizeModel(model), np.uint8))
+    return hashlib.sha256(data.tobytes()).digest()
+
+
+def _is_like_stock(env: Any) -> bool:
+    """Whether it has the bodies, joints and rules of contact of its task's own model.
+
+    With others, the order of contacts may differ where no short trial would reach.
+    """
+    stock = expand_model_path(inspect.signature(type(env)).parameters["xml_file"].default)
+    if env.fullpath == stock:
+        return True
+    ours, theirs = (_STRUCTURE(x) for x in (env.model, mujoco.MjModel.from_xml_path(stock)))
+    return all(map(np.array_equal, ours, theirs))
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(path: str, list_pairs: bool, _fingerprint: bytes) -> Any:
     spec = mujoco.MjSpec.from_file(path)
     for scenery in (*spec.cameras, *spec.lights):
         spec.delete(scenery)

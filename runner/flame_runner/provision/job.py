@@ -19,6 +19,7 @@ COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
 RUNNER_NEEDS = (*EXECUTOR_NEEDS, "pathspec", "uv")
 TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "typer")
 EXTRAS = {
+    "atari": ("ale-py", "gymnasium>=1.1"),
     "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
     "multiagent": ("mpe2", "pettingzoo", "pygame-ce"),
     "onnx": ("onnx", "onnxscript"),

@@ -1,0 +1,51 @@
+"""The env that a stored run names, for `flame eval` and `make_env`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from flame_rl import algorithms, calls
+from flame_rl.envs.spec import is_atari, is_brax
+from flame_rl.errors import InputError
+from flame_rl.imports import check_stored
+from flame_rl.storage.files import CONFIG
+from flame_rl.storage.run_folder import read_config
+from flame_rl.training.config import is_unrecorded
+from flame_rl.training.evaluation import PLAY_SETTINGS
+
+
+def env_of(
+    run: Path, given: str | None, replaced: Collection[str], allow_imports: bool, key: str
+) -> tuple[str, dict[str, Any]]:
+    """The env, and the settings that say how it is run.
+
+    Args:
+        given: Another env, in place of the run's.
+        replaced: The settings that the caller has values for.
+        key: "env", or "eval_env" for that one if the run has it.
+    """
+    if given and not (run / CONFIG).exists():
+        return given, {}
+    if run.is_file():
+        raise InputError("A policy file does not name its env. Give one with --env.")
+    config = read_config(run)
+    settings = {k: v for k, v in config["settings"].items() if k in {*PLAY_SETTINGS} - {*replaced}}
+    wrappers = settings.get("wrappers", [])
+    if not (isinstance(wrappers, list) and all(isinstance(x, str) for x in wrappers)):
+        if config["algorithm"] in algorithms.ALGORITHMS:
+            raise InputError(f"In {run / CONFIG}, wrappers must be a list of texts in quotes.")
+        del settings["wrappers"]  # It is a setting of that algorithm's own.
+    for name in map(calls.name_in, settings.get("wrappers", ())):
+        if not name.isidentifier() or name == "RecordVideo":  # Gymnasium's others write no files.
+            remedy = "Give its wrappers with --wrapper (wrappers=)"
+            check_stored(name, f"The run in {run}", allow_imports, remedy)
+    if given or (key != "env" and key in config):
+        settings.pop("env_kwargs", None)
+    if given:
+        return given, settings
+    env = config.get(key, config["env"])
+    if is_unrecorded([env, settings.get("env_kwargs")]):
+        raise InputError(f"The run's env, {env}, cannot be rebuilt from it. Give one with --env.")
+    if ":" in env and not (is_brax(env) or is_atari(env)):
+        check_stored(env, f"The run in {run}", allow_imports, "Give the env with --env")
+    return env, settings

@@ -1,0 +1,135 @@
+"""`atari:GAME`: its frames, its whole games, and what learning sees of them."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flame_rl
+from drivers import flame
+from flame_rl.data.replay import RingBuffer
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.rollout.inspection import inspect_env
+from flame_rl.spaces import trees
+from flame_sdk import Runner
+from small_runs import after, outcome, resume
+
+ale = pytest.importorskip("ale_py.vector_env")
+SHORT = {"envs": 2, "groups": 2, "horizon": 16, "epochs": 1, "learner_threads": 1, "quiet": True}
+
+
+class Watching:
+    """Learns nothing, and keeps what it was given to learn from."""
+
+    Settings = flame_rl.Settings
+    seen = None
+
+    def __init__(self, settings, task):
+        self.actor = task.make_actor()
+
+    def update(self, experience, progress):
+        Watching.seen.append((experience.episodes, experience.inputs, experience.log_probs))
+        np.testing.assert_allclose(
+            experience.log_probs_under(self.actor), experience.log_probs, atol=1e-5
+        )
+        return {}
+
+
+def test_frames_and_rewards_are_those_of_ale_pys_standard_preprocessing():
+    theirs = ale.AtariVectorEnv("space_invaders", 1, num_threads=1, reward_clipping=False)
+    with flame_rl.make_env("atari:SpaceInvaders") as ours:
+        np.testing.assert_array_equal(ours.reset(seed=7)[0], theirs.reset(seed=7)[0][0, -1])
+        score = 0
+        for action in np.random.default_rng(0).integers(6, size=150):
+            (frame, reward, *_), (stack, rewards, *_) = ours.step(action), theirs.step(action[None])
+            np.testing.assert_equal((frame, reward), (stack[0, -1], rewards[0]))
+            score += reward
+    assert score > 5
+
+
+def test_learning_sees_clipped_lives_and_the_metrics_whole_games(monkeypatch):
+    monkeypatch.setattr(Watching, "seen", [])
+    games = []
+    how = {"envs": 1, "groups": 1, "horizon": 250, "iterations": 3, "workers": 0, "quiet": True}
+    run = flame_rl.train(
+        Watching, "atari:space_invaders", callbacks=[lambda *x: games.extend(x[2])], **how
+    )
+    lives = [piece for episodes, *_ in Watching.seen for piece in episodes]
+    last = next(number for number, piece in enumerate(games) if piece.terminated)
+    score = sum(piece.rewards.sum() for piece in games[: last + 1])
+    assert run.metrics[last]["return_mean"] == score > 10
+    assert max(piece.rewards.max() for piece in lives) == 1
+    assert sum(x.terminated for x in lives if x.seed == games[0].seed) == 3
+    assert sum(map(len, lives)) == 750
+    assert (games[0].observations.shape, games[0].observations.dtype) == ((251, 84, 84), np.uint8)
+    assert trees.leaves(Watching.seen[0][1])[0].shape == (250, 4, 84, 84)
+
+
+def test_replay_holds_each_frame_once():
+    batch = flame_rl.collect("atari:pong", episodes=1, max_episode_steps=20, workers=0)
+    ring = RingBuffer(10, trees.take({"observations": batch.table["observations"]}, slice(1)))
+    assert trees.row_bytes(ring.table) < 84 * 84 + 100
+    how = {"envs": 2, "horizon": 16, "warm_up": 0, "minibatch": 8, "intensity": 1, "quiet": True}
+    run = flame_rl.train("dqn", "atari:breakout", iterations=2, workers=0, **how)
+    assert run.metrics[-1]["replayed_steps"] > 0
+    assert run.settings.capacity == 100_000
+
+
+def test_a_killed_executor_and_a_resume_change_nothing(caplog):
+    how = SHORT | {"env_kwargs": {"repeat_action_probability": 0.25}}
+    flame_rl.train("ppo", "atari:pong", iterations=4, workers=0, out="alone", **how)
+    with Runner(workers=1) as runner:
+        victim = runner.service(os.getpid)().get()
+        faults = [after(1, lambda: os.kill(victim, signal.SIGKILL)), after(4, lambda: 1 / 0)]
+        how |= {"callbacks": faults, "checkpoint_every": 3}
+        with pytest.raises(ZeroDivisionError):
+            flame_rl.train("ppo", "atari:pong", iterations=4, runner=runner, out="run", **how)
+    assert resume(callbacks=[]).settings.recovery_steps == 27_000
+    assert outcome("run") == outcome("alone")
+    assert "repeatable" not in caplog.text
+    assert Path("run/checkpoints/00000004.safetensors").stat().st_size < 30e6
+
+
+def test_a_run_is_evaluated_and_recorded_without_imports():
+    imageio = pytest.importorskip("imageio.v3")
+    flame_rl.train("ppo", "atari:pong", iterations=1, workers=0, out="run", **SHORT)
+    flags = "--episodes=1", "--set=max_episode_steps=20", "--workers=0", "--video=pong.gif"
+    assert flame("eval", "run", *flags).status == 0
+    frames = imageio.imread("pong.gif")
+    assert frames.shape[1:] == (210, 160, 3)
+    assert (frames[0] != frames[-1]).any()
+
+
+def test_a_raw_id_says_that_atari_exists():
+    report = flame_rl.check("ale_py:ALE/MsPacman-v5", max_episode_steps=2, envs=1)
+    assert str(report).count("atari:ms_pacman is this game") == 1
+
+
+def test_an_unknown_game_gets_a_hint():
+    with pytest.raises(flame_rl.InputError, match=r"no Atari game 'pongg'.*pong"):
+        flame_rl.make_env("atari:pongg")
+
+
+def test_a_users_module_named_atari_comes_first(monkeypatch):
+    Path("atari.py").write_text("import gymnasium\npong = lambda: gymnasium.make('CartPole-v1')")
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        assert flame_rl.make_env("atari:pong").observation_space.shape == (4,)
+    finally:
+        del sys.modules["atari"]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "stacks"), [("ReshapeObservation((84, 84, 1))", 1), ("FrameStackObservation(2)", 0)]
+)
+def test_frames_are_stacked_unless_a_wrapper_does_that(wrapper, stacks):
+    info = inspect_env(EnvSpec("atari:pong", None, [wrapper]), 0, 0)
+    assert info.connectors.count("FrameStack(4)") == stacks
+
+
+def test_another_vector_engine_is_refused():
+    with pytest.raises(flame_rl.InputError, match="leave out engine"):
+        flame_rl.evaluate(None, "atari:pong", engine="vector")
