@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from flame_rl.checking import CheckReport
     from flame_rl.data.episode import Episode
     from flame_rl.envs.vector import VectorEnv
+    from flame_rl.experiments.comparison import Comparison, compare
+    from flame_rl.experiments.sweeps import Sweep, sweep
     from flame_rl.policy.policy import Policy
     from flame_rl.storage.datasets import load_episodes
     from flame_rl.storage.policies import load_policy
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckReport",
+    "Comparison",
     "ContractError",
     "Episode",
     "Evaluation",
@@ -36,33 +39,40 @@ __all__ = [
     "Run",
     "Settings",
     "SetupError",
+    "Sweep",
     "Task",
     "TaskError",
     "VectorEnv",
     "__version__",
     "check",
     "collect",
+    "compare",
     "connectors",
     "evaluate",
     "load_episodes",
     "load_policy",
     "make_env",
     "resume",
+    "sweep",
     "train",
 ]
 
 _HOMES = dict.fromkeys(("check", "collect", "evaluate", "make_env", "resume", "train"), "api") | {
     "CheckReport": "checking",
+    "Comparison": "experiments.comparison",
     "Episode": "data.episode",
     "Evaluation": "training.evaluation",
     "Experience": "algorithms.experience",
     "Policy": "policy.policy",
     "Run": "training.run",
     "Settings": "algorithms.settings",
+    "Sweep": "experiments.sweeps",
     "Task": "algorithms.task",
     "VectorEnv": "envs.vector",
+    "compare": "experiments.comparison",
     "load_episodes": "storage.datasets",
     "load_policy": "storage.policies",
+    "sweep": "experiments.sweeps",
 }
 
 

@@ -19,6 +19,7 @@ from flame_rl.imports import find_function
 from flame_rl.launch import launch
 from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.rollout.loops import Loop
+from flame_rl.rollout.request import successes_of
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
 from flame_rl.storage import datasets
@@ -27,6 +28,7 @@ from flame_rl.storage.run_folder import read_config
 from flame_rl.training.config import ARGUMENTS, RunConfig
 from flame_rl.training.evaluation import Actors, Evaluation, play
 from flame_rl.training.parsing import parse
+from flame_rl.training.progress import ProgressDisplay
 from flame_rl.training.run import Run
 from flame_rl.training.stored_env import env_of
 from flame_sdk import Runner
@@ -86,7 +88,7 @@ def train(
         raise InputError('train needs an algorithm and an env, as in train("ppo", "CartPole-v1").')
     if resume and out is None:
         raise InputError("Resuming needs the run's folder. Give it as out= (--out).")
-    return launch(config, out, resume, _where(given), quiet)
+    return launch(config, out, resume, _where(given), ProgressDisplay(quiet))
 
 
 def resume(
@@ -105,7 +107,7 @@ def resume(
     has no import path, and limits such as a larger `steps`, which extends a finished run.
     """
     read_config(Path(folder).expanduser())
-    return launch(RunConfig.of(changes), folder, True, _where(locals()), quiet)
+    return launch(RunConfig.of(changes), folder, True, _where(locals()), ProgressDisplay(quiet))
 
 
 def check(
@@ -145,16 +147,17 @@ def evaluate(
 ) -> Evaluation:
     """Plays a fixed set of episodes to their ends, on seeds that training never uses.
 
-    A policy of None acts at random. A PettingZoo env takes one policy for all its agents, or a dict
-    with one for each. Other keywords are the settings that say how envs are run:
+    The policy may be any function from one observation to an action, or None to act at random.
+    A PettingZoo env takes one policy for all its agents, or a dict with one for each.
+    Other keywords are the settings that say how envs are run:
     env_kwargs, wrappers, max_episode_steps, info_keys, engine, step_timeout, env_retries, one_env.
     """
     how: Any = {"deterministic": deterministic and policy is not None, "returns_only": True}
     where = _where(locals())
     results = list(play(env, policy, episodes, seed, Purpose.EVALUATION, where, settings, **how))
-    return Evaluation(
-        *trees.concatenate([(r.returns, r.lengths, r.agent_returns or {}) for r in results])
-    )
+    columns = [(result.returns, result.lengths, result.agent_returns or {}) for result in results]
+    returns, lengths, by_agent = trees.concatenate(columns)
+    return Evaluation(returns, lengths, by_agent, successes_of(results))
 
 
 def collect(
@@ -174,7 +177,7 @@ def collect(
 ) -> Sequence[Episode]:
     """Whole episodes, each with its seed and the extras "log_prob" and "sample".
 
-    A policy of None acts at random. Other keywords are as for `evaluate`.
+    The policy and other keywords are as for `evaluate`. A function's episodes have no extras.
 
     Args:
         out: Write the episodes to this folder as they come, and return `load_episodes(out)`.

@@ -33,9 +33,14 @@ def arguments_in(text: str) -> tuple[list[Any], dict[str, Any]] | None:
 
 def split(text: str) -> list[str]:
     """The calls between commas. The list may be in brackets, and each call in quotes."""
-    text = text.strip()
+    items = _between_commas(text)
+    is_bracketed = len(items) == 1 and text.lstrip().startswith("[") and items[0].endswith("]")
+    return _between_commas(items[0][1:-1]) if is_bracketed else items
+
+
+def _between_commas(text: str) -> list[str]:
     items, depth = [""], 0
-    for token in _TOKENS.findall(text[1:-1] if text[:1] + text[-1:] == "[]" else text):
+    for token in _TOKENS.findall(text):
         depth += (token in "([{") - (token in ")]}")
         if token == "," and not depth:
             items.append("")

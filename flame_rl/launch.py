@@ -19,7 +19,7 @@ from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import METRICS, RunFolder, read_config, read_metrics, versions
 from flame_rl.training.config import BEFORE_FORMAT_3, RunConfig, with_run_settings
 from flame_rl.training.interrupts import unwinding_on_sigterm
-from flame_rl.training.reporting import ProgressDisplay, clock
+from flame_rl.training.progress import ProgressDisplay, clock
 from flame_rl.training.run import Run, TrainState
 from flame_rl.training.sources import RolloutSource
 from flame_rl.training.trainer import Trainer
@@ -33,20 +33,25 @@ log = logging.getLogger("flame")
 
 
 def launch(
-    config: RunConfig, out: Any, resuming: bool, where: Mapping[str, Any], quiet: bool
+    config: RunConfig,
+    out: Any,
+    resuming: bool,
+    where: Mapping[str, Any],
+    display: ProgressDisplay,
+    pause_at: float = 1.0,
 ) -> Run:
+    """With `pause_at`, it returns once that share of the budget is spent."""
     if isinstance(config.env, str) and ":" not in config.env:
         EnvSpec(config.env)  # A mistyped id is met before torch is imported.
     if out is None:
         folder = RunFolder.numbered("{algorithm}-{env}".format(**config.record()))
     else:
         folder = RunFolder(Path(out).expanduser().absolute())
-    display = ProgressDisplay(quiet)
     with unwinding_on_sigterm(), contextlib.closing(folder):
         if is_new := not (resuming and (folder.path / CONFIG).exists()):
             folder.check_is_free()
         try:
-            return (_train if is_new else _resume)(config, folder, where, display)
+            return (_train if is_new else _resume)(config, folder, where, display, pause_at)
         except KeyboardInterrupt:
             folder.say_stopped()
             raise
@@ -57,7 +62,11 @@ def launch(
 
 
 def _resume(
-    asked: RunConfig, folder: RunFolder, where: Mapping[str, Any], display: ProgressDisplay
+    asked: RunConfig,
+    folder: RunFolder,
+    where: Mapping[str, Any],
+    display: ProgressDisplay,
+    pause_at: float,
 ) -> Run:
     path, record = folder.path, read_config(folder.path)
     if asked.algorithm is None and record["algorithm"].startswith("<"):
@@ -81,6 +90,7 @@ def _resume(
         rows = folder.open_metrics(state.iteration)
         if config.run_settings(kind).tensorboard:
             folder.open_events(rows)
+        folder.track(config.run_settings(kind).trackers)
         stored = _StoredPolicies(path, config.with_code(), checkpoint.get("policies", {}))
         return Run(path, config.algorithm_settings(kind), rows, state, stored)
     if state.best and config.record().get("eval_env") != record.get("eval_env"):
@@ -89,7 +99,7 @@ def _resume(
     then = record.get("versions", {})
     if changed := [name for name, now in versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
-    return _train(config, folder, where, display, checkpoint)
+    return _train(config, folder, where, display, pause_at, checkpoint)
 
 
 def _with_engine_of_format_2(config: RunConfig) -> RunConfig:
@@ -125,6 +135,7 @@ def _train(
     folder: RunFolder,
     where: Mapping[str, Any],
     display: ProgressDisplay,
+    pause_at: float,
     checkpoint: dict[str, Any] | None = None,
 ) -> Run:
     with assemble(named, where, is_new=checkpoint is None) as parts:
@@ -141,12 +152,13 @@ def _train(
         trainer = Trainer(config, folder, workers, source, learner, state, options.overlap)
         if options.tensorboard or ("tensorboard" not in named.settings and folder.has_events()):
             folder.open_events(trainer.run.metrics)
+        folder.track(options.trackers)
         _announce(record, parts, not checkpoint, display)
         for note in guesses.notes:
             display.say(note)
         for warning in guesses.warnings:
             log.warning("%s", warning)
-        trainer.train(display)
+        trainer.train(display, pause_at)
     here = Path.cwd()
     path = folder.path.relative_to(here) if folder.path.is_relative_to(here) else folder.path
     display.say(f"Finished in {clock(state.seconds)}. The run is in {path}")
@@ -182,7 +194,7 @@ def _announce(
         f"{'your loop' if 'collect' in record else workers.envs['train'].engine}, on "
         f"{counted(executors, 'executor') if executors else 'this process'}."
     )
-    if settings.get("decay_lr") is True and "lr" in settings:
+    if settings.get("decay_lr") is True and isinstance(settings.get("lr"), int | float):
         display.say(
             f"The learning rate decays linearly from {settings['lr']} to 0 over the run. "
             "decay_lr=false keeps it constant."

@@ -3,6 +3,7 @@
 from flame_rl.algorithms.experience import Experience, Sequences
 from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.replay import Minibatch, ReplayBuffer, ReplaySettings
+from flame_rl.algorithms.schedules import value_at
 from flame_rl.algorithms.settings import Scale, SequenceSettings, Settings, setting
 from flame_rl.algorithms.task import Task
 from flame_rl.errors import InputError
@@ -34,4 +35,5 @@ __all__ = [
     "polyak_update",
     "setting",
     "take",
+    "value_at",
 ]

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flame_rl.algorithms.api import Generation, InputError, PopulationSettings, Task, setting
+from flame_rl.algorithms.api import (
+    Generation,
+    InputError,
+    PopulationSettings,
+    Task,
+    setting,
+    value_at,
+)
 
 
 def shares_of_best(fitness: NDArray[Any], top: int) -> NDArray[Any]:
@@ -23,7 +30,7 @@ class ARS:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(PopulationSettings):
-        lr: float = setting(0.02, "The step size.", alias="learning_rate")
+        lr: float | str = setting(0.02, "The step size.", alias="learning_rate", scheduled=True)
         sigma: float = setting(
             0.03, "The standard deviation of candidates' weights.", 1e-9, alias="delta_std"
         )
@@ -46,5 +53,7 @@ class ARS:
 
     def update(self, generation: Generation, progress: float) -> dict[str, float]:
         shares = shares_of_best(generation.fitness, self.settings.top)
-        self.weights += self.settings.lr * generation.combine(shares, self.weights)
+        self.weights += value_at(self.settings.lr, progress) * generation.combine(
+            shares, self.weights
+        )
         return generation.metrics()

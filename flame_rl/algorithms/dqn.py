@@ -21,6 +21,7 @@ from flame_rl.algorithms.api import (
     Task,
     has_image,
     setting,
+    value_at,
 )
 
 
@@ -33,23 +34,26 @@ class DQN:
         groups: int = 2
         horizon: int = 16
         n_step: int = 5
-        lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
-        decay_lr: bool = setting(True, "Lower the learning rate linearly to 0 over the run.")
+        lr: float | str = setting(
+            1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
+        decay_lr: bool = setting(True, "Unless lr is a schedule, lower it linearly to 0.")
         double: bool = setting(True, "Choose the next action by the network being trained.")
         dueling: bool = setting(True, "Learn a value and advantages apart.")
         compress_values: bool = setting(True, "Learn about the square roots of the values.")
         huber: float = setting(1.0, "Errors beyond this count linearly; 0 squares them all.")
         target_every: int = setting(100, "Gradient steps between copies to the target.", 1)
-        epsilon: float = setting(
+        epsilon: float | str = setting(
             0.02,
             "The probability of a random action, in the end.",
             0,
             1,
             alias="exploration_final_eps",
+            scheduled=True,
         )
         explore_for: float = setting(
             0.2,
-            "The share of the run in which it falls from 1.",
+            "The share of the run in which it falls from 1, unless it is a schedule.",
             0,
             1,
             alias="exploration_fraction",
@@ -83,15 +87,16 @@ class DQN:
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings = self.settings
-        lr = settings.lr * (1 - progress if settings.decay_lr else 1)
+        lr = value_at(settings.lr, progress, decays=settings.decay_lr)
         every = settings.target_every
         figures: list[tuple[Tensor, ...]] = []
         for stack in self.replay.stacks(experience, progress, lambda: every - self.updates % every):
             if self.updates % every == 0:
                 self.target.load_state_dict(self.actor.state_dict())
             figures += self._learn(stack, lr)
-        unexplored = max(0, 1 - progress / settings.explore_for) if settings.explore_for else 0
-        epsilon = settings.epsilon + (1 - settings.epsilon) * unexplored
+        epsilon = value_at(settings.epsilon, progress)
+        if settings.explore_for and not isinstance(settings.epsilon, str):
+            epsilon += (1 - epsilon) * max(0, 1 - progress / settings.explore_for)
         self.actor.epsilon.fill_(epsilon)
         return self.replay.metrics(("value_loss", "value_mean"), figures) | {"epsilon": epsilon}
 

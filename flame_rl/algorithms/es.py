@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from flame_rl.algorithms import losses
-from flame_rl.algorithms.api import FlatAdam, Generation, PopulationSettings, Task, setting
+from flame_rl.algorithms.api import (
+    FlatAdam,
+    Generation,
+    PopulationSettings,
+    Task,
+    setting,
+    value_at,
+)
 
 
 class ES:
@@ -11,7 +18,9 @@ class ES:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(PopulationSettings):
-        lr: float = setting(0.03, "Adam's learning rate.", alias="learning_rate")
+        lr: float | str = setting(
+            0.03, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
         sigma: float = setting(0.1, "The standard deviation of candidates' weights.", 1e-9)
         weight_decay: float = setting(0.005, "How hard weights are pulled to 0.")
 
@@ -25,5 +34,7 @@ class ES:
         ranks = losses.centred_ranks(generation.fitness)
         weights = self.actor.flat_weights()
         ascent = generation.combine(ranks[:, 0] - ranks[:, 1], weights) / ranks.size
-        self.optimizer.step(settings.weight_decay * weights - ascent, settings.lr)
+        self.optimizer.step(
+            settings.weight_decay * weights - ascent, value_at(settings.lr, progress)
+        )
         return generation.metrics()

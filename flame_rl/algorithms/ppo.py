@@ -27,6 +27,7 @@ from flame_rl.algorithms.api import (
     has_image,
     setting,
     take,
+    value_at,
 )
 
 
@@ -40,21 +41,25 @@ class PPO:
         horizon: int = setting(
             64, "Steps of each env an iteration; 0 is whole episodes.", alias="n_steps"
         )
-        lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
+        lr: float | str = setting(
+            1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
         critic_lr_factor: float = setting(
             1.0, "The critic's learning rate, as a multiple of lr.", 1e-6
         )
-        decay_lr: bool = setting(True, "Lower the learning rate linearly to 0 over the run.")
+        decay_lr: bool = setting(True, "Unless lr is a schedule, lower it linearly to 0.")
         epochs: int = setting(8, "Passes over each iteration's steps.", 1, alias="n_epochs")
         minibatch: int = setting(256, "About the steps in a gradient step.", 1, alias="batch_size")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
         lam: float = setting(
             0.95, "The lambda of generalized advantage estimation.", 0, 1, alias="gae_lambda"
         )
-        clip: float = setting(
-            0.2, "How far a probability ratio may move from 1.", alias="clip_range"
+        clip: float | str = setting(
+            0.2, "How far a probability ratio may move from 1.", alias="clip_range", scheduled=True
         )
-        entropy: float = setting(0.0, "The weight of the entropy bonus.", alias="ent_coef")
+        entropy: float | str = setting(
+            0.0, "The weight of the entropy bonus.", alias="ent_coef", scheduled=True
+        )
         value_weight: float = setting(0.5, "The weight of the critic's loss.", alias="vf_coef")
         max_grad_norm: float = setting(0.5, "Gradients are scaled down to this; 0 is never.")
         log_std: float = setting(
@@ -101,7 +106,7 @@ class PPO:
                 found |= {
                     "minibatch": minibatch,
                     "epochs": round(self.epochs * 2 / 3),
-                    "lr": 2 * self.lr,
+                    "lr": 2 * value_at(self.lr, 0),
                 }
             # Compiling takes seconds, which a few executors would not win back.
             return found | {"compile": scale.executors >= 8 and self.memory == "none"}
@@ -122,7 +127,8 @@ class PPO:
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, memory = self.settings, self.actor.memory
-        lr = settings.lr * (1 - progress if settings.decay_lr else 1)
+        lr = value_at(settings.lr, progress, decays=settings.decay_lr)
+        clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
         log_probs, weights = experience.log_probs, None
         if self.has_lag:
@@ -134,7 +140,7 @@ class PPO:
                 advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
             reports = [
-                self.step(lr, *seen, *(x.index_select(0, rows) for x in columns))
+                self.step(lr, clip, entropy, *seen, *(x.index_select(0, rows) for x in columns))
                 for rows, *seen in self._minibatches(experience, sequences)
             ]
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
@@ -144,7 +150,7 @@ class PPO:
             "value_loss": torch.stack(value_losses).mean().item(),
             "entropy": torch.cat(entropies).mean().item(),
             "kl": (moved.expm1() - moved).mean().item(),
-            "clip_fraction": (moved.expm1().abs() > settings.clip).float().mean().item(),
+            "clip_fraction": (moved.expm1().abs() > clip).float().mean().item(),
         }
 
     def _advantages(
@@ -165,7 +171,9 @@ class PPO:
             return lambda inputs, *rest: network(encoder(inputs), *rest)
         return network
 
-    def _gradient_step(self, lr: float, weights: Any, *minibatch: Any) -> tuple[Tensor, ...]:
+    def _gradient_step(
+        self, lr: float, clip: float, entropy: float, weights: Any, *minibatch: Any
+    ) -> tuple[Tensor, ...]:
         """`weights` leave out a minibatch's padding, if it has any."""
         inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
         inputs = encoder(inputs) if (encoder := self.actor.encoder) else inputs
@@ -177,10 +185,10 @@ class PPO:
         bonuses = entropies
         if weights is not None:
             advantages, squares, bonuses = (x * weights for x in (advantages, squares, entropies))
-        policy_loss = losses.clipped_surrogate_loss(log_ratios, advantages, self.settings.clip)
+        policy_loss = losses.clipped_surrogate_loss(log_ratios, advantages, clip)
         loss = policy_loss.add(value_loss := squares.mean(), alpha=self.settings.value_weight)
         if self.settings.entropy:
-            loss = loss.add(bonuses.mean(), alpha=-self.settings.entropy)
+            loss = loss - entropy * bonuses.mean()
         self.optimizer.minimize(loss, lr)
         return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
 

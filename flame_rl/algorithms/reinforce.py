@@ -22,6 +22,7 @@ from flame_rl.algorithms.api import (
     ValueNormalizer,
     setting,
     take,
+    value_at,
 )
 
 _BASELINE_STEPS = 32
@@ -38,12 +39,16 @@ class Reinforce:
         horizon: int = 0
         envs: int = 100
         episodes_per_iteration: int = 100
-        lr: float = setting(1e-2, "Adam's learning rate.", alias="learning_rate")
-        decay_lr: bool = setting(False, "Lower the learning rate linearly to 0 over the run.")
+        lr: float | str = setting(
+            1e-2, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
+        decay_lr: bool = setting(False, "Unless lr is a schedule, lower it linearly to 0.")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
         baseline: bool = setting(False, "Subtract a learned value from each return.")
         normalize_returns: bool = setting(True, "Standardize each batch's returns.")
-        entropy: float = setting(0.0, "The weight of the entropy bonus.", alias="ent_coef")
+        entropy: float | str = setting(
+            0.0, "The weight of the entropy bonus.", alias="ent_coef", scheduled=True
+        )
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
@@ -80,10 +85,13 @@ class Reinforce:
         if settings.baseline:
             metrics["value_loss"] = self._fit_baseline(experience, weights + baselines)
         weights = losses.standardize(weights) if settings.normalize_returns else weights
-        lr = settings.lr * (1 - progress if settings.decay_lr else 1)
-        return self._policy_step(experience, experience.tensor(weights), lr) | metrics
+        lr = value_at(settings.lr, progress, decays=settings.decay_lr)
+        bonus = value_at(settings.entropy, progress)
+        return self._policy_step(experience, experience.tensor(weights), lr, bonus) | metrics
 
-    def _policy_step(self, experience: Experience, weights: Tensor, lr: float) -> dict[str, float]:
+    def _policy_step(
+        self, experience: Experience, weights: Tensor, lr: float, bonus: float
+    ) -> dict[str, float]:
         """The gradient is summed over chunks, which bounds memory and stays in the CPU's cache."""
         gradient, totals = torch.tensor(0.0), torch.zeros(2, device=weights.device)
         for chunk in torch.arange(len(weights), device=weights.device).split(_ROWS_AT_ONCE):
@@ -92,15 +100,17 @@ class Reinforce:
             shares = shares if real is None else shares * (real > 0)
             masks = None if experience.masks is None else experience.masks[rows]
             seen = take(experience.inputs, rows), experience.samples[rows], masks
-            part, figures = self.gradient(seen, weights[rows], shares)
+            part, figures = self.gradient(seen, weights[rows], shares, bonus)
             gradient, totals = gradient + part, totals + figures
         self.optimizer.step(gradient, lr)
         return dict(zip(("policy_loss", "entropy"), totals.tolist(), strict=True))
 
-    def _gradient(self, seen: Any, weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    def _gradient(
+        self, seen: Any, weights: Tensor, shares: Tensor, bonus: float
+    ) -> tuple[Tensor, Tensor]:
         log_probs, entropies = self.actor(*seen)
         loss, entropy = -(log_probs * weights * shares).sum(), (entropies * shares).sum()
-        gradient = self.optimizer.gradient(loss - self.settings.entropy * entropy)
+        gradient = self.optimizer.gradient(loss - bonus * entropy)
         return gradient, torch.stack([loss, entropy]).detach()
 
     def _fit_baseline(self, experience: Experience, returns: NDArray[Any]) -> float:

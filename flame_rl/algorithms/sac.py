@@ -24,6 +24,7 @@ from flame_rl.algorithms.api import (
     has_image,
     polyak_update,
     setting,
+    value_at,
 )
 
 
@@ -39,7 +40,9 @@ class SAC:
         normalize_observations: bool = False
         capacity: int = 1_000_000
         intensity: float = 128.0
-        lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
+        lr: float | str = setting(
+            1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
         tau: float = setting(0.01, "How far the target critics move at each step.", 0, 1)
         temperature: float = setting(0.2, "The first weight of entropy.", 1e-9)
         target_entropy: float = setting(
@@ -79,13 +82,13 @@ class SAC:
         self.step = task.make_step(self._gradient_step)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
-        figures = []
+        figures, lr = [], value_at(self.settings.lr, progress)
         if not self.replay.replayed:  # init= may have brought a shared part, and no target for it.
             polyak_update(self.target, self._trained_by_critics(), 1.0)
         for steps in self.replay.minibatches(experience, progress):
             with torch.no_grad():
                 between = steps.between(self.actor.memory) if self.settings.n_step > 1 else None
-            errors, *more = self.step(steps, between)
+            errors, *more = self.step(steps, between, lr)
             steps.update_priorities(errors)
             figures.append(more)
         return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
@@ -94,7 +97,7 @@ class SAC:
         shared: Any = {"memory": self.actor.memory, "encoder": self.actor.encoder}
         return nn.ModuleDict({"critics": self.critics} | shared)
 
-    def _gradient_step(self, steps: Minibatch, between: Any) -> tuple[Tensor, ...]:
+    def _gradient_step(self, steps: Minibatch, between: Any, lr: float) -> tuple[Tensor, ...]:
         temperature = self.log_temperature[0].detach().exp()
         memory, encoder = self.actor.memory, self.actor.encoder
         obs, next_obs = steps.inputs(memory)
@@ -112,10 +115,10 @@ class SAC:
             next_values = losses.soft_values(next_q, probs, log_probs, temperature)
             returns = self._soft_returns(steps, between, temperature) if between else steps.returns
             targets = returns.addcmul(steps.discounts, next_values)
-        errors, value_loss = self._fit_critics(steps, critic_obs, targets, actions is not None)
+        errors, value_loss = self._fit_critics(steps, critic_obs, targets, actions is not None, lr)
         if memory or encoder:
             obs = critic_obs = obs.detach()
-        policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature)
+        policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature, lr)
         for name, source in (("critics", self.critics), ("memory", memory), ("encoder", encoder)):
             if source:
                 polyak_update(self.target[name], source, self.settings.tau)
@@ -129,18 +132,18 @@ class SAC:
         return losses.soft_returns(steps.returns, entropies, discounts, temperature)
 
     def _fit_critics(
-        self, steps: Minibatch, inputs: Any, targets: Tensor, continuous: bool
+        self, steps: Minibatch, inputs: Any, targets: Tensor, continuous: bool, lr: float
     ) -> tuple[Tensor, Tensor]:
         values = self.critics(inputs, steps.samples if continuous else None)
         if not continuous:
             values = values.gather(2, steps.samples.long().expand(2, -1, -1))
         errors = values.squeeze(2) - targets
         loss = (errors.square() * steps.weights).mean()
-        self.critic_optimizer.minimize(loss, self.settings.lr)
+        self.critic_optimizer.minimize(loss, lr)
         return errors.detach().abs().mean(dim=0), loss.detach()
 
     def _improve_actor(
-        self, inputs: Any, critic_inputs: Any, masks: Tensor | None, temperature: Tensor
+        self, inputs: Any, critic_inputs: Any, masks: Tensor | None, temperature: Tensor, lr: float
     ) -> tuple[Tensor, Tensor]:
         """One step on equation 7 for the actor, and on equation 18 for the temperature."""
         actions, probs, log_probs = self.actor(inputs, masks)
@@ -151,5 +154,5 @@ class SAC:
         if masks is not None:
             unit = masks.sum(dim=1).log().mean()
         excess = entropy - self.settings.target_entropy * unit
-        self.actor_optimizer.minimize(loss + self.log_temperature[0] * excess, self.settings.lr)
+        self.actor_optimizer.minimize(loss + self.log_temperature[0] * excess, lr)
         return loss.detach(), entropy

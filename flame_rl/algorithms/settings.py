@@ -10,7 +10,13 @@ from flame_rl.spaces import Space
 
 
 def setting(
-    default: Any, meaning: str, low: float = 0, high: float = math.inf, alias: str = ""
+    default: Any,
+    meaning: str,
+    low: float = 0,
+    high: float = math.inf,
+    alias: str = "",
+    *,
+    scheduled: bool = False,
 ) -> Any:
     """A field of a Settings class.
 
@@ -18,8 +24,9 @@ def setting(
         meaning: What `--help` says of it.
         low: With `high`, the range that a number may have.
         alias: Another name that it may be given by.
+        scheduled: It may also be a schedule, which is text. Read it with `value_at`.
     """
-    details = {"meaning": meaning, "low": low, "high": high, "alias": alias}
+    details = {"meaning": meaning, "low": low, "high": high, "alias": alias, "scheduled": scheduled}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=details)
     return dataclasses.field(default=default, metadata=details)

@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from flame_rl.cli import cache, check, doctor, evaluate, export, plot, resume, run, train
+from flame_rl.cli import (
+    cache,
+    check,
+    compare,
+    doctor,
+    evaluate,
+    export,
+    plot,
+    resume,
+    run,
+    sweep,
+    train,
+)
 from flame_runner.program import plain_endings
 from flame_sdk.internal import __version__
 
@@ -31,6 +43,8 @@ app.command()(check.check)
 app.command(cls=train.Command)(train.train)
 app.command()(resume.resume)
 app.command("eval")(evaluate.evaluate)
+app.command()(sweep.sweep)
+app.command()(compare.compare)
 app.command()(plot.plot)
 app.command()(export.export)
 app.command()(doctor.doctor)

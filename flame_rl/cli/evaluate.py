@@ -71,12 +71,14 @@ def evaluate(
             "lengths": result.lengths.tolist(),
         }
         by_agent = {"agent_return_means": means} if means else {}
-        print(json.dumps(report | by_agent))
+        rate = {} if result.success_rate is None else {"success_rate": result.success_rate}
+        print(json.dumps(report | by_agent | rate))
     else:
         print(
             f"{env}: mean return {result.mean:,.2f} over {episodes} episode{'s' * (episodes > 1)} "
             f"(standard deviation {result.std:,.2f}, from {result.returns.min():,.2f} to "
             f"{result.returns.max():,.2f}; mean length {result.lengths.mean():,.1f})"
+            + ("" if result.success_rate is None else f", success rate {result.success_rate:.1%}")
         )
         for agent, mean in means.items():
             print(f"  {agent}: {mean:,.2f}")

@@ -6,8 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
+from flame_rl import algorithms
 from flame_rl.errors import InputError
 
+Algorithm = Annotated[
+    str, typer.Argument(help=f"{', '.join(algorithms.ALGORITHMS)}, or module:Class.")
+]
+Init = Annotated[str | None, typer.Option(metavar="RUN", help="Start from this run's networks.")]
+Seeds = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N", help="Of a sweep: for each point, or for a search's winner. At first 3."
+    ),
+]
 Workers = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Executors; 0 runs in one process. Default: the cores."),
@@ -66,7 +77,6 @@ def keywords(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
 
 def run_keywords(assignments: list[str] | None, file: Path | None, **flags: Any) -> dict[str, Any]:
     """As `keywords`, over those of a settings file. They must name an algorithm and an env."""
-    from flame_rl import algorithms
     from flame_rl.training.config_file import merge_with_file
 
     algorithms.name_of(flags["algorithm"])

@@ -49,6 +49,7 @@ def _describe(defaults: Any, variants: dict[str, dict[str, Any]]) -> list[tuple[
     rows, kind = [], type(defaults)
     for name in (field.name for field in dataclasses.fields(kind)):
         meaning = details_of(kind, name).get("meaning", "")
+        meaning += " It may be a schedule." * details_of(kind, name).get("scheduled", False)
         others = [f"{_shown(v[name])} for {words}" for words, v in variants.items() if name in v]
         meaning += f" ({'; '.join(others)})" if others else ""
         meaning += "".join(f" Also: {a}." for a, of in aliases_of(kind).items() if of == name)

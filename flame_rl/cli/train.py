@@ -43,9 +43,7 @@ class Command(typer.core.TyperCommand):
 
 
 def train(
-    algorithm: Annotated[
-        str, typer.Argument(help=f"{', '.join(algorithms.ALGORITHMS)}, or module:Class.")
-    ],
+    algorithm: options.Algorithm,
     env: options.Env = None,
     wrappers: options.Wrappers = None,
     steps: options.Steps = None,
@@ -58,9 +56,7 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out, if there is one.")
     ] = False,
-    init: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Start from this run's networks.")
-    ] = None,
+    init: options.Init = None,
     checkpoint_every: options.CheckpointEvery = None,
     scale: Annotated[
         str | None, typer.Option(metavar="N|auto", help="Use a recipe for this many executors.")

@@ -30,6 +30,8 @@ class StepResult(NamedTuple):
     truncated: Array
     failed: Sequence[int] = ()
     """Rows whose env failed and was rebuilt. Their values mean nothing, and they need a reset."""
+    whole_infos: Sequence[Any] = ()
+    """If the envs give any: each row's `info`, at least where its episode has ended."""
 
 
 class Engine(abc.ABC):

@@ -95,6 +95,7 @@ class GymnasiumEngine(EnvGroup, Engine):
             np.array(terminated, bool),
             np.array(truncated, bool),
             failed,
+            infos,
         )
 
     def locate(self, error: Exception, slot: int) -> Exception:

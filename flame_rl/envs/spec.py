@@ -52,6 +52,8 @@ class EnvSpec:
         self.wrappers = [find_wrapper(x, self.engine == "vector") for x in parse_wrappers(wrappers)]
         self.kwargs = dict(env_kwargs or {})
         self.registration: registration.EnvSpec | None = None
+        self.to_register: registration.EnvSpec | None = None
+        """What another process must register, to know this env by its id."""
         self._registered_wrappers: list[Callable[[Any], Any]] = []
         if isinstance(env, gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise InputError(
@@ -166,14 +168,16 @@ class EnvSpec:
 
     def _portable(self, given: registration.EnvSpec) -> registration.EnvSpec:
         """Replaces names in the user's script, which no executor can import, with the code."""
-        load = registration.load_env_creator
-        self._registered_wrappers = [
-            functools.partial(_call_with_env, load(each.entry_point), each.kwargs or {})
+        wrappers = [
+            dataclasses.replace(each, entry_point=_loaded(each.entry_point))
             for each in given.additional_wrappers
         ]
+        self._registered_wrappers = [functools.partial(_call_with_env, x) for x in wrappers]
         entry: Any = given.entry_point
-        entry = load(entry) if str(entry).startswith("__main__:") else entry
-        return dataclasses.replace(given, entry_point=entry, additional_wrappers=())
+        entry = _loaded(entry) if str(entry).startswith("__main__:") else entry
+        given = dataclasses.replace(given, entry_point=entry, additional_wrappers=(*wrappers,))
+        self.to_register = given
+        return dataclasses.replace(given, additional_wrappers=())
 
     def _check(self, env: Any) -> None:
         try:
@@ -214,8 +218,12 @@ def requirements(env: Any) -> list[str]:
     return []
 
 
-def _call_with_env(wrapper: Callable[..., Any], kwargs: dict[str, Any], env: Any) -> Any:
-    return wrapper(env=env, **kwargs)
+def _loaded(entry_point: Any) -> Any:
+    return entry_point if callable(entry_point) else registration.load_env_creator(entry_point)
+
+
+def _call_with_env(wrapper: Any, env: Any) -> Any:
+    return wrapper.entry_point(env=env, **wrapper.kwargs or {})
 
 
 @contextlib.contextmanager

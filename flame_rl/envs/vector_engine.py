@@ -95,7 +95,7 @@ class VectorEngine(Engine):
         rewards, terminated, truncated = (self._column(x) for x in columns)
         ended = np.logical_or(terminated, truncated)
         observations = trees.take(self._now, slots)
-        infos = [_row(self._infos, slot) if self._info_keys else {} for slot in slots]
+        infos = [_row(self._infos, i) if self._info_keys or ended[i] else {} for i in slots]
         if self._mode == SAME_STEP:
             self._is_fresh = ended
             for row in np.flatnonzero(ended[slots]).tolist():
@@ -103,7 +103,9 @@ class VectorEngine(Engine):
         else:
             self._is_fresh, self._is_over = self._is_over, ended
         flags = terminated[slots].astype(bool), truncated[slots].astype(bool)
-        return StepResult(observations, self._keep(infos), rewards[slots].astype(float), *flags)
+        return StepResult(
+            observations, self._keep(infos), rewards[slots].astype(float), *flags, (), infos
+        )
 
     def _write_final(self, observations: Tree, row: int, slot: int) -> Any:
         """Puts in the observation that an autoreset has replaced, and returns its info."""

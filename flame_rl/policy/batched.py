@@ -6,7 +6,7 @@ import numpy as np
 
 from flame_rl.connectors.base import CopyingReader, StepReader
 from flame_rl.data.batch import Table
-from flame_rl.policy.distributions import DISTRIBUTIONS, Rng, Weights, with_prefix
+from flame_rl.policy.distributions import DISTRIBUTIONS, Rng, Weights, choice_probs, with_prefix
 from flame_rl.policy.numpy_networks import NumpyMemory, NumpyMLP
 from flame_rl.policy.spec import NetworkSpec, PolicySpec
 from flame_rl.spaces import ActionLayout, Array, Space, Tree, trees
@@ -51,19 +51,9 @@ class BatchedPolicy:
         self, history: "StepHistory", observations: Tree, infos: dict[str, Array], rng: Rng
     ) -> Table:
         """One step for each row, less its rewards. Raises InvalidValue for one that cannot act."""
-        history.now = {"observations": observations, "infos": infos}
-        source: StepReader = CopyingReader(history) if self.preprocessor.has_own else history
-        extras = {}
-        if self._body:
-            inputs = self.preprocessor.inputs(source)
-            if self._memory:
-                extras["memory"] = np.where(history.elapsed[:, None] > 0, history.memory, 0)
-                inputs, history.memory = self._memory(inputs, extras["memory"])
-            outputs = self._body(inputs)
-            _check(outputs, "the network's output")
-        else:
-            outputs = np.zeros((len(history.elapsed), 0), np.float32)
-        masks = self.preprocessor.masks(source)
+        outputs, masks, memories = self._forward(history, observations, infos)
+        extras = {"memory": memories[0]} if memories else {}
+        history.memory = memories[1] if memories else history.memory
         samples, log_probs = self._head(self._layout, self.actor_weights, outputs, masks, rng)
         actions = self.preprocessor.actions(self._layout.decode(samples))
         for path, leaf in trees.named_leaves(actions, "action"):
@@ -75,6 +65,30 @@ class BatchedPolicy:
         step = {**history.now, "actions": actions, "extras": extras}
         history.push(step)
         return step
+
+    def probs(self, history: "StepHistory", observations: Tree, infos: dict[str, Array]) -> Array:
+        """[rows, choices]: of each choice, at the step that `act` would take next."""
+        outputs, masks, _ = self._forward(history, observations, infos)
+        return choice_probs(self._head, self._layout, self.actor_weights, outputs, masks)
+
+    def _forward(
+        self, history: "StepHistory", observations: Tree, infos: dict[str, Array]
+    ) -> tuple[Array, Array | None, tuple[Array, Array] | None]:
+        """The network's outputs, the masks, and any memory's state before and after."""
+        history.now = {"observations": observations, "infos": infos}
+        source: StepReader = CopyingReader(history) if self.preprocessor.has_own else history
+        memories = None
+        if self._body:
+            inputs = self.preprocessor.inputs(source)
+            if self._memory:
+                before = np.where(history.elapsed[:, None] > 0, history.memory, 0)
+                inputs, after = self._memory(inputs, before)
+                memories = before, after
+            outputs = self._body(inputs)
+            _check(outputs, "the network's output")
+        else:
+            outputs = np.zeros((len(history.elapsed), 0), np.float32)
+        return outputs, self.preprocessor.masks(source), memories
 
 
 def _network_of(network: NetworkSpec, space: Space, device: str) -> Any:

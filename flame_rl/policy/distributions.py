@@ -102,6 +102,23 @@ DISTRIBUTIONS: dict[str, Distribution] = {
 """By the names under which stored policies have them, as `NetworkSpec.head`."""
 
 
+def choice_probs(
+    head: Distribution, layout: ActionLayout, weights: Weights, outputs: Array, masks: Array | None
+) -> Array:
+    """[n, choices]: the probability with which `head` draws each choice of each group."""
+    logits = outputs[:, layout.continuous :][:, : layout.choices]
+    logits = np.zeros((len(outputs), layout.choices), np.float32) if head is uniform else logits
+    scores = by_group(layout, logits, masks)
+    if head in (greedy, argmax):
+        epsilon, allowed = float(weights.get("epsilon", 0)), scores > -np.inf
+        is_best = np.arange(scores.shape[2]) == scores.argmax(axis=2, keepdims=True)
+        probs = epsilon * allowed / allowed.sum(axis=2, keepdims=True) + (1 - epsilon) * is_best
+    else:
+        probs = np.exp(scores - scores.max(axis=2, keepdims=True))
+        probs /= probs.sum(axis=2, keepdims=True)
+    return probs[:, layout.real].astype(np.float32)  # type: ignore[no-any-return]
+
+
 def choose(
     layout: ActionLayout, logits: Array, masks: Array | None, rng: Rng
 ) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng
-from flame_rl.rollout import alignment
+from flame_rl.rollout import alignment, success
 from flame_rl.rollout.loop_env import EngineMirror, EnvProxy, LoopEnv, LoopPolicy
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
 from flame_rl.rollout.vector import cannot_act
@@ -182,6 +182,7 @@ class LoopCollector:
                 raise alignment.lost_ending(call.seed, call.env._steps)
         if failed.any():
             batch = batch.without_last_step(failed)
-        return RolloutResult(
-            {SOLE_POLICY: batch}, batch.steps, batch.returns(), batch.lengths, failed
-        )
+        told = {piece: success.success_in(call.env._last[4]) for piece, call in enumerate(calls)}
+        flags = success.as_flags(told, len(calls))
+        statistics = batch.steps, batch.returns(), batch.lengths, failed
+        return RolloutResult({SOLE_POLICY: batch}, *statistics, successes=flags)

@@ -125,6 +125,8 @@ class RolloutResult:
     """In training, by policy: those of its observations, for its normalizers."""
     agent_returns: Any = None
     """From games: each agent's return in each, or NaN where it took no part."""
+    successes: Array | None = None
+    """Beside `returns`, if the env has told of any of those episodes whether it succeeded."""
     stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(0, 0.0, 0, []))
 
     def sum_episodes(self) -> None:
@@ -132,3 +134,12 @@ class RolloutResult:
         returns, lengths = self.returns[counted], self.lengths[counted]
         latest = zip(*(x[-RECENT_EPISODES:].tolist() for x in (returns, lengths)), strict=True)
         self.stats = EpisodeStats(len(returns), float(returns.sum()), int(lengths.sum()), [*latest])
+
+
+def successes_of(results: Sequence[RolloutResult]) -> Array | None:
+    """For each episode that ended in these. None if the env has told of none."""
+    if all(result.successes is None for result in results):
+        return None
+    return np.concatenate(
+        [np.zeros(len(x.cut), bool) if x.successes is None else x.successes for x in results]
+    )

@@ -9,7 +9,7 @@ from flame_rl.envs.engine import Engine
 from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
-from flame_rl.rollout import recovery
+from flame_rl.rollout import recovery, success
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult, RolloutState
 from flame_rl.seeding import EpisodeSeeds, Purpose, derive
 from flame_rl.spaces import Array, Tree, tree_map, trees
@@ -32,6 +32,7 @@ class VectorCollector:
         self._infos: dict[str, Array] = {}
         self._history = policy.history(request.slots)
         self._actions: list[Tree] = []
+        self._successes: dict[int, bool | None] = {}
         self._waiting = np.zeros(0, np.int64)
         """The rows that sit out the next step, until their engine can reset them."""
 
@@ -42,7 +43,9 @@ class VectorCollector:
             self._start(self._step())
         batch = self._builder.finish()
         cut = ~(batch.terminated | batch.truncated)
-        return RolloutResult({SOLE_POLICY: batch}, batch.steps, batch.returns(), batch.lengths, cut)
+        statistics = batch.steps, batch.returns(), batch.lengths, cut
+        flags = success.as_flags(self._successes, len(batch))
+        return RolloutResult({SOLE_POLICY: batch}, *statistics, successes=flags)
 
     def play_fragment(self) -> RolloutResult:
         """Takes `horizon` steps in every slot. The engine must be at the request's state."""
@@ -74,7 +77,9 @@ class VectorCollector:
         lengths, cut = batch.starts + batch.lengths, ~(batch.terminated | batch.truncated)
         actions = tree_map(lambda *steps: np.array(steps).swapaxes(0, 1), *self._actions)
         statistics = batch.steps, returns[ended], lengths[ended], cut[ended]
-        return RolloutResult({SOLE_POLICY: batch}, *statistics, state, actions)
+        flags = success.as_flags(self._successes, len(batch))
+        flags = None if flags is None else flags[ended]
+        return RolloutResult({SOLE_POLICY: batch}, *statistics, state, actions, successes=flags)
 
     def _resume(self, state: RolloutState) -> tuple[Array, Array]:
         """Returns the rows that need a new episode, and the others' returns so far."""
@@ -143,6 +148,8 @@ class VectorCollector:
             self._builder.add(self._pieces, step)
         if len(rows := ended.nonzero()[0]):
             self._close(rows, outcome.terminated, outcome.truncated)
+            for row in rows.tolist() if outcome.whole_infos else ():
+                self._successes[self._pieces[row]] = success.success_in(outcome.whole_infos[row])
         return np.union1d(rows, waiting) if len(waiting) else rows
 
     def _stand_in(self, rows: Array) -> None:

@@ -1,6 +1,5 @@
 """The service that executors run. Its calls are pure: its live envs and policies are a cache."""
 
-import functools
 import os
 import pickle
 import time
@@ -21,6 +20,7 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
+from flame_rl.policy.function import build_policy
 from flame_rl.rollout import recovery
 from flame_rl.rollout.games import GameCollector
 from flame_rl.rollout.inspection import inspect_env
@@ -149,8 +149,8 @@ class RolloutWorker:
             if not (old := cache.get(name)) or old.ref_key != ref.key:
                 pickled, weights = _fetch(ref)
                 is_same = old and old.pickled_spec == pickled
-                build = functools.partial(BatchedPolicy, device=self._device)
-                policy = old.policy if old and is_same else build(pickle.loads(pickled))
+                policy = old.policy if old and is_same else None
+                policy = policy or build_policy(pickle.loads(pickled), self._device)
                 cache[name] = _CachedPolicy(ref.key, pickled, weights, policy)
             cache[name].policy.load(cache[name].weights)
         return {name: cache[name].policy for name in request.policies}

@@ -16,7 +16,7 @@ from flame_sdk import FlameError, FlameErrorCode
 
 MARKER = ".flame"
 """The lock, and what keeps a folder out of the code that is sent to executors."""
-CONFIG, SHARDS = "config.toml", "episodes-*.safetensors"
+CONFIG, SHARDS, SWEEP = "config.toml", "episodes-*.safetensors", "sweep.json"
 
 MOVED = {"flame_rl.algorithms.dqn:R2D2": "r2d2", "flame_rl.algorithms.sac:RNNSAC": "rnnsac"}
 """Code of ours that a stored run may name, and its name today."""
@@ -59,7 +59,7 @@ def cannot_write(path: Path, error: OSError) -> FlameError:
 
 @contextlib.contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Makes and locks a folder. Undoes both if in the end it holds no run and no episodes."""
+    """Makes and locks a folder. Undoes both if in the end it holds no run, sweep or episodes."""
     if "/runtime_resources/working_dir_files/" in f"{folder.resolve()}/":
         log.warning(
             "%s is in Ray's copy of the job's working folder, which Ray deletes when the job ends. "
@@ -71,7 +71,7 @@ def holding(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if not any(any(folder.glob(pattern)) for pattern in (CONFIG, SHARDS)):
+            if not any(any(folder.glob(pattern)) for pattern in (CONFIG, SHARDS, SWEEP)):
                 (folder / MARKER).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
                     for path in made:

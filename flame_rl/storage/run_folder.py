@@ -10,6 +10,7 @@ import platform
 import re
 import shutil
 import tomllib
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +19,8 @@ import tomli_w
 
 from flame_rl.errors import InputError
 from flame_rl.storage import checkpoints, tensorboard, tensors
-from flame_rl.storage.files import CONFIG, MOVED, cannot_write, holding, write_atomically
+from flame_rl.storage.files import CONFIG, MOVED, SWEEP, cannot_write, holding, write_atomically
+from flame_rl.storage.tracking import TRACKED_ID, Trackers
 from flame_sdk.internal import __version__
 
 METRICS = "metrics.jsonl"
@@ -35,6 +37,7 @@ class RunFolder:
         self.path = path
         self._lock = contextlib.ExitStack()
         self._lock.enter_context(holding(path))
+        self._tracking = self._lock.enter_context(contextlib.ExitStack())
         self._metrics: IO[bytes] | None = None
         self._events: tensorboard.TensorBoardWriter | None = None
 
@@ -52,6 +55,8 @@ class RunFolder:
         raise AssertionError
 
     def check_is_free(self) -> None:
+        if (self.path / SWEEP).exists():
+            raise InputError(f"{self.path} holds a sweep. Choose another folder.")
         if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
             raise InputError(
                 f"{self.path} already holds a run. Continue it with --resume (resume=True), or "
@@ -81,6 +86,10 @@ class RunFolder:
 
     def open_events(self, rows: list[dict[str, Any]]) -> None:
         self._events = tensorboard.TensorBoardWriter(self.path, rows)
+
+    def track(self, trackers: Sequence[str]) -> None:
+        self._tracking.callback((following := Trackers(trackers)).close)
+        following.follow(self.path)
 
     def append(self, row: dict[str, Any]) -> None:
         assert self._metrics
@@ -112,10 +121,11 @@ class RunFolder:
 
     def erase(self) -> None:
         """Removes a run that failed before its first iteration, so that it can be tried again."""
+        self._tracking.close()
         shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
         if self._events:
             self._events.erase()
-        for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, CONFIG):
+        for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, TRACKED_ID, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -131,6 +141,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
+        if os.path.exists(folder / SWEEP):
+            raise InputError(
+                f"{folder} is a sweep, and each of its trials is a run. Name one of those, or "
+                "continue the sweep with `flame resume` or the call that began it."
+            ) from None
         raise InputError(f"{folder} is not a run folder: for {CONFIG}, {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise tensors.DamagedError(path, error) from None
@@ -147,14 +162,17 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The whole rows, so that a run in progress can be read."""
-    rows = []
     try:
-        lines = (folder / METRICS).read_bytes().splitlines()
+        return parse_metrics((folder / METRICS).read_bytes())
     except FileNotFoundError:
         return []
     except OSError as error:
         raise InputError(f"Cannot read {folder / METRICS}: {error.strerror}.") from None
-    for line in lines:
+
+
+def parse_metrics(data: bytes) -> list[dict[str, Any]]:
+    rows = []
+    for line in data.splitlines():
         with contextlib.suppress(ValueError, RecursionError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict) and type(row.get("iteration")) is int]

@@ -18,6 +18,7 @@ from flame_rl.envs.wrappers import parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function, require_extra
 from flame_rl.spaces.images import BY_SHAPE, RULES
+from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.parsing import parse, parse_settings, without_aliases
 from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
 
@@ -30,7 +31,7 @@ MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
     *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
-    *("act_device", "act_gpu"),
+    *("act_device", "act_gpu", *TRACKERS),
 )
 """What may differ when a run is resumed."""
 BEFORE_FORMAT_3 = {"images": BY_SHAPE, "masks": "action_mask"}
@@ -252,6 +253,8 @@ class RunSettings(LearningOptions):
 
     scale: Any = setting(None, "Use the recipe for this many executors, or auto for all cores.")
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
+    mlflow: bool = setting(False, "Also send the settings and metrics to MLflow.")
+    wandb: bool = setting(False, "Also send them to Weights & Biases.")
     wrappers: Any = setting((), "Put around the env, innermost first. See --wrapper.")
     act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
     act_gpu: float = setting(
@@ -269,8 +272,8 @@ class RunSettings(LearningOptions):
     learner_gpu: float = setting(0.0, "The share of a GPU that each of those reserves.", 0, 1)
 
     def __post_init__(self) -> None:
-        if self.tensorboard:
-            require_extra("tensorboard", "tensorboard=true", "tensorboard")
+        for name in ["tensorboard"] * self.tensorboard + self.trackers:
+            require_extra(name, f"{name}=true", name)
         object.__setattr__(self, "scale", parse_scale(self.scale))
         rule = functools.partial(parse, "images", kind=Literal[RULES])
         is_table = isinstance(self.images, Mapping)
@@ -291,6 +294,10 @@ class RunSettings(LearningOptions):
             raise InputError("A league makes its own matches. Give league or mapping, not both.")
         if self.learner_gpu and not self.learners:
             raise InputError("learner_gpu applies only with learners. Set that, or use device.")
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in TRACKERS if getattr(self, name)]
 
     def check_one_agent(self) -> None:
         for name in ("policies", "mapping", "trained", "league", "learners"):

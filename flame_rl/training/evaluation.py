@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Generator, Mapping
+import pickle
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import ENV_SETTINGS, EnvLike, EnvSpec, requirements
 from flame_rl.errors import InputError
+from flame_rl.policy.function import FunctionSpec, InThisProcess
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
 from flame_rl.rollout.loops import Loop
@@ -26,11 +28,13 @@ from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array, mismatch
 from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.sources import WorkerPool
-from flame_sdk.internal import suggest
+from flame_sdk import FlameError
+from flame_sdk.internal import dumps, suggest
 
 PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps", "wrappers")
 
-Actors = Policy | Mapping[str, Policy | None] | None
+Actor = Policy | Callable[[Any], Any] | None
+Actors = Actor | Mapping[str, Actor]
 
 log = logging.getLogger("flame")
 
@@ -43,11 +47,18 @@ class Evaluation:
         returns: Of each episode. With many agents, the mean over those that were given a policy.
         lengths: Of each episode.
         agent_returns: With many agents, each one's return in each game: NaN where it took no part.
+        successes: Whether each episode's last `info` had a true "is_success" or "success". None if
+            none had either key.
     """
 
     returns: Array
     lengths: Array
     agent_returns: dict[str, Array] = field(default_factory=dict)
+    successes: Array | None = None
+
+    @property
+    def success_rate(self) -> float | None:
+        return None if self.successes is None else float(self.successes.mean())
 
     @property
     def mean(self) -> float:
@@ -74,11 +85,19 @@ def play(
 ) -> Generator[RolloutResult, None, None]:
     """Opens a WorkerPool for these episodes. `given` are settings, and `fields` go to requests."""
     each_policy = list(policy.values()) if isinstance(policy, Mapping) else [policy]
-    if not all(isinstance(each, Policy | None) for each in each_policy):
+    if not all(isinstance(x, Policy | None) or _is_function(x) for x in each_policy):
         raise InputError(
-            f"Expected a policy or None, not {policy!r:.60}. Get one from load_policy(folder) or "
-            "run.policy. The order is evaluate(policy, env) and collect(env, policy)."
+            f"Expected a policy, a function of an observation or None, not {policy!r:.60}. Get one "
+            "from load_policy(folder) or run.policy. The order is evaluate(policy, env) and "
+            "collect(env, policy)."
         )
+    packed = {id(each): _pack(each, where) for each in each_policy if _is_function(each)}
+    if any(isinstance(each, InThisProcess) for each in packed.values()):
+        where = {"workers": 0}
+    if isinstance(policy, Mapping):
+        policy = {agent: packed.get(id(each), each) for agent, each in policy.items()}
+    else:
+        policy = packed.get(id(policy), policy)
     for name in given.keys() - PLAY_SETTINGS:
         known = [*PLAY_SETTINGS, "episodes", "seed", "workers", "deterministic"]
         raise InputError(f"There is no setting {name!r} here. {suggest(name, known)}")
@@ -90,7 +109,7 @@ def play(
     with contextlib.closing(WorkerPool(where, count, requirements(env))) as workers:
         workers.serve({"train": env}, loop, Settings(**values), seed, given.get("wrappers", ()))
         info = workers.envs["train"]
-        if any(each and each._spec.network.needs_torch for each in each_policy):
+        if any(isinstance(x, Policy) and x._spec.network.needs_torch for x in each_policy):
             workers.provide_torch()
         if info.blanks and not fields.get("returns_only"):
             log.warning(
@@ -115,6 +134,21 @@ def play(
         log.warning("%d episode(s) were cut short by a failing env, and count as they stand.", cut)
 
 
+def _is_function(policy: Any) -> bool:
+    """A class is more likely an env, in the wrong place."""
+    return callable(policy) and not isinstance(policy, type)
+
+
+def _pack(function: Any, where: Mapping[str, Any]) -> Any:
+    """Its pickle. One that has none plays in this process, unless executors were asked for."""
+    try:
+        return dumps(function, "the policy")
+    except FlameError:
+        if any(where.values()):
+            raise
+        return InThisProcess(function)
+
+
 def game_players(
     env: EnvInfo, policy: Actors, count: int, only_given: bool = False
 ) -> ActingPolicies:
@@ -136,7 +170,10 @@ def game_players(
     return ActingPolicies(weights, [Matchup(names, tuple(kept or chosen))] * count)
 
 
-def _weights(policy: Policy | None, env: EnvInfo, name: str) -> PolicyWeights:
+def _weights(policy: Any, env: EnvInfo, name: str) -> PolicyWeights:
+    if isinstance(policy, bytes | InThisProcess):
+        pickled = policy if isinstance(policy, bytes) else pickle.dumps(policy)
+        return PolicyWeights(FunctionSpec.of(pickled, env.observation_space, env.action_space), {})
     mask = env.mask or next((mask for mask in env.masks if not mask.is_doubtful), None)
     if mask and not (policy._batched.preprocessor.has_masks if policy else env.mask):
         reason = mask.problem and f", which {mask.problem}"

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal
 
+from flame_rl.algorithms import schedules
 from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
 from flame_rl.training.values import literal, plain, with_plain_scalars
@@ -51,10 +52,10 @@ _NO_TWIN = (
 """Other libraries' names with no exact twin here, each with a setting that its hint needs."""
 _OTHER_FORMS = {
     "hidden": " Give one list of widths, which the actor and the critic both get.",
-    "lr": " For a linear decay, see decay_lr.",
     "target_entropy": ' It is for each action value, and the default is what others call "auto".',
 }
 """Said of a value in a form that only other libraries take."""
+_AS_SCHEDULE = f" A schedule is text: {schedules.FORMS}."
 _TIME_LIMITS = ("step_timeout", "checkpoint_seconds")
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
@@ -87,12 +88,24 @@ def parse_settings(
             raise InputError(f"There is no setting {name!r}. {next(hints, suggest(name, names))}")
         details = details_of(kind, name)
         try:
-            parsed[name] = parse(name, value, types[name], details.get("low"), details.get("high"))
+            parsed[name] = _parse_field(name, value, types[name], details)
         except InputError as error:
             also = f" Its other name is {details['alias']}." if details.get("alias") else ""
             is_foreign = callable(value) or isinstance(value, Mapping) or str(value) == "auto"
-            raise InputError(f"{error}{also}{_OTHER_FORMS.get(name, '') * is_foreign}") from None
+            form = _AS_SCHEDULE if details.get("scheduled") else _OTHER_FORMS.get(name, "")
+            raise InputError(f"{error}{also}{form * is_foreign}") from None
     return parsed
+
+
+def _parse_field(name: str, value: Any, kind: Any, details: Mapping[str, Any]) -> Any:
+    span = details.get("low"), details.get("high")
+    if not schedules.looks_like_one(value) or not (details.get("scheduled") or kind is float):
+        return parse(name, value, float if details.get("scheduled") else kind, *span)
+    if not details.get("scheduled"):
+        raise InputError(f"{name} must be a number, not {value!r}. It takes no schedule.")
+    for each in (schedule := schedules.read(str(value))).values:
+        parse(name, each, float, *span)
+    return str(schedule)
 
 
 def aliases_of(kind: type) -> dict[str, str]:

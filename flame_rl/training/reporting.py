@@ -1,19 +1,14 @@
-"""Turns an iteration's rollouts into metrics, and shows them while a run is in progress."""
+"""Turns an iteration's rollouts into metrics."""
 
-import contextlib
 import itertools
 import math
-import os
-import sys
-import threading
-import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
+from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult, successes_of
 from flame_rl.spaces import Array
 from flame_rl.spaces.checks import flattened
 from flame_rl.training.run import TrainState, as_json
@@ -26,6 +21,7 @@ def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict
     counts, returns, lengths, latest = zip(*(result.stats for result in results), strict=True)
     state.env_steps += sum(result.steps for result in results)
     state.episodes += (ended := sum(counts))
+    rate = _success_rate(state, results)
     state.recent = list(itertools.chain(state.recent, *latest))[-RECENT_EPISODES:]
     means: Any = [None, None]
     if ended > RECENT_EPISODES:
@@ -33,7 +29,18 @@ def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict
     elif state.recent:
         means = np.mean(state.recent, axis=0).tolist()
     counters = {name: getattr(state, name) for name in ("iteration", "env_steps", "episodes")}
-    return counters | {"return_mean": means[0], "length_mean": means[1]}
+    return counters | {"return_mean": means[0], "length_mean": means[1]} | rate
+
+
+def _success_rate(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, float]:
+    """Over the episodes that `return_mean` covers."""
+    if (flags := successes_of(results)) is None and not state.successes:
+        return {}
+    counted = ~np.concatenate([result.cut for result in results])
+    new = (np.zeros_like(counted) if flags is None else flags)[counted].tolist()
+    known = (state.successes or [False] * len(state.recent)) + new
+    state.successes, window = known[-RECENT_EPISODES:], known[-max(len(new), RECENT_EPISODES) :]
+    return {"success_rate": sum(window) / len(window)} if window else {}
 
 
 def timing_metrics(results: Sequence[RolloutResult], seconds: float) -> dict[str, float]:
@@ -133,117 +140,3 @@ class InfoMetrics:
             for key in self._keys
             if self._seen is not None and not any(f"{x}/".startswith(f"{key}/") for x in self._seen)
         ]
-
-
-_SECONDS_BETWEEN_LINES = 2.0
-_RATE_OVER_SECONDS = 10.0
-
-
-class _Output:
-    """Standard output, for a writer that must outlive a full disk, `| head` or a lost terminal."""
-
-    def __init__(self) -> None:
-        self._stream = sys.stdout
-
-    def write(self, text: str) -> None:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except UnicodeError:
-            self.write(text.encode("ascii", "backslashreplace").decode())
-        except OSError:  # What stays in its buffer would fail again at exit.
-            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-        except (ValueError, AttributeError):  # Closed, or None.
-            pass
-
-    def flush(self) -> None:
-        """Every write has done that."""
-
-    def isatty(self) -> bool:
-        return bool(self._stream) and not self._stream.closed and self._stream.isatty()
-
-
-class ProgressDisplay:
-    """Shows how a run is going: a live line on a terminal, and plain lines anywhere else."""
-
-    def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
-        self._live: Any = None
-        self._marks: deque[tuple[float, int, float]] = deque()
-        self._line = self._shown = ""
-        self._evaluated: float | None = None
-        self._shown_at = -_SECONDS_BETWEEN_LINES
-
-    def say(self, line: str) -> None:
-        if not self._quiet:
-            _Output().write(f"{line}\n")
-
-    def begin(self, steps: int, done: float) -> None:
-        self._marks.append((time.monotonic(), steps, done))
-        output: Any = _Output()
-        # A live line takes over sys.stdout, which only one run of a process can do.
-        may_redraw = output.isatty() and threading.current_thread() is threading.main_thread()
-        if self._quiet or not may_redraw or os.environ.get("TERM") == "dumb":
-            return
-        from rich import console, progress, table
-
-        # What the program prints meanwhile passes through this console, and must stay as it is.
-        plain = console.Console(
-            file=output, markup=False, emoji=False, highlight=False, soft_wrap=True
-        )
-        text = progress.TextColumn(
-            "{task.description}", markup=False, table_column=table.Column(no_wrap=True)
-        )
-        self._live = progress.Progress(
-            progress.BarColumn(12),
-            text,
-            console=plain,
-            transient=True,
-            refresh_per_second=4,
-            redirect_stderr=bool(sys.stderr) and sys.stderr.isatty(),
-        )
-        self._task = self._live.add_task("collecting", total=1.0, completed=done)
-        self._live.start()
-
-    def report(self, row: dict[str, Any], done: float) -> None:
-        now, marks = time.monotonic(), self._marks
-        while len(marks) > 1 and now - marks[1][0] > _RATE_OVER_SECONDS:
-            marks.popleft()
-        then, steps_then, done_then = marks[0]
-        seconds, steps, fraction = now - then, row["env_steps"] - steps_then, done - done_then
-        marks.append((now, row["env_steps"], done))
-        parts = [f"{row['env_steps']:,} steps", f"{steps / seconds:,.0f} steps/s"]
-        parts.append("return " + _number(row["return_mean"]))
-        self._evaluated = row.get("eval_return_mean", self._evaluated)
-        if self._evaluated is not None:
-            parts.append("eval " + _number(self._evaluated))
-        if failures := row.get("env_failures"):
-            parts.append(f"env failures {failures:,}")
-        self._line = f"iteration {row['iteration']}  " + "  ".join(parts)
-        going = fraction > 0 and done < 1
-        left = f"  {clock((1 - done) * seconds / fraction)} left" if going else ""
-        if self._live:
-            self._live.update(self._task, completed=done, description="  ".join(parts) + left)
-        elif now - self._shown_at >= _SECONDS_BETWEEN_LINES:
-            self._shown, self._shown_at = self._line, now
-            self.say(self._line + left)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._live:
-            self._live.stop()
-        if self._line != self._shown and not kind:
-            self.say(self._line)
-
-
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

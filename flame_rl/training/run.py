@@ -23,6 +23,8 @@ class TrainState:
     seconds: float = 0.0
     recent: list[tuple[float, int]] = field(default_factory=list)
     """The return and length of the episodes that the means are taken over."""
+    successes: list[bool] = field(default_factory=list)
+    """Whether each of those succeeded. It is empty until the env has told of one."""
     cursors: dict[int, Any] = field(default_factory=dict)
     """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
     env_calls: list[Any] = field(default_factory=list)
@@ -44,6 +46,10 @@ class TrainState:
     def is_finished(self, config: Any) -> bool:
         was_stopped = self.stopped_under == [config.steps, config.iterations, config.stop_return]
         return not self.unfinished and (was_stopped or self.progress(config) >= 1)
+
+    def is_due_to_stop(self, config: Any, pause_at: float) -> bool:
+        is_paused = not self.unfinished and self.progress(config) >= pause_at
+        return is_paused or self.is_finished(config)
 
 
 class Run:

@@ -16,6 +16,7 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.distributions import Weights
+from flame_rl.policy.function import FunctionSpec
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.recovery import ActionLog
 from flame_rl.rollout.request import (
@@ -72,7 +73,7 @@ class WorkerPool:
         self._kind, self._needs = type("Runner", (Runner,), {"_most_workers": useful}), list(needs)
         self.runner = self._given or self._open_runner()
         self.envs: dict[str, EnvInfo] = {}
-        self.services = [preload := self.runner.service(_import)]
+        self.services = [self.runner.service(_import)]
         """Others of the Runner's, to close at the end."""
         self.watched_keys: tuple[str, ...] = ()
         """As in a RolloutRequest."""
@@ -80,8 +81,11 @@ class WorkerPool:
         self._versions = itertools.count()
         self._service: Any = None
         self._device, self._resreq = "cpu", cast(str | None, None)
+        self.preload(RolloutWorker.__module__)
+
+    def preload(self, module: str) -> None:
         for _ in range(self.runner.workers):
-            preload(RolloutWorker.__module__)
+            self.services[0](module)
 
     def act_on(self, device: str, gpu_share: float) -> None:
         """Before `serve`. Local executors see every GPU, and a cluster's what they reserve."""
@@ -169,9 +173,10 @@ class WorkerPool:
         size, window = min(math.ceil(count / _CHUNKS), _LARGEST_CHUNK), deque[ObjectFuture]()
         fields = {"max_steps": self.step_cap(env)} | fields
         fields |= {"deterministic": False} if players.always_sample else {}
+        in_turn = any(isinstance(each.spec, FunctionSpec) for each in players.policies.values())
         for chunk, start in enumerate(range(0, count, size)):
             numbers = range(start, min(start + size, count))
-            slots = 1 if self.settings.one_env else len(numbers)
+            slots = 1 if self.settings.one_env or in_turn else len(numbers)
             more = fields | self.request_fields(players, numbers)
             episodes = range(first + start, first + numbers.stop)
             request = RolloutRequest(env, self.seed, purpose, chunk, first, slots, episodes, **more)

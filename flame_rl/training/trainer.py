@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.rollout.request import RECENT_EPISODES, ActingPolicies, RolloutResult
+from flame_rl.rollout.request import RECENT_EPISODES, ActingPolicies, RolloutResult, successes_of
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
 from flame_rl.storage.run_folder import RunFolder
 from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import InterruptGuard
+from flame_rl.training.progress import ProgressDisplay
 from flame_rl.training.reporting import (
     InfoMetrics,
     NumericMetrics,
-    ProgressDisplay,
     as_row,
     episode_metrics,
     timing_metrics,
@@ -58,8 +59,10 @@ class Trainer:
         self._can_checkpoint = True
         """False while an update or a callback has the state half changed."""
         self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
+        self._schedules = schedules.given_in(self._settings)
 
-    def train(self, display: ProgressDisplay) -> None:
+    def train(self, display: ProgressDisplay, pause_at: float) -> None:
+        """`pause_at` is the share of the budget after which it returns, to be resumed later."""
         config, state, self.run._is_training = self._config, self._state, True
         self._began = time.monotonic() - state.seconds
         display.begin(state.env_steps, state.progress(config))
@@ -67,10 +70,10 @@ class Trainer:
             self._checkpoint()
             try:
                 self._check_repeatable()
-                while not state.is_finished(config):
+                while not state.is_due_to_stop(config, pause_at):
                     self._finish_iteration() if state.unfinished else self._iterate()
                     display.report(self.run.metrics[-1], state.progress(config))
-                    if self._checkpoint_is_due():
+                    if self._checkpoint_is_due() or state.is_due_to_stop(config, pause_at):
                         self._checkpoint()
                 for warning in self._info.unseen():
                     log.warning("%s", warning)
@@ -101,6 +104,9 @@ class Trainer:
             self._keep_if_best(row["return_mean"], state.iteration - 1)
         losses, batches = learner.learn(results, players, state.iteration, progress)
         row |= losses | timing_metrics(results, collected - start)
+        row |= {
+            f"schedule/{k}": schedules.value_at(x, progress) for k, x in self._schedules.items()
+        }
         row["learn_seconds"] = time.perf_counter() - collected
         state.unfinished, self._can_checkpoint = {"row": row, "batches": batches}, True
         self._finish_iteration()
@@ -148,11 +154,18 @@ class Trainer:
         returns = np.concatenate([result.returns for result in results])
         if not len(returns := returns[~np.isnan(returns)]):  # No trained policy played.
             return {}
-        return self._failures(results) | {
-            "eval_return_mean": float(returns.mean()),
-            "eval_return_std": float(returns.std()),
-            "eval_length_mean": sum(result.steps for result in results) / count,
-        }
+        rate = (
+            {} if (x := successes_of(results)) is None else {"eval_success_rate": x.mean().item()}
+        )
+        return (
+            self._failures(results)
+            | rate
+            | {
+                "eval_return_mean": float(returns.mean()),
+                "eval_return_std": float(returns.std()),
+                "eval_length_mean": sum(result.steps for result in results) / count,
+            }
+        )
 
     def _play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
         players = self._learner.players(self._state.iteration, count)
@@ -209,8 +222,7 @@ class Trainer:
     def _checkpoint_is_due(self) -> bool:
         every, state = self._config.checkpoint_every, self._state
         is_late = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
-        is_due = state.iteration % every == 0 if every else is_late
-        return is_due or state.is_finished(self._config)
+        return state.iteration % every == 0 if every else is_late
 
     def _checkpoint(self) -> None:
         state = vars(self._state) | {"cursors": self._source.state_dict()}

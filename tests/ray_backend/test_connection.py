@@ -258,3 +258,18 @@ flame_rl.train("ppo", "toy_games:Nim", backend="ray", workers=1, learners=1, lea
 """
     last = start(program).communicate()[0].splitlines()[-1]
     assert "no room for an executor (gpu=0.5) for 1 s" in last
+
+
+def test_a_search_is_the_one_that_runs_locally(start, tmp_path):
+    program = """
+import flame_rl
+how = dict(vary={"lr": "log(1e-4, 1e-1)"}, trials=8, seeds=1, iterations=9, envs=4, epochs=1)
+for backend, workers in (("ray", 2), ("local", 0)):
+    where = dict(out=backend, backend=backend, workers=workers, quiet=True)
+    result = flame_rl.sweep("ppo", "CartPole-v1", **how, **where)
+    print([(x.settings, x.score, x.env_steps) for x in result.trials], result.winner)
+"""
+    output = (process := start(program)).communicate()[0]
+    assert process.returncode == 0, output
+    assert output.splitlines()[-2] == output.splitlines()[-1]
+    assert outcome(tmp_path / "ray/winner/seed-1") == outcome(tmp_path / "local/winner/seed-1")

@@ -21,11 +21,14 @@ TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "t
 EXTRAS = {
     "atari": ("ale-py", "gymnasium>=1.1"),
     "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
+    "mlflow": ("mlflow",),
     "multiagent": ("mpe2", "pettingzoo", "pygame-ce"),
     "onnx": ("onnx", "onnxscript"),
     "plot": ("matplotlib",),
+    "search": ("optuna",),
     "tensorboard": ("tensorboard",),
     "video": ("imageio[ffmpeg]", "pygame-ce"),
+    "wandb": ("wandb",),
 }
 
 _COPY = re.compile(r"""(?:(?<=["'(])/[^"'\n]*?|/[^\s"']*?)/work/[0-9a-f]{16}/code\b""")

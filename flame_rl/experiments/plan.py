@@ -1,0 +1,246 @@
+"""What a sweep is to run: its arguments, checked, and as `sweep.json` records them."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flame_rl import calls
+from flame_rl.assembly import load_algorithm
+from flame_rl.errors import InputError
+from flame_rl.storage import tensors
+from flame_rl.storage.files import SWEEP, write_atomically
+from flame_rl.storage.tracking import TRACKERS
+from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded
+from flame_rl.training.parsing import by_name, parse, without_aliases
+from flame_rl.training.values import literal, plain
+
+MOST_RUNS, DEFAULT_SEEDS = 10_000, 3
+_RANGES = ("log", "uniform", "int")
+_REPORTS = ("tensorboard", *TRACKERS)
+
+
+class Range(NamedTuple):
+    """The values that a search may draw for one setting."""
+
+    kind: str
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return calls.to_text(self.kind, (self.low, self.high), {})
+
+
+Axes = dict[str, list[Any] | Range]
+
+
+@dataclass
+class SweepPlan:
+    """`given` are the keywords of `train` that all trials share, and `axes` those that vary."""
+
+    given: dict[str, Any]
+    axes: Axes
+    seeds: int | None
+    trials: int | None
+    objective: str
+    reports: dict[str, bool] = field(default_factory=dict)
+    """The settings for trackers, which the driver serves."""
+    proposals: list[dict[str, Any]] = field(default_factory=list)
+    """What a search has drawn so far. For a list of values, it draws an index."""
+
+    @classmethod
+    def of(
+        cls, given: dict[str, Any], vary: Any, seeds: Any, trials: Any, objective: Any
+    ) -> "SweepPlan":
+        """Checks all that can be checked without loading the algorithm."""
+        if not isinstance(vary, Mapping | None):
+            raise InputError(
+                f'vary must be a dict such as {{"lr": [1e-4, 1e-3]}}, not {vary!r:.60}.'
+            )
+        named = by_name((str(key), values) for key, values in (vary or {}).items())
+        plan = cls(
+            {key: value for key, value in given.items() if key not in _REPORTS},
+            {key: _read_axis(key, values) for key, values in named.items()},
+            parse("seeds", seeds, int | None, 1, MOST_RUNS),
+            parse("trials", trials, int | None, 2, MOST_RUNS),
+            parse("objective", objective, str).strip(),
+            {key: parse(key, given[key], bool) for key in _REPORTS if key in given},
+        )
+        if plan.trials and not plan.axes:
+            raise InputError("A search needs something to vary, as in --vary 'lr=log(1e-5,1e-2)'.")
+        for key, axis in plan.axes.items():
+            if isinstance(axis, Range) and not plan.trials:
+                raise InputError(f"{key}={axis} is a range to search. Give trials (--trials).")
+        if (runs := plan.most_at_once) > MOST_RUNS:
+            raise InputError(
+                f"This grid has {runs:,} runs, and the limit is {MOST_RUNS:,}. Give fewer values "
+                "or seeds, or search it with trials (--trials)."
+            )
+        return plan
+
+    @property
+    def most_at_once(self) -> int:
+        seeds = self.seeds or DEFAULT_SEEDS
+        return (
+            max(self.trials, seeds)
+            if self.trials
+            else seeds * math.prod(map(len, self.axes.values()))
+        )
+
+    @property
+    def first_seed(self) -> int:
+        return int(self.given.get("seed", 0))
+
+    def parse_values(self) -> None:
+        """Puts every value in the form that a run would record, or refuses it."""
+        firsts = {k: x.low if isinstance(x, Range) else x[0] for k, x in self.axes.items()}
+        self.given, axes = self.config({}).given(), Axes()
+        for key, axis in self.axes.items():
+            values = axis[1:] if isinstance(axis, Range) else axis
+            configs = [self.config(firsts | {key: x}, check=True) for x in values]
+            head, dot, part = key.partition(".")
+            (head,) = without_aliases(load_algorithm(configs[0].algorithm).Settings, {head: None})
+            values = [config.given().get(head) for config in configs]
+            values = [table[part] for table in values] if dot else values
+            if (name := head + dot + part) in axes:
+                raise InputError(f"{name} is varied twice, under two names. Give it once.")
+            axes[name] = axis if isinstance(axis, Range) else values
+            texts = [repr(_record_value(name, value)) for value in values]
+            for text in (text for text, count in Counter(texts).items() if count > 1):
+                remedy = "Runs know code by its name, so give each a def of its own."
+                remedy = remedy if "<" in text else "Give it once."
+                raise InputError(f"{key} has one value twice: {text:.80}. {remedy}")
+        self.axes = axes
+
+    def is_whole(self, key: str) -> bool:
+        """Whether a range is of whole numbers: by its kind, or by its setting's type."""
+        axis: Any = self.axes[key]
+        ends = self.config({key: axis.low}).given().get(key)
+        return bool(axis.kind == "int" or isinstance(ends, int | tuple))
+
+    def config(self, values: Mapping[str, Any], check: bool = False) -> RunConfig:
+        """For a run with these values. A key such as env_kwargs.gravity is one in that table."""
+        kind = load_algorithm(values.get("algorithm", self.given["algorithm"])).Settings
+        given = without_aliases(kind, self.given)
+        given |= without_aliases(kind, {k: v for k, v in values.items() if "." not in k})
+        for key, value in values.items():
+            head, dot, part = key.partition(".")
+            if dot:
+                given[head] = parse(head, given.get(head), dict) | {part: value}
+        config = RunConfig.of(given).parsed(kind)
+        if check:
+            config.with_code(), config.run_settings(kind)
+        return config
+
+    def record(self) -> dict[str, Any]:
+        vary = {
+            key: str(axis) if isinstance(axis, Range) else [_record_value(key, x) for x in axis]
+            for key, axis in self.axes.items()
+        }
+        fields = {name: getattr(self, name) for name in ("seeds", "trials", "objective")}
+        record = {"format": tensors.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
+        return record | {"reports": self.reports, "proposals": self.proposals}
+
+    def save(self, folder: Path, **results: Any) -> None:
+        write_atomically(folder / SWEEP, json.dumps(self.record() | results, indent=1).encode())
+
+    def take_on(self, folder: Path, may_rescore: Callable[[], bool]) -> None:
+        """Continues the sweep in a folder, if that is this one. Seeds may have been added."""
+        stored, ours = _read(folder), json.loads(json.dumps(self.record()))
+        was, now = (
+            {"seed": 0} | x["given"] | {k: x[k] for k in ("vary", "trials", "objective")}
+            for x in (stored, ours)
+        )
+        changed = [name for name in was | now if was.get(name) != now.get(name)]
+        if changed and not (changed == ["objective"] and may_rescore()):
+            changes = (
+                f"{k} was {was.get(k)!r:.200} and is now {now.get(k)!r:.200}" for k in changed
+            )
+            raise InputError(
+                f"The sweep in {folder} has other settings: {'; '.join(changes)}. Only seeds and "
+                "trackers may change. Choose another folder: `flame compare` takes several."
+            )
+        self.axes = {key: self.axes[key] for key in stored["vary"]}  # Their order names the trials.
+        self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
+        self.reports = stored["reports"] | self.reports
+
+
+def stored_keywords(folder: Path) -> dict[str, Any]:
+    """Those of `sweep` that continue the one in a folder."""
+    stored = _read(folder)
+    values = [*stored["given"].items()]
+    values += [(k, x) for k, axis in stored["vary"].items() if isinstance(axis, list) for x in axis]
+    for key, value in values:
+        if is_unrecorded(value):
+            raise InputError(
+                f"The sweep in {folder} has {key} = {value}, which cannot be imported. Continue it "
+                "by running its script again."
+            )
+    vary = {
+        key: [(literal(x) if isinstance(x, str) else x)[key.partition(".")[2]] for x in axis]
+        if "." in key and isinstance(axis, list)
+        else axis
+        for key, axis in stored["vary"].items()
+    }
+    return stored["given"] | {"vary": vary} | {k: stored[k] for k in ("trials", "objective")}  # type: ignore[no-any-return]
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    kinds: dict[str, Any] = {"given": dict, "vary": dict, "reports": dict, "proposals": list}
+    kinds |= {"seeds": int, "trials": int | None, "objective": str}
+    try:
+        stored = dict(json.loads((folder / SWEEP).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise tensors.DamagedError(folder / SWEEP, error) from None
+    tensors.check_format(folder / SWEEP, stored.get("format"))
+    for key in (key for key, kind in kinds.items() if not isinstance(stored.get(key, ...), kind)):
+        raise tensors.DamagedError(folder / SWEEP, f"it has no {key}")
+    return stored
+
+
+def _read_axis(key: str, values: Any) -> list[Any] | Range:
+    if key in ("seed", "seeds"):
+        raise InputError(
+            "Seeds are not varied like settings. Give their number as seeds (--seeds)."
+        )
+    if key in (*FLAGS_ONLY, *_REPORTS):
+        raise InputError(f"{key} does not change what is learned, so it cannot be varied.")
+    if isinstance(values, str) and (kind := calls.name_in(values).lower()) in _RANGES:
+        ends, keywords = calls.arguments_in(values) or ([], {})
+        is_pair = len(ends) == 2 and not keywords
+        low, high = (
+            (parse(key, x, int if kind == "int" else float) for x in ends) if is_pair else (0, 0)
+        )
+        if low >= high or (kind == "log" and low <= 0):
+            raise InputError(
+                f"Cannot search {key}={values}. Write {kind}(LOW, HIGH), with LOW under HIGH"
+                + (" and over 0." if kind == "log" else ".")
+            )
+        return Range(kind, low, high)
+    if isinstance(values, str):
+        values = [literal(x) if "." in key else x for x in calls.split(values)]
+    if (
+        isinstance(values, Mapping | set | frozenset)
+        or not hasattr(values, "__len__")
+        or not len(values)
+    ):
+        raise InputError(
+            f"{key} must vary over a list such as [1e-4, 1e-3], or a range such as "
+            f"log(1e-5, 1e-2), not {values!r:.60}."
+        )
+    if len(values) > MOST_RUNS:
+        raise InputError(f"{key} has {len(values):,} values, and the limit is {MOST_RUNS:,} runs.")
+    return list(values if isinstance(values, list | tuple) else plain(values))
+
+
+def _record_value(key: str, value: Any) -> Any:
+    head, dot, part = key.partition(".")
+    return _flat({head: {part: value} if dot else value}).get(head)
+
+
+def _flat(keywords: dict[str, Any]) -> dict[str, Any]:
+    record = RunConfig.of(keywords).record()
+    return record | record.pop("settings")  # type: ignore[no-any-return]

@@ -1,0 +1,259 @@
+"""The driver's side of a sweep's trials: it sends them to executors, and keeps their folders."""
+
+import contextlib
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.errors import InputError
+from flame_rl.experiments import trial as on_executor
+from flame_rl.experiments.plan import SweepPlan
+from flame_rl.experiments.trial import RECORD, Status, TrialRequest, TrialResult
+from flame_rl.storage import checkpoints
+from flame_rl.storage.files import CONFIG, holding, write_atomically
+from flame_rl.storage.run_folder import read_metrics
+from flame_rl.storage.tensorboard import TensorBoardWriter
+from flame_rl.storage.tracking import TRACKERS, Trackers
+from flame_rl.training.progress import ProgressDisplay
+from flame_rl.training.sources import WorkerPool
+from flame_sdk import ExecutorLostError, ObjectFuture, ObjectRef, get_object
+from flame_sdk.internal import suggest
+
+_POLL_SECONDS = 0.02
+
+log = logging.getLogger("flame")
+
+
+@dataclass
+class Trial:
+    """One run of a sweep.
+
+    Attributes:
+        folder: Its run folder.
+        settings: Its values of those that vary.
+        score: The objective's last value, or None if it has none or has failed.
+        error: Why it failed, or None.
+    """
+
+    folder: Path
+    settings: dict[str, Any]
+    seed: int
+    score: float | None = None
+    env_steps: int = 0
+    error: str | None = None
+    _scores: dict[str, float | None] = field(default_factory=dict, repr=False)
+    """By the share of its budget at which it was paused or had finished."""
+
+
+class _Call(NamedTuple):
+    trial: Trial
+    request: TrialRequest
+    future: ObjectFuture
+    lock: contextlib.ExitStack
+
+
+class TrialPool(contextlib.ExitStack):
+    """`budget` is the work that is planned, in whole runs."""
+
+    def __init__(
+        self,
+        plan: SweepPlan,
+        folder: Path,
+        workers: WorkerPool,
+        display: ProgressDisplay,
+        budget: float,
+    ) -> None:
+        super().__init__()
+        self._plan, self._folder, self._workers = plan, folder, workers
+        self._display, self._budget = display, budget
+        self._calls: list[_Call] = []
+        self._told, self._reported = set[str](), set[tuple[Path, int]]()
+        self._starts: dict[str, ObjectRef] = {}
+        self._services: dict[str | None, Any] = {}
+        self._status: dict[Path, Status] = {}
+        self._metrics: dict[str, None] = {}
+        self._shown_at = 0.0
+        self.trials: list[Trial] = []
+        self._trackers = Trackers([name for name in TRACKERS if plan.reports.get(name)])
+        self.callback(self._trackers.close)
+        self.callback(self._abandon)
+        for path in folder.glob(f"**/{RECORD}"):
+            record = _read_record(path.parent)
+            self._status[path.parent] = Status(record["env_steps"], record["progress"])
+        display.begin(*self._totals())
+        self.enter_context(display)
+
+    def add(self, name: str, settings: dict[str, Any], seed: int) -> Trial:
+        record = _read_record(folder := self._folder / name)
+        trial = Trial(folder, settings, seed, None, record["env_steps"], record["error"])
+        trial._scores = record["scores"]
+        self.trials.append(trial)
+        return trial
+
+    def run(self, trials: Sequence[Trial], until: float, tries_again: bool) -> None:
+        """Takes each to this share of its budget, and sets its `score` to that point's.
+
+        With `tries_again`, so also those that had failed when the sweep last ran.
+        """
+        rung = f"{until:.4g}"
+        due = (x for x in trials if rung not in x._scores and (tries_again or not x.error))
+        waiting = deque(due)
+        while waiting or self._calls:
+            while waiting and len(self._calls) < max(1, 2 * self._workers.runner.workers):
+                self._calls.append(self._submit(waiting.popleft(), until))
+            for call in list(self._calls):
+                has_ended = call.future.done()
+                self._take_files(call)
+                if has_ended:
+                    self._finish(call, rung)
+            self._show(len(trials), len(waiting) + len(self._calls))
+            time.sleep(_POLL_SECONDS)
+        for trial in trials:
+            trial.score = trial._scores.get(rung)
+            self._report(trial)
+        if self._plan.objective.endswith("success_rate"):
+            # An env that tells only of a success gives a run no rate until it has had one.
+            is_told = any(trial.score is not None for trial in self.trials)
+            for trial in (x for x in self.trials if is_told and x.score is None and not x.error):
+                trial.score = 0.0
+
+    def check_scored(self, trials: Sequence[Trial]) -> None:
+        if any(trial.score is not None for trial in trials):
+            return
+        if all(trial.error for trial in trials):
+            raise InputError(f"Every trial failed. The first: {trials[0].error}")
+        if self._plan.trials:
+            known = [*self._metrics] or [
+                *{k: 0 for row in read_metrics(trials[0].folder) for k in row}
+            ]
+            objective = self._plan.objective
+            late = "Give them more steps, so that an episode ends or is evaluated by then."
+            raise InputError(
+                f"No trial had a value of {objective!r} when the search first compared them. "
+                + (
+                    late
+                    if objective in known or objective.startswith("eval_")
+                    else suggest(objective, known)
+                )
+            )
+
+    def _submit(self, trial: Trial, until: float) -> _Call:
+        runner, lock = self._workers.runner, contextlib.ExitStack()
+        config = self._plan.config(trial.settings | {"seed": trial.seed})
+        lock.enter_context(holding(trial.folder))
+        if len(checkpoints.iterations(trial.folder)) > 1:  # Only the latest is sent.
+            checkpoints.latest(trial.folder, set_aside=True)
+        sent = max(checkpoints.iterations(trial.folder), default=0)
+        status = self._status[trial.folder] = self._status.get(trial.folder, Status())._replace(
+            sent=sent
+        )
+        if config.init and (init := str(config.init)) not in self._starts:
+            self._starts[init] = runner.put_object(on_executor.pack_start(init))
+        ids = [
+            env for env in (config.env, config.eval_env) if isinstance(env, str) and ":" not in env
+        ]
+        name = str(trial.folder.relative_to(self._folder))
+        request = TrialRequest(
+            *(name, config, until, self._plan.objective),
+            runner.put_object(on_executor.pack(trial.folder)),
+            runner.put_object(status),
+            self._starts.get(str(config.init)),
+            [EnvSpec(env).to_register for env in ids],
+        )
+        devices = config.device, config.settings.get("act_device")
+        has_gpu = any(str(device).startswith("cuda") for device in devices)
+        resreq = "cpu=1,gpu=1" if has_gpu and not self._workers.is_local else None
+        if resreq not in self._services:
+            self._services[resreq] = runner.service(on_executor.run_trial, resreq=resreq)
+            self._workers.services.append(self._services[resreq])
+        return _Call(
+            trial, request, runner.submit(self._services[resreq], [request], label=name), lock
+        )
+
+    def _take_files(self, call: _Call) -> None:
+        status, folder = get_object(call.request.status), call.trial.folder
+        if status.sent > self._status[folder].sent:
+            on_executor.unpack(folder, get_object(call.request.files))
+        self._status[folder] = status
+
+    def _finish(self, call: _Call, rung: str) -> None:
+        trial, status = call.trial, self._status[call.trial.folder]
+        try:
+            result = call.future.get()
+        except ExecutorLostError as error:
+            result = TrialResult(None, [], [], f"ExecutorLostError: {error}")
+        trial.error, trial.env_steps = result.error or None, status.env_steps
+        trial._scores |= {} if result.error else {rung: result.score}
+        self._metrics |= dict.fromkeys(result.metrics)
+        record = {"scores": trial._scores, "error": trial.error, "traceback": result.traceback}
+        record |= {"env_steps": status.env_steps, "progress": status.progress}
+        write_atomically(trial.folder / RECORD, json.dumps(record, indent=1).encode())
+        self._calls.remove(call)
+        call.lock.close()
+        for warning in result.warnings:
+            self._warn_once(warning, warning)
+        if trial.error:
+            self._warn_once(
+                trial.error,
+                f"{call.request.name} failed, and its {RECORD} says more: {trial.error}",
+            )
+        self._report(trial)
+
+    def _report(self, trial: Trial) -> None:
+        if (key := (trial.folder, trial.env_steps)) not in self._reported and (
+            trial.folder / CONFIG
+        ).exists():
+            self._reported.add(key)
+            self._trackers.follow(trial.folder)
+            if self._plan.reports.get("tensorboard"):
+                TensorBoardWriter(trial.folder, read_metrics(trial.folder)).close()
+
+    def _warn_once(self, key: str, message: str) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            log.warning("%s", message)
+
+    def _show(self, count: int, left: int) -> None:
+        if time.monotonic() - self._shown_at < 0.25 and left:
+            return
+        self._shown_at, (steps, done) = time.monotonic(), self._totals()
+        parts = [f"{count - left} of {count} runs done"]
+        if failed := sum(bool(trial.error) for trial in self.trials):
+            parts.append(f"{failed} failed")
+        if scores := [x for t in self.trials for x in [*t._scores.values()][-1:] if x is not None]:
+            parts.append(f"best {max(scores):,.4g}")
+        self._display.show("", steps, parts, done)
+
+    def _totals(self) -> tuple[int, float]:
+        steps, progress, _ = zip(Status(), *self._status.values(), strict=True)
+        return sum(steps), min(1.0, sum(progress) / self._budget)
+
+    def _abandon(self) -> None:
+        for call in self._calls:
+            call.future.cancel()
+            call.lock.close()
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    """Without one, the trial goes on from its checkpoint, if it has any."""
+    blank: dict[str, Any] = {"scores": {}, "error": None, "env_steps": 0, "progress": 0.0}
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        blank |= json.loads((folder / RECORD).read_bytes())
+    return blank
+
+
+def forget_scores(folder: Path, only_if_none: bool) -> bool:
+    """For a new objective. The trials keep their runs, and are scored again."""
+    paths = list(folder.glob(f"**/{RECORD}"))
+    scores = (x for path in paths for x in _read_record(path.parent)["scores"].values())
+    if only_if_none and any(score is not None for score in scores):
+        return False
+    for path in paths:
+        path.unlink()
+    return True

@@ -1,0 +1,121 @@
+"""A run folder's twin in MLflow or in Weights & Biases. Their own variables say where that is."""
+
+import abc
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from flame_rl.spaces.checks import flattened
+from flame_rl.storage.run_folder import METRICS, parse_metrics, read_config
+from flame_rl.storage.tracking import TRACKED_ID
+
+_PROJECT = "flame-rl"
+_MOST_PARAMS, _MOST_METRICS, _LONGEST_PARAM = 100, 1000, 500
+"""In one of MLflow's requests."""
+
+
+class TrackedRun(abc.ABC):
+    """Rows go out against env steps. Those that a resume makes again are not sent twice."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._offset = folder, 0
+        config = read_config(folder)
+        settings = {k: v for k, v in (config | config["settings"]).items() if k != "settings"}
+        name = f"{folder.parent.name}/{folder.name}"
+        self._next_step = self._open((folder / TRACKED_ID).read_text().strip(), name, settings)
+
+    def catch_up(self) -> None:
+        with (self._folder / METRICS).open("rb") as file:
+            file.seek(self._offset)
+            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+        rows = (row for row in parse_metrics(whole_lines) if row["env_steps"] >= self._next_step)
+        self._send([{k: v for k, v in row.items() if isinstance(v, int | float)} for row in rows])
+        self._offset += len(whole_lines)
+
+    @abc.abstractmethod
+    def finish(self) -> None: ...
+
+    @abc.abstractmethod
+    def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
+        """Starts or resumes it, and returns the least step that it lacks."""
+
+    @abc.abstractmethod
+    def _send(self, rows: list[dict[str, Any]]) -> None: ...
+
+
+class MLflowRun(TrackedRun):
+    """The server picks a run's id, so ours is a tag."""
+
+    def finish(self) -> None:
+        self._client.set_terminated(self._id)
+
+    def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
+        import mlflow
+        from mlflow.entities import Param
+
+        client = self._client = mlflow.MlflowClient()
+        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            title = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+            known = client.get_experiment_by_name(title)
+            experiment = known.experiment_id if known else client.create_experiment(title)
+        found = client.search_runs([experiment], f"tags.flame_id = '{own_id}'")
+        run = found[0] if found else client.create_run(experiment, None, {"flame_id": own_id}, name)
+        self._id = run.info.run_id
+        client.update_run(self._id, "RUNNING")
+        pairs = (pair for key in settings for pair in flattened(settings[key], key))
+        params = {_allowed(key): str(value)[:_LONGEST_PARAM] for key, value in pairs}
+        new = [Param(key, value) for key, value in params.items() if key not in run.data.params]
+        for start in range(0, len(new), _MOST_PARAMS):
+            client.log_batch(self._id, params=new[start : start + _MOST_PARAMS])
+        for key, value in params.items():
+            if run.data.params.get(key, value) != value:  # A param cannot be changed.
+                client.set_tag(self._id, f"resumed_with/{key}", value)
+        return int(run.data.metrics.get("env_steps", -1)) + 1
+
+    def _send(self, rows: list[dict[str, Any]]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        # A row's env_steps goes last, as it shows how far the tracked run has come.
+        metrics = [
+            Metric(_allowed(key), float(row[key]), now, row["env_steps"])
+            for row in rows
+            for key in sorted(row, key=lambda key: key == "env_steps")
+        ]
+        for start in range(0, len(metrics), _MOST_METRICS):
+            self._client.log_batch(self._id, part := metrics[start : start + _MOST_METRICS])
+            self._next_step = part[-1].step + (part[-1].key == "env_steps")
+
+
+class WandbRun(TrackedRun):
+    def finish(self) -> None:
+        self._run.finish()
+
+    def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
+        import wandb
+
+        self._run: Any = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            id=own_id,
+            name=os.environ.get("WANDB_NAME", name),
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", self._folder),
+            settings=wandb.Settings(console="off"),
+        )
+        self._run.config.update(settings, allow_val_change=True)
+        return int(self._run.step)
+
+    def _send(self, rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            self._run.log(row, step=row["env_steps"], commit=True)
+            self._next_step = row["env_steps"] + 1
+
+
+TRACKED_RUNS = {"mlflow": MLflowRun, "wandb": WandbRun}
+
+
+def _allowed(key: str) -> str:
+    """As MLflow's names may be: of some characters, and no path that leads elsewhere."""
+    return re.sub(r"[^\w. /-]|^[/.]|/$|(?<=/)[/.]", "_", key)[:240] or "_"
