@@ -96,7 +96,7 @@ class WandbRun(TrackedRun):
     def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
         import wandb
 
-        self._run: Any = wandb.init(
+        self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
             id=own_id,
             name=os.environ.get("WANDB_NAME", name),

@@ -109,7 +109,7 @@ class Briefed(Cue):
         return {"side": self.side, "mission": "go", "log": (1,) * self.side}
 
 
-@pytest.mark.parametrize("how", [{}, {"collect": collect_episode}, {"step_timeout": 30}], ids=str)
+@pytest.mark.parametrize("how", [{}, {"collect": collect_episode}, {"step_timeout": 30}])
 def test_hidden_keys_may_be_of_any_space(how):
     hiding = [HideKeys(["mission", "log"])]
     train(Briefed, connectors=hiding, lr=0.05, iterations=8, **how)
