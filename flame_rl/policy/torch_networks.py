@@ -75,7 +75,7 @@ class ImageEncoder(nn.Module):
     variance: Tensor
     count: Tensor
 
-    def __init__(self, image: spaces.Box, standardizes: bool) -> None:
+    def __init__(self, image: spaces.Box, standardizes: bool = False) -> None:
         super().__init__()
         reading = reading_of(image)
         self._channels_last, self._standardizes = reading.channels_last, standardizes

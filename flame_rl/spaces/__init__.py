@@ -57,6 +57,7 @@ def with_blanks(space: Space) -> tuple[Space, dict[str, str]]:
         for key, part in parts
         if not all(isinstance(leaf, _LEAVES) for leaf in leaves(part))
     }
+    odd = odd if len(odd) < len(parts) else {}  # With nothing left, there is nothing to hide.
     return from_tree(tree | dict.fromkeys(odd, unbounded(0))) if odd else space, odd
 
 

@@ -108,9 +108,9 @@ def test_sacs_n_step_targets_hold_the_entropy_of_the_steps_between(ending, memor
             for parameter in (*self.actor.parameters(), *self.critics.parameters()):
                 parameter.data.zero_()
 
-        def _fit_critics(self, steps, inputs, targets, continuous):
+        def _fit_critics(self, steps, inputs, targets, *rest):
             seen.update(round(x, 4) for x in targets.tolist())
-            return super()._fit_critics(steps, inputs, targets, continuous)
+            return super()._fit_critics(steps, inputs, targets, *rest)
 
     # With critics of 0, each state that is reached is worth its entropy bonus, 0.2 * ln 2.
     seen, bonus = set(), 0.2 * LN2

@@ -150,8 +150,8 @@ def test_a_call_on_simple_spread_reaches_real_envs(monkeypatch):
     ("env", "how"),
     [
         ("Hopper-v5", {"engine": "gymnasium"}),
-        ("Hopper-v5", {"kwargs": {"ctrl_cost_weight": 1.0}}),
-        ("Hopper-v5", {"info_keys": ("x_velocity",)}),
+        ("CartPole-v1", {"kwargs": {"sutton_barto_reward": True}}),
+        ("CartPole-v1", {"info_keys": ("x_velocity",)}),
         ("InvertedPendulum-v5", {}),
         (lambda: gymnasium.make("CartPole-v1"), {}),
     ],
@@ -175,7 +175,7 @@ def test_an_unknown_gymnasium_version_takes_the_ordinary_path(monkeypatch):
 
 
 def test_an_unknown_engine_is_refused():
-    with pytest.raises(ValueError, match='"auto" or "gymnasium", not \'fast\''):
+    with pytest.raises(ValueError, match='"gymnasium" or "vector", not \'fast\''):
         flame_rl.VectorEnv("CartPole-v1", 1, engine="fast")
 
 

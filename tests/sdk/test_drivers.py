@@ -171,6 +171,7 @@ def notebook(driver_variables, tmp_path):
 
 
 def test_a_notebook_shows_output_and_source_lines_in_the_cell_that_waits(notebook):
+    notebook("import warnings; warnings.filterwarnings('ignore', 'IProgress')")  # tqdm's, in Ray.
     assert notebook("from flame_sdk import Runner\nrunner = Runner()") == ""
     notebook("def invert(x):\n    print('inverting', x)\n    return 1 / x")
     shown = notebook("print(runner.service(invert)(4).get())")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 import flame_rl
@@ -81,8 +82,10 @@ def test_what_has_no_twin_gets_the_right_hint(algorithm, given, message):
         train(algorithm, "CartPole-v1", **given)
 
 
-def test_an_atari_id_says_who_registers_it():
-    with pytest.raises(InputError, match=r"ale-py.*ale_py:ALE/Pong-v5"):
+def test_an_atari_id_says_who_registers_it(monkeypatch):
+    for key in [key for key in gymnasium.registry if key.startswith("ALE/")]:
+        monkeypatch.delitem(gymnasium.registry, key)  # Another test has imported ale-py.
+    with pytest.raises(InputError, match=r"atari:pong.*ale-py.*ale_py:ALE/Pong-v5"):
         train("ppo", "ALE/Pong-v5")
 
 
