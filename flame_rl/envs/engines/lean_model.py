@@ -16,7 +16,6 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from gymnasium.envs.mujoco.mujoco_env import expand_model_path
 
 from flame_rl.envs.spec import without_deprecations
 
@@ -53,6 +52,8 @@ def _is_like_stock(env: Any) -> bool:
 
     With others, the order of contacts may differ where no short trial would reach.
     """
+    from gymnasium.envs.mujoco.mujoco_env import expand_model_path  # Gymnasium 0.29 has none.
+
     stock = expand_model_path(inspect.signature(type(env)).parameters["xml_file"].default)
     if env.fullpath == stock:
         return True
