@@ -204,9 +204,9 @@ def is_brax(env: Any) -> bool:
 
 
 def is_atari(env: Any) -> bool:
-    """Unless the user has a module of that name."""
+    """Unless the user has a module of that name. A mere folder, as of runs, is none."""
     is_named = isinstance(env, str) and env.startswith("atari:")
-    return is_named and not importlib.util.find_spec("atari")
+    return is_named and not getattr(importlib.util.find_spec("atari"), "origin", None)
 
 
 def requirements(env: Any) -> list[str]:

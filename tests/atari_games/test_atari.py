@@ -113,6 +113,12 @@ def test_an_unknown_game_gets_a_hint():
         flame_rl.make_env("atari:pongg")
 
 
+def test_a_folder_named_atari_is_no_module(monkeypatch):
+    Path("atari").mkdir()
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert flame_rl.make_env("atari:pong").observation_space.shape == (84, 84)
+
+
 def test_a_users_module_named_atari_comes_first(monkeypatch):
     Path("atari.py").write_text("import gymnasium\npong = lambda: gymnasium.make('CartPole-v1')")
     monkeypatch.syspath_prepend(Path.cwd())
