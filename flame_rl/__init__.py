@@ -13,7 +13,7 @@ from flame_sdk.internal import __version__
 if TYPE_CHECKING:
     from flame_rl import connectors
     from flame_rl.algorithms.api import Experience, Settings, Task
-    from flame_rl.api import check, collect, evaluate, make_env, resume, train
+    from flame_rl.api import check, collect, evaluate, make_env, resume, to_minari, train
     from flame_rl.checking import CheckReport
     from flame_rl.data.episode import Episode
     from flame_rl.envs.vector import VectorEnv
@@ -54,10 +54,12 @@ __all__ = [
     "make_env",
     "resume",
     "sweep",
+    "to_minari",
     "train",
 ]
 
-_HOMES = dict.fromkeys(("check", "collect", "evaluate", "make_env", "resume", "train"), "api") | {
+_FUNCTIONS = ("check", "collect", "evaluate", "make_env", "resume", "to_minari", "train")
+_HOMES = dict.fromkeys(_FUNCTIONS, "api") | {
     "CheckReport": "checking",
     "Comparison": "experiments.comparison",
     "Episode": "data.episode",

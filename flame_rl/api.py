@@ -12,6 +12,7 @@ from flame_rl.checking import CheckReport, run_checks
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch, Episodes
 from flame_rl.data.episode import Episode
+from flame_rl.data.recordings import RecordingChecker
 from flame_rl.envs.games import Game
 from flame_rl.envs.spec import EnvLike, EnvSpec
 from flame_rl.errors import InputError
@@ -22,7 +23,8 @@ from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.request import successes_of
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
-from flame_rl.storage import datasets
+from flame_rl.storage import datasets, minari_datasets
+from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import read_config
 from flame_rl.training.config import ARGUMENTS, RunConfig
@@ -66,7 +68,8 @@ def train(
     Args:
         algorithm: A name such as "ppo", `module:Class`, or a class.
         env: A Gymnasium id, `atari:GAME`, `module:id`, `module:function`, a class or a function.
-        steps: Stop after this many env steps. With no `iterations` either, a million.
+        steps: Stop after this many env steps, or for bc and iql, gradient steps. With no
+            `iterations` either, a million.
         stop_return: Stop early at this mean return: of evaluation if there is one, else training.
         seed: With the settings, it fixes the weights. The default is 0.
         out: The run folder. The default is a new one under `runs`.
@@ -221,6 +224,29 @@ def make_env(
     if isinstance(made, gymnasium.Env) and (limit := settings.get("max_episode_steps")):
         return gymnasium.wrappers.TimeLimit(made, parse("max_episode_steps", limit, int, 1))
     return made.env if isinstance(made, Game) else made
+
+
+def to_minari(
+    episodes: Sequence[Episode] | PathLike,
+    dataset_id: str,
+    env: EnvLike,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+) -> None:
+    """Writes episodes as a local Minari dataset, such as "cartpole/expert-v0".
+
+    Args:
+        episodes: In any form that the setting `data` takes.
+        env: The one that they are from, with its `env_kwargs` and `wrappers`, for its spaces.
+    """
+    data = DataSpec.of("episodes", episodes)
+    with contextlib.closing(make_env(env, env_kwargs=env_kwargs, wrappers=wrappers)) as made:
+        if not isinstance(made, gymnasium.Env):
+            raise InputError("A Minari dataset is for an env of one agent.")
+        checker = RecordingChecker(made.observation_space, made.action_space)
+        checked = (checker.batch(x, x.infos)[0] for x in data.recordings(is_held=False))
+        minari_datasets.write(dataset_id, checked, made)
 
 
 def _where(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,13 @@ import numpy as np
 from flame_rl import algorithms
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.settings import LearningOptions, Scale, Settings
+from flame_rl.envs.goals import check_goal_space
 from flame_rl.envs.masks import WATCHED_KEYS
 from flame_rl.envs.spec import is_atari, requirements
 from flame_rl.errors import InputError
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import mismatch
+from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.images import BY_SHAPE, check_keys, interpret
 from flame_rl.storage import checkpoints, policies
 from flame_rl.training.config import (
@@ -35,7 +37,13 @@ from flame_rl.training.evaluation import game_players
 from flame_rl.training.guesses import Guesses, examine
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.parsing import parse_settings
-from flame_rl.training.sources import PopulationSource, RolloutSource, WorkerPool, is_local
+from flame_rl.training.sources import (
+    DatasetSource,
+    PopulationSource,
+    RolloutSource,
+    WorkerPool,
+    is_local,
+)
 from flame_sdk.internal import usable_cores
 
 _USEFUL_WORKERS, _MOST_ON_A_CLUSTER = 8, 256
@@ -73,9 +81,11 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
     with contextlib.closing(_open_workers(named, where)) as workers:
         algorithm = load_algorithm(named.algorithm)  # Only now, while the executors start.
         from flame_rl.algorithms.generation import PopulationSettings
+        from flame_rl.algorithms.offline import OfflineSettings
 
         kind = algorithm.Settings
         named = named.parsed(kind).with_defaults()
+        _check_data(named, kind, algorithm.__name__)
         named = _with_guesses_of_init(named, kind) if is_new and named.init else named
         config, options = named.with_code(), named.run_settings(kind)
         if options.scale == "auto":
@@ -85,12 +95,16 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         workers.settings, chosen = _resolve_settings(kind, config, options, workers)
         named = dataclasses.replace(named, settings=with_run_settings(named.settings, chosen, kind))
         _check_options(options := named.run_settings(kind), workers.settings, algorithm.__name__)
-        is_evolution = isinstance(workers.settings, PopulationSettings)
-        source = PopulationSource if is_evolution else RolloutSource
-        learner = _make_learner(algorithm, config, options, workers, is_evolution)
-        yield RunParts(
-            named, config, options, workers, source(workers, bool(config.collect)), learner
-        )
+        source: RolloutSource
+        if isinstance(settings := workers.settings, OfflineSettings):
+            source = DatasetSource(settings.steps_per_iteration, config.steps)
+        else:
+            is_evolution = isinstance(settings, PopulationSettings)
+            source = (PopulationSource if is_evolution else RolloutSource)(
+                workers, bool(config.collect)
+            )
+        learner = _make_learner(algorithm, config, options, workers)
+        yield RunParts(named, config, options, workers, source, learner)
 
 
 def _with_guesses_of_init(config: RunConfig, kind: type[Settings]) -> RunConfig:
@@ -98,11 +112,18 @@ def _with_guesses_of_init(config: RunConfig, kind: type[Settings]) -> RunConfig:
     described = policies.read(checkpoints.choose(config.init, None))["blueprint"]
     theirs = {"images": described["images"]} if "images" in described else BEFORE_FORMAT_3
     settings, network = with_run_settings(config.settings, theirs, kind), described["network"]
-    if network["kind"] == "cnn" and algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS:
-        for name, key in _KEPT_BY_INIT.items():
-            if hasattr(kind, name):
-                settings.setdefault(name, network.get(key, False))
-    return dataclasses.replace(config, settings=settings)
+    if algorithms.name_of(config.algorithm) not in algorithms.ALGORITHMS:
+        return dataclasses.replace(config, settings=settings)
+    kept = {k: network.get(x, False) for k, x in _KEPT_BY_INIT.items() if network["kind"] == "cnn"}
+    if network["kind"] != "own":
+        kept |= {"hidden": tuple(network["hidden"]), "activation": network["activation"]}
+    if network.get("memory_size") and "memory" not in settings:
+        kept |= {"memory": network["memory"], "memory_size": network["memory_size"]}
+    kept["normalize_observations"] = any(
+        "NormalizeObservations" in line for line in described["defaults"]["env_to_policy"]
+    )
+    kept = {name: value for name, value in kept.items() if hasattr(kind, name)}
+    return dataclasses.replace(config, settings=kept | settings)
 
 
 def _open_workers(config: RunConfig, where: Mapping[str, Any]) -> WorkerPool:
@@ -178,6 +199,8 @@ def _resolve_settings(
     if for_env:
         defaults |= for_env | {"recovery_steps": env.limit}
         defaults |= algorithms.ATARI_PRESETS.get(algorithms.name_of(config.algorithm), {})
+    if issubclass(kind, ReplaySettings) and config.settings.get("her"):
+        defaults |= algorithms.HER_PRESET
     if options.images == BY_SHAPE:  # A run of formats 1 and 2 keeps its two encoders.
         defaults.pop("share_encoder", None)
     if options.scale:
@@ -201,6 +224,36 @@ def _resolve_settings(
     if env.agents and unset & {"episodes_per_iteration", "gamma"}:
         settings = config.algorithm_settings(kind, **defaults | _game_defaults(settings, workers))
     return settings, chosen
+
+
+def _check_data(config: RunConfig, kind: type[Settings], name: str) -> None:
+    from flame_rl.algorithms.offline import OfflineSettings
+    from flame_rl.algorithms.replay import ReplaySettings
+
+    options, has_replay = config.run_settings(kind), issubclass(kind, ReplaySettings)
+    if issubclass(kind, OfflineSettings):
+        if options.demos or not options.data:
+            raise InputError(
+                f"{name} learns from recorded episodes. Give them as data= (--set data=FOLDER), "
+                "from collect(env, policy, out=FOLDER)."
+            )
+        if config.collect or options.overlap:
+            raise InputError(f"{name} collects nothing, so leave out collect= and overlap.")
+    elif options.data or (options.demos and not has_replay):
+        remedy = (
+            "Give the episodes as demos=" if has_replay else "Use sac, crossq or dqn with demos="
+        )
+        raise InputError(
+            f"{name} learns from steps that it collects. {remedy}, or clone them with bc and start "
+            "from that run with init=."
+        )
+    if (
+        has_replay
+        and "demo_share" in config.settings
+        and not options.demos
+        and config.settings["demo_share"] != ReplaySettings.demo_share
+    ):
+        raise InputError("demo_share applies only with demos. Give those, or leave it out.")
 
 
 def _check_options(options: RunSettings, settings: Settings, name: str) -> None:
@@ -233,15 +286,22 @@ def _game_defaults(settings: Settings, workers: WorkerPool) -> dict[str, Any]:
 
 
 def _make_learner(
-    algorithm: type[Algorithm],
-    config: RunConfig,
-    options: RunSettings,
-    workers: WorkerPool,
-    is_evolution: bool,
+    algorithm: type[Algorithm], config: RunConfig, options: RunSettings, workers: WorkerPool
 ) -> Any:
-    from flame_rl.training.learner import Learner, PopulationLearner
+    from flame_rl.algorithms.generation import PopulationSettings
+    from flame_rl.algorithms.offline import OfflineSettings
+    from flame_rl.algorithms.replay import ReplaySettings
+    from flame_rl.training.learner import Learner, OfflineLearner, PopulationLearner
 
-    env, kind = workers.envs["train"], PopulationLearner if is_evolution else Learner
+    env, settings, data = workers.envs["train"], workers.settings, options.data or options.demos
+    is_evolution = isinstance(settings, PopulationSettings)
+    kind = PopulationLearner if is_evolution else Learner
+    kind = OfflineLearner if isinstance(settings, OfflineSettings) else kind
+    has_her = isinstance(settings, ReplaySettings) and settings.her
+    if env.agents and (data or has_her):
+        raise InputError("data, demos and her take an env of one agent. Leave them out.")
+    if has_her:
+        _check_goals(workers)
     if config.collect and (is_evolution or env.agents):
         raise InputError(
             f"{'Evolution strategies' if is_evolution else 'Many agents'} take no collect=, which "
@@ -250,14 +310,24 @@ def _make_learner(
     how = LearningOptions(
         overlap=options.overlap, compile=options.compile, precision=options.precision
     )
-    build = functools.partial(
-        kind, algorithm, workers.settings, config.network, config.connectors, how
-    )
+    build = functools.partial(kind, algorithm, settings, config.network, config.connectors, how)
     if not env.agents:
         options.check_one_agent()
-        return build(env, workers.seed, config.device)
+        return build(
+            env, workers.seed, config.device, data, workers.score_goals if has_her else None
+        )
     if is_evolution:
         raise InputError("Evolution strategies take an env of one agent. Use ppo or dqn.")
     from flame_rl.multiagent.learner import MultiAgentLearner
 
     return MultiAgentLearner(build, config.device, workers, options)
+
+
+def _check_goals(workers: WorkerPool) -> None:
+    """Its methods are called with no rows, which shows that it has them."""
+    space: Any = workers.envs["train"].observation_space
+    check_goal_space(space)
+    if workers.settings.engine == "vector":
+        raise InputError('her calls the methods of a single env, so leave out engine="vector".')
+    none = SpaceChecker(space["desired_goal"], "").zeros(0)
+    workers.score_goals(none, none, {})

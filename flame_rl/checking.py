@@ -93,7 +93,10 @@ class _Trial:
             f"its own step, through {engine}" if engine in ("gymnasium", "PettingZoo") else engine
         )
         report.path = f"{'your loop' if parts.config.collect else own_step}"
-        report.path += f"; training has {parts.source.envs} env(s) in {groups} group(s)"
+        layout = f"has {parts.source.envs} env(s) in {groups} group(s)"
+        report.path += (
+            f"; training {'steps it only to evaluate' if parts.source.is_offline else layout}"
+        )
         report.guesses, report.warnings = parts.prepare_acting()
         report.guesses += self._policy_lines()
         for number in range(_EPISODES + 2):

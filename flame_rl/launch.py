@@ -44,7 +44,8 @@ def launch(
     if isinstance(config.env, str) and ":" not in config.env:
         EnvSpec(config.env)  # A mistyped id is met before torch is imported.
     if out is None:
-        folder = RunFolder.numbered("{algorithm}-{env}".format(**config.record()))
+        names = RunConfig(config.algorithm, config.env).record()
+        folder = RunFolder.numbered("{algorithm}-{env}".format(**names))
     else:
         folder = RunFolder(Path(out).expanduser().absolute())
     with unwinding_on_sigterm(), contextlib.closing(folder):
@@ -188,13 +189,17 @@ def _announce(
 
     workers, source, options = parts.workers, parts.source, parts.options
     executors, settings = workers.runner.workers, record["settings"]
+    stepper = "your loop" if "collect" in record else workers.envs["train"].engine
+    how = (
+        f"{counted(source.envs, 'env')} in {counted(source.groups, 'group')}, stepped by {stepper},"
+    )
     display.say(
         f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: "
-        f"{counted(source.envs, 'env')} in {counted(source.groups, 'group')}, stepped by "
-        f"{'your loop' if 'collect' in record else workers.envs['train'].engine}, on "
+        f"{'from data, counting gradient steps, with evaluation' if source.is_offline else how} on "
         f"{counted(executors, 'executor') if executors else 'this process'}."
     )
-    if settings.get("decay_lr") is True and isinstance(settings.get("lr"), int | float):
+    decays = settings.get("decay_lr") is True and not settings.get("desired_kl")
+    if decays and isinstance(settings.get("lr"), int | float):
         display.say(
             f"The learning rate decays linearly from {settings['lr']} to 0 over the run. "
             "decay_lr=false keeps it constant."
@@ -202,6 +207,8 @@ def _announce(
     if options.scale:
         chosen = ", ".join(f"{k}={str(v).lower()}" for k, v in settings.items() if k in _RECIPE)
         display.say(f"scale={options.scale}: {chosen}.")
+    if source.is_offline:
+        return
     busy, cores = min(max(executors, 1), source.groups), usable_cores()
     may_scale = is_new and not options.scale
     if executors > source.groups:

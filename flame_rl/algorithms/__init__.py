@@ -15,8 +15,11 @@ ALGORITHMS = {
     "ppo": "flame_rl.algorithms.ppo:PPO",
     "dqn": "flame_rl.algorithms.dqn:DQN",
     "sac": "flame_rl.algorithms.sac:SAC",
+    "crossq": "flame_rl.algorithms.crossq:CrossQ",
     "r2d2": "flame_rl.algorithms.dqn:DQN",
     "rnnsac": "flame_rl.algorithms.sac:SAC",
+    "bc": "flame_rl.algorithms.bc:BC",
+    "iql": "flame_rl.algorithms.iql:IQL",
     "es": "flame_rl.algorithms.es:ES",
     "ars": "flame_rl.algorithms.ars:ARS",
     "pgpe": "flame_rl.algorithms.pgpe:PGPE",
@@ -35,7 +38,11 @@ ATARI_PRESETS: dict[str, dict[str, Any]] = {
 }
 """Other defaults for `atari:` envs."""
 
+HER_PRESET = {"normalize_observations": False, "n_step": 1, "gamma": 0.95}
+"""Other defaults for `her=true`. A normalizer would know only the goals that the env has set."""
+
 _NOT_BUILT_IN = {
+    "her": "Use sac, crossq or dqn, with her=true.",
     "a2c": "A2C is a case of ppo: set epochs=1, lam=1, decay_lr=false, and minibatch to envs times "
     "horizon. examples/a2c has it as an algorithm of its own.",
     "td3": "Use sac, or copy examples/td3/td3.py and name it as td3:TD3.",

@@ -2,7 +2,9 @@
 
 from flame_rl.algorithms.experience import Experience, Sequences
 from flame_rl.algorithms.generation import Generation, PopulationSettings
-from flame_rl.algorithms.replay import Minibatch, ReplayBuffer, ReplaySettings
+from flame_rl.algorithms.minibatch import Minibatch
+from flame_rl.algorithms.offline import Dataset, OfflineSettings
+from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.schedules import value_at
 from flame_rl.algorithms.settings import Scale, SequenceSettings, Settings, setting
 from flame_rl.algorithms.task import Task
@@ -12,15 +14,17 @@ from flame_rl.nn.critics import ValueNormalizer, polyak_update
 from flame_rl.nn.step import Step
 from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import has_image
-from flame_rl.spaces.trees import take
+from flame_rl.spaces.trees import take, tree_map
 
 __all__ = [
     "ActionLayout",
+    "Dataset",
     "Experience",
     "FlatAdam",
     "Generation",
     "InputError",
     "Minibatch",
+    "OfflineSettings",
     "PopulationSettings",
     "ReplayBuffer",
     "ReplaySettings",
@@ -35,5 +39,6 @@ __all__ = [
     "polyak_update",
     "setting",
     "take",
+    "tree_map",
     "value_at",
 ]

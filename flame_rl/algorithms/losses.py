@@ -10,11 +10,14 @@ from torch.nn import functional
 from flame_rl.spaces import Array
 
 __all__ = [
+    "advantage_weights",
+    "approximate_kl",
     "centred_ranks",
     "clipped_surrogate_loss",
     "compress_values",
     "double_q_values",
     "expand_values",
+    "expectile_losses",
     "gae",
     "huber_losses",
     "lag_weights",
@@ -24,6 +27,7 @@ __all__ = [
 ]
 
 _LARGEST_LOG_RATIO = 20.0
+_LARGEST_WEIGHT = 100.0
 _SLOPE = 1e-3
 
 
@@ -69,6 +73,12 @@ def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) ->
     """PPO's loss (Schulman et al., 2017, minus equation 7). Both tensors are [n]."""
     ratios = log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
+
+
+def approximate_kl(log_ratios: Tensor) -> Tensor:
+    """KL(old, new), from log(new / old) [n] of actions that the old policy drew (Schulman, 2020)."""
+    clamped = log_ratios.clamp(max=_LARGEST_LOG_RATIO)
+    return (clamped.expm1() - clamped).mean()
 
 
 def lag_weights(proximal_log_probs: Tensor, behaviour_log_probs: Tensor) -> Tensor:
@@ -122,6 +132,20 @@ def soft_returns(
     [n, steps between].
     """
     return returns + temperature * (discounts * entropies).sum(dim=1)
+
+
+def expectile_losses(errors: Tensor, expectile: float) -> Tensor:
+    """[n]: squared errors, weighted by `expectile` where positive, and by 1 less it elsewhere.
+
+    A prediction that minimizes their mean is that expectile of its targets (Kostrikov et al., 2022).
+    """
+    return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
+
+
+def advantage_weights(advantages: Tensor, beta: float) -> Tensor:
+    """[n]: exp(beta * A), at most 100, with each A in units of the advantages' root mean square."""
+    scale = advantages.square().mean().sqrt().clamp(min=1e-12)
+    return (beta * advantages / scale).exp().clamp(max=_LARGEST_WEIGHT)
 
 
 def centred_ranks(fitness: Array) -> Array:

@@ -19,6 +19,7 @@ from flame_rl.algorithms.api import (
     ActionLayout,
     Experience,
     FlatAdam,
+    InputError,
     Scale,
     Sequences,
     SequenceSettings,
@@ -62,6 +63,14 @@ class PPO:
         )
         value_weight: float = setting(0.5, "The weight of the critic's loss.", alias="vf_coef")
         max_grad_norm: float = setting(0.5, "Gradients are scaled down to this; 0 is never.")
+        target_kl: float = setting(
+            0.0, "An update ends early past 1.5 times this KL divergence; 0 is never."
+        )
+        desired_kl: float | str = setting(
+            0.0,
+            "Steer the learning rate, from lr, to this KL divergence an update.",
+            scheduled=True,
+        )
         log_std: float = setting(
             -0.8,
             "The initial log standard deviation of continuous actions.",
@@ -71,6 +80,14 @@ class PPO:
         )
         share_encoder: bool = setting(False, "The actor and the critic share one image encoder.")
         standardize_pixels: bool = setting(False, "Scale each pixel by its running statistics.")
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.desired_kl and isinstance(self.lr, str):
+                raise InputError(
+                    "desired_kl steers the learning rate, so lr is only its first value. Give lr "
+                    "as a number; desired_kl may be a schedule."
+                )
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
@@ -124,34 +141,48 @@ class PPO:
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
         self.optimizer.set_lr_scale(self.critic.parameters(), settings.critic_lr_factor)
         self.step = task.make_step(self._gradient_step)
+        self.lr_factor = 1.0
+        """What `desired_kl` has multiplied the learning rate by."""
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, memory = self.settings, self.actor.memory
-        lr = value_at(settings.lr, progress, decays=settings.decay_lr)
+        decays = settings.decay_lr and not settings.desired_kl
+        lr = value_at(settings.lr, progress, decays=decays) * self.lr_factor
         clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
+        reports = []
+        for minibatch in self._epochs(experience, sequences):
+            reports.append(report := self.step(lr, clip, entropy, *minibatch))
+            if settings.target_kl and losses.approximate_kl(report[-1]) > 1.5 * settings.target_kl:
+                break
+        policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
+        moved = torch.cat(log_ratios)
+        metrics = {
+            "policy_loss": torch.stack(policy_losses).mean().item(),
+            "value_loss": torch.stack(value_losses).mean().item(),
+            "entropy": torch.cat(entropies).mean().item(),
+            "kl": losses.approximate_kl(moved).item(),
+            "clip_fraction": (moved.expm1().abs() > clip).float().mean().item(),
+        }
+        if settings.desired_kl:
+            desired = value_at(settings.desired_kl, progress, decays=settings.decay_lr)
+            self.lr_factor = _steered(self.lr_factor, metrics["kl"], desired)
+            metrics["lr"] = lr
+        return metrics | ({"minibatches": len(reports)} if settings.target_kl else {})
+
+    def _epochs(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
+        """The minibatches of every pass, as the gradient step takes them."""
         log_probs, weights = experience.log_probs, None
         if self.has_lag:
             log_probs = experience.log_probs_under(self._from_inputs(self.actor), sequences)
             weights = losses.lag_weights(log_probs, experience.log_probs)
-        for epoch in range(settings.epochs):
+        for epoch in range(self.settings.epochs):
             if epoch == 0 or not self.actor.encoder:
                 advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
                 advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
-            reports = [
-                self.step(lr, clip, entropy, *seen, *(x.index_select(0, rows) for x in columns))
-                for rows, *seen in self._minibatches(experience, sequences)
-            ]
-        policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
-        moved = torch.cat(log_ratios).clamp(max=20.0)
-        return {
-            "policy_loss": torch.stack(policy_losses).mean().item(),
-            "value_loss": torch.stack(value_losses).mean().item(),
-            "entropy": torch.cat(entropies).mean().item(),
-            "kl": (moved.expm1() - moved).mean().item(),
-            "clip_fraction": (moved.expm1().abs() > clip).float().mean().item(),
-        }
+            for rows, *seen in self._minibatches(experience, sequences):
+                yield *seen, *(x.index_select(0, rows) for x in columns)
 
     def _advantages(
         self, experience: Experience, sequences: Sequences | None, first: bool
@@ -206,6 +237,12 @@ class PPO:
             is_shared = sequences or experience.critic_inputs is experience.inputs
             critic_inputs = None if is_shared else _select(experience.critic_inputs, rows)
             yield rows, weights, inputs, critic_inputs, _select(experience.masks, rows)
+
+
+def _steered(factor: float, kl: float, desired: float) -> float:
+    """The next factor of the learning rate. The KL divergence goes about as the rate's square."""
+    change = (desired / kl) ** 0.25 if kl > 0 else math.inf
+    return min(max(factor * min(max(change, 1 / 1.5), 1.5), 1e-3), 10.0)
 
 
 def _select(tree: Any, rows: Tensor) -> Any:

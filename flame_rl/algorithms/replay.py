@@ -1,41 +1,22 @@
 """Replay as off-policy algorithms use it: a buffer that gives minibatches of tensors."""
 
-import copy
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from flame_rl.algorithms.experience import Experience
+from flame_rl.algorithms.minibatch import STEPS_AT_ONCE, Minibatch, StepStore
 from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
+from flame_rl.connectors import PreviousReward
 from flame_rl.connectors.pipelines import Preprocessor
-from flame_rl.data.batch import Table
-from flame_rl.data.replay import ReplaySample, ReplayStorage, RingStepReader
-from flame_rl.errors import ContractError, InputError
-from flame_rl.nn.memory import Memory
+from flame_rl.data.batch import Batch
+from flame_rl.data.hindsight import GoalScorer, Hindsight
+from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
-from flame_rl.policy.torch_networks import to_tensors
-from flame_rl.spaces import ActionLayout, Array, Tree, trees
-from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.images import has_image
-
-_STEPS_AT_ONCE = 4096
-_COLUMNS = (
-    "returns",
-    "discounts",
-    "weights",
-    "samples",
-    "masks",
-    "next_masks",
-    "_inputs",
-    "_critic_inputs",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +40,11 @@ class ReplaySettings(SequenceSettings):
     priority_exponent: float = setting(None, "With prioritized, 0.6: its strength.", 0, 2)
     importance: float = setting(None, "With prioritized, 0.4: the first correction.", 0, 1)
     burn_in: int = setting(None, "With memory, 8: steps that warm it up before a sequence.")
+    demo_share: float = setting(0.25, "With demos: their share of each minibatch.", 0, 1)
+    her: bool = setting(False, "Hindsight replay, for an env with the goal interface.")
+    her_goals: int = setting(
+        4, "With her: other goals for each step.", 1, 64, alias="n_sampled_goal"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +52,11 @@ class ReplaySettings(SequenceSettings):
         only_with(self, self.memory != "none", 'memory="lstm" or "gru"', burn_in=8)
         if self.prioritized and not self.priority_exponent:
             raise InputError("A priority_exponent of 0 is uniform. Raise it, or unset prioritized.")
+        if self.her and self.memory != "none":
+            raise InputError(
+                "her changes an episode's goal, which a memory's stored states depend on. Use the "
+                "connector FrameStack in place of memory."
+            )
         self._check_capacity(lookback=0)
         if self.sequence > self.minibatch:
             raise InputError(
@@ -91,8 +82,10 @@ class ReplaySettings(SequenceSettings):
             )
 
 
-class ReplayBuffer:
+class ReplayBuffer(StepStore):
     """Past steps, given out again at the intensity that the settings ask for.
+
+    It mixes in a run's `demos`, and relabels goals with `her`.
 
     Attributes:
         collected: How many steps have been added.
@@ -106,214 +99,78 @@ class ReplayBuffer:
         actor: Preprocessor,
         critic: Preprocessor,
         device: Any,
+        demos: Batch | None = None,
+        score_goals: GoalScorer | None = None,
     ) -> None:
-        self._settings, self._network, self._device = settings, spec.network, device
-        self._for_actor, self._for_critic = actor, critic
-        self._length = max(settings.sequence, 1)
-        self._lookback = lookback = max(actor.lookback, critic.lookback)
-        settings._check_capacity(lookback)
-        row = _example_row(spec, lookback)
-        exponent = settings.priority_exponent
-        self._replay = ReplayStorage(settings.capacity, row, lookback, self._length, exponent)
+        settings._check_capacity(max(actor.lookback, critic.lookback))
+        capacity, exponent = settings.capacity, settings.priority_exponent
+        super().__init__(settings, spec, actor, critic, device, demos, capacity, exponent)
+        self._count = settings.minibatch // self._length
+        self._demos = round(settings.demo_share * self._count) if demos else 0
+        if demos and not 0 < self._demos < self._count:
+            raise InputError(
+                f"demo_share={settings.demo_share} gives demos {self._demos} of a minibatch's "
+                f"{self._count} draws, and each side needs one. Change it, or raise minibatch. To "
+                "learn from data alone, use iql or bc."
+            )
+        self._hindsight = None
+        if score_goals:
+            _check_relabelling(actor)
+            how = settings.her_goals, settings.n_step, settings.gamma, score_goals
+            self._hindsight = Hindsight(self._replay.ring, *how)
+            if demos:
+                self._hindsight.relabel(capacity + demos.final_rows, demos.lengths.max(), _rng())
         self.collected = self.replayed = 0
 
-    def minibatches(self, experience: Experience, progress: float) -> Iterator["Minibatch"]:
+    def minibatches(self, experience: Experience, progress: float) -> Iterator[Minibatch]:
         """Adds an iteration's steps, and yields the minibatches that are then due."""
-        for stack in self.stacks(experience, progress, lambda: _STEPS_AT_ONCE):
+        for stack in self.stacks(experience, progress, lambda: STEPS_AT_ONCE):
             yield from stack.split()
 
     def stacks(
         self, experience: Experience, progress: float, most: Callable[[], int]
-    ) -> Iterator["Minibatch"]:
+    ) -> Iterator[Minibatch]:
         """As `minibatches`, but joins up to `most()` of them where that is quicker. See `split`."""
-        settings = self._settings
-        self._replay.add(experience._batch)
+        settings, count, rng = self._settings, self._count, _rng()
+        written = self._replay.add(experience._batch)
+        if self._hindsight:
+            self._hindsight.add(experience._batch, *written, rng)
         self.collected += len(experience)
-        rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
         importance = settings.importance + (1 - settings.importance) * progress
-        count, due = settings.minibatch // self._length, self.collected - settings.warm_up
-        network = self._network
-        is_plain = not (settings.prioritized or network.memory_size or network.needs_torch)
+        due = self.collected - settings.warm_up
         while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
-            times = min(math.ceil(owed / count), _STEPS_AT_ONCE // count, most()) if is_plain else 1
+            times = min(math.ceil(owed / count), STEPS_AT_ONCE // count, most()) * self._may_stack
             sample = self._replay.sample(
-                count, settings.n_step, settings.gamma, importance, rng, max(times, 1)
+                count, settings.n_step, settings.gamma, importance, rng, max(times, 1), self._demos
             )
             self.replayed += int(sample.real.sum())
-            yield Minibatch(self, sample)
+            yield Minibatch(self, self._hindsight.apply(sample, rng) if self._hindsight else sample)
 
     def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""
-        columns = (list(map(torch.as_tensor, column)) for column in zip(*figures, strict=True))
-        means = [torch.stack(column).float().mean().item() for column in columns]
-        return dict(zip(names, means, strict=False)) | {"replayed_steps": self.replayed}
+        return super().metrics(names, figures) | {"replayed_steps": self.replayed}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}
+        state = self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}
+        return state | ({"hindsight": self._hindsight.state_dict()} if self._hindsight else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._replay.load_state_dict(state)
+        if self._hindsight:
+            self._hindsight.load_state_dict(state["hindsight"])
         self.collected, self.replayed = state["collected"], state["replayed"]
 
 
-class Minibatch:
-    """Replayed steps. Tensors have a row for each, whether they were drawn singly or in sequences.
+def _rng() -> np.random.Generator:
+    """From the global generator, which the Learner seeds."""
+    return np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
 
-    Attributes:
-        samples: The actions as they were drawn, before any rescaling or clipping.
-        returns: The n-step returns. A step's target is `returns + discounts * next_values`.
-        discounts: Of the next observation's value. 0 where the episode has terminated.
-        weights: The importance weights of prioritized replay, or ones.
-        masks: The actions that were allowed, or None. `next_masks` goes with the next observations.
-    """
 
-    _has_memory = False
-
-    def __init__(self, buffer: ReplayBuffer, sample: ReplaySample) -> None:
-        self._has_memory = buffer._settings.memory != "none"
-        replay = self._replay = buffer._replay
-        self._buffer, self._sample, self._settings = buffer, sample, buffer._settings
-        count, now = sample.real.shape[1], np.flatnonzero(sample.real)
-        self._places = np.concatenate([now, now + count * sample.spans.take(now)])
-        """Where in the window each step is, and then where each one's next observation is."""
-        rows = sample.window.take(self._places)
-        self._both = RingStepReader(replay.ring, rows, buffer._lookback)
-        columns = sample.returns.take(now), sample.discounts.take(now), sample.weights[now % count]
-        self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
-        self.samples = self._tensors(replay.ring.table["extras"]["sample"][rows[: len(now)]])
-        masks = self._masks(self._both)
-        halves: Any = (None, None) if masks is None else masks.chunk(2)
-        self.masks, self.next_masks = halves
-        self._rows = slice(None)
-        """Its rows in the stack that it was split from."""
-
-    def split(self) -> Iterator["Minibatch"]:
-        """Each minibatch of a stack, as views."""
-        if (count := len(self.returns) // self._settings.minibatch) <= 1:
-            yield self
-            return
-        columns = {name: x for name, x in self._as_tensors().items() if x is not None}
-        pieces = trees.tree_map(lambda column: iter(column.chunk(count)), columns)
-        for start in range(0, len(self.returns), size := self._settings.minibatch):
-            part = copy.copy(self)
-            part._rows = slice(start, start + size)
-            vars(part).update(trees.tree_map(next, pieces))
-            yield part
-
-    def inputs(self, memory: Memory | None = None) -> tuple[Tree, Tree]:
-        """The observations and the next ones, as the actor sees them, or through a memory."""
-        if memory is None and self._has_memory:
-            raise ContractError(
-                "The policy has a memory, so the algorithm must call steps.inputs(network.memory). "
-                "Do that, or leave the setting memory out."
-            )
-        if memory is None:
-            return self._inputs
-        features = memory(self._window, self._warm_states(memory))[0]
-        return features.index_select(0, self._tensors(self._places)).chunk(2)  # type: ignore[no-any-return]
-
-    def critic_inputs(self) -> tuple[Tree, Tree]:
-        """As `inputs`, with the keys that only a critic sees."""
-        return self._critic_inputs or self._inputs
-
-    def between(self, memory: Memory | None = None) -> tuple[Tree, Tensor | None, Tensor]:
-        """The observations that each n-step return passes through, after its first.
-
-        Gives inputs and masks of [rows * (n_step - 1)] and discounts [rows, n_step - 1], which are
-        0 past a return's end.
-        """
-        sample, ahead = self._sample, np.arange(1, self._settings.n_step)
-        now = np.flatnonzero(sample.real)[self._rows, None]
-        places = (now + sample.real.shape[1] * ahead).reshape(-1)
-        source = RingStepReader(
-            self._replay.ring, sample.window.take(places), self._buffer._lookback
+def _check_relabelling(preprocessor: Preprocessor) -> None:
+    pipelines = preprocessor.pipelines
+    readers = [each for each in pipelines.env_to_policy if isinstance(each, PreviousReward)]
+    for connector in (*pipelines.learner, *readers):
+        raise InputError(
+            f"her takes its rewards from the env's compute_reward, where {connector!r} would not "
+            "see them. Leave that connector out. A wrapper's compute_reward can change rewards."
         )
-        if memory is None:
-            inputs = self._tensors(self._buffer._for_actor.inputs(source))
-        else:
-            inputs = memory(self._window, self._warm_states(memory))[0][self._tensors(places)]
-        discounts = self._settings.gamma**ahead * (ahead < sample.spans.take(now))
-        return inputs, self._masks(source), self._tensors(discounts)
-
-    def update_priorities(self, errors: Tensor) -> None:
-        """Takes each step's TD error. Without prioritized replay, it does nothing."""
-        if self._settings.prioritized:
-            self._replay.update_priorities(self._sample, errors.detach().cpu().numpy())
-
-    def _as_tensors(self) -> dict[str, Any]:
-        """All that a gradient step may read, if the policy has no memory."""
-        return {name: getattr(self, name) for name in _COLUMNS}
-
-    @classmethod
-    def _from_tensors(cls, columns: dict[str, Any]) -> Self:
-        vars(minibatch := cls.__new__(cls)).update(columns)
-        return minibatch
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_settings", "_sample"):
-            raise ContractError(
-                "Call update_priorities, between and split outside the gradient step. Have the "
-                "step return the errors, or give it what those return."
-            )
-        raise AttributeError(f"A Minibatch has no {name!r}.")
-
-    @functools.cached_property
-    def _inputs(self) -> tuple[Tree, Tree]:
-        return self._halves(self._buffer._for_actor)
-
-    @functools.cached_property
-    def _critic_inputs(self) -> tuple[Tree, Tree] | None:
-        return self._halves(self._buffer._for_critic) if self._settings.critic_keys else None
-
-    @functools.cached_property
-    def _window(self) -> Tree:
-        return self._read(self._sample.window)
-
-    @functools.cached_property
-    def _burn_in(self) -> tuple[Tensor, list[tuple[Tree, Tensor]]]:
-        """The stored states, and stretches of steps, each with the sequences that have begun."""
-        steps = self._settings.burn_in
-        rows, lengths = self._replay.burn_in(self._sample, steps)
-        bounds = [*sorted(set(lengths.tolist()) - {0}, reverse=True), 0]
-        stretches = [
-            (self._read(rows[steps - far : steps - near]), self._tensors(lengths[:, None] >= far))
-            for far, near in itertools.pairwise(bounds)
-        ]
-        return self._tensors(self._replay.ring.table["extras"]["memory"][rows[0]]), stretches
-
-    @torch.no_grad()
-    def _warm_states(self, memory: Memory) -> Tensor:
-        states, stretches = self._burn_in
-        for inputs, begun in stretches:
-            states = memory(inputs, states)[1].where(begun, states)
-        return states
-
-    def _masks(self, source: RingStepReader) -> Tensor | None:
-        """After an episode's last step, an env need allow nothing."""
-        if (masks := self._buffer._for_actor.masks(source)) is None:
-            return None
-        return self._tensors(masks | ~masks.any(axis=1, keepdims=True))  # type: ignore[no-any-return]
-
-    def _halves(self, preprocessor: Preprocessor) -> tuple[Tree, Tree]:
-        inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)
-        return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
-
-    def _read(self, rows: Array) -> Tree:
-        source = RingStepReader(self._replay.ring, rows.reshape(-1), self._buffer._lookback)
-        return self._tensors(self._buffer._for_actor.inputs(source))
-
-    def _tensors(self, tree: Tree) -> Any:
-        return to_tensors(tree, self._buffer._device)
-
-
-def _example_row(spec: PolicySpec, lookback: int) -> Table:
-    layout, network = ActionLayout(spec.action_space), spec.network
-    extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
-    observation = SpaceChecker(spec.observation_space, "").zeros(1)
-    row = {"observations": observation, "rewards": np.zeros(1)}
-    if network.state_size:
-        extras["memory"] = np.zeros((1, network.state_size), np.float32)
-    if lookback:
-        row["actions"] = SpaceChecker(spec.action_space, "").zeros(1)
-        extras["env_reward"] = np.zeros(1)
-    return row | {"extras": extras}

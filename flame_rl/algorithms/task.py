@@ -9,15 +9,18 @@ from gymnasium import spaces
 from torch import nn
 
 from flame_rl.algorithms.generation import check_evolvable
+from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import LearningOptions, MemorySettings, Settings
 from flame_rl.connectors import HideKeys, Pipelines
 from flame_rl.connectors.pipelines import Choice, customize
-from flame_rl.data.replay import check_room
+from flame_rl.data.batch import Batch
+from flame_rl.data.hindsight import GoalScorer
+from flame_rl.data.ring import check_room
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
-from flame_rl.nn.critics import Critic, QNetwork, TwinCritics
+from flame_rl.nn.critics import Critic, QNetwork, RenormCritics, TwinCritics
 from flame_rl.nn.step import Step
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
 from flame_rl.policy.torch_networks import build_body, find_device
@@ -63,6 +66,8 @@ class Task:
         self.has_lag, self._compiles = options.overlap, options.compile
         self._steps: list[Step] = []
         self._copies: dict[int, Any] = {}
+        self._for_replay: tuple[Batch | None, GoalScorer | None] = None, None
+        """What `demos` and `her` need, until `make_replay` takes it."""
 
         def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
             normalize = settings.normalize_observations
@@ -99,7 +104,7 @@ class Task:
         cnn = {"shares_encoder": share_encoder, "standardizes_pixels": standardize_pixels}
         actor = self._make_policy(Actor, "stochastic", outputs, 0.01, layout, log_std, **cnn)
         if own := actor.own_network:
-            own.learns_in_eval_mode = True
+            own.learns_in_eval_mode = not isinstance(self._settings, OfflineSettings)
         return actor
 
     def make_squashed_actor(self, *, share_encoder: bool = False) -> SquashedActor:
@@ -145,14 +150,16 @@ class Task:
 
     def make_twin_critics(self) -> TwinCritics:
         """Two action-value functions in one module, called as `critics(inputs, actions)`."""
-        (network, space), encoder, layout = self._critic_network(), None, self.action_layout
-        if network.needs_torch:
-            width = max(network.hidden, default=_FEATURES)
-            encoder = build_body(network.encoder(width), space, 1.0, self._copies)
-            space = unbounded(width)
-        assert space.shape
-        sizes = space.shape[0] + layout.continuous, *network.hidden, layout.choices or 1
-        return TwinCritics(encoder, sizes, network.activation).to(self.device)
+        return self._make_critics(TwinCritics, self._settings.hidden)
+
+    def make_renorm_critics(self, hidden: tuple[int, ...]) -> RenormCritics:
+        """Twin critics of these widths, with batch renormalization, for continuous actions.
+
+        They are called as `critics(inputs, actions, use_batch=True)` to train them.
+        """
+        if self.action_layout.choices:
+            raise self._unsuited("Boxes")
+        return self._make_critics(RenormCritics, hidden)
 
     def make_target(self, network: Module) -> Module:
         """A copy that takes no gradients, in eval mode. Move it with `polyak_update`."""
@@ -176,8 +183,9 @@ class Task:
                 "make_replay needs Settings that extend ReplaySettings, and comes after the call "
                 "that makes the actor or the Q network."
             )
+        more, self._for_replay = self._for_replay, (None, None)
         return ReplayBuffer(
-            self._settings, self._spec, self._for_actor, self._for_critic, self.device
+            self._settings, self._spec, self._for_actor, self._for_critic, self.device, *more
         )
 
     def _unsuited(self, needed: str) -> InputError:
@@ -200,6 +208,16 @@ class Task:
         actor = kind.build(network, space, gain, *arguments, copies=self._copies).to(self.device)
         self._actor = actor
         return actor
+
+    def _make_critics(self, kind: type[Module], hidden: tuple[int, ...]) -> Module:
+        (network, space), encoder, layout = self._critic_network(), None, self.action_layout
+        if network.needs_torch:
+            width = max(network.hidden, default=_FEATURES)
+            encoder = build_body(network.encoder(width), space, 1.0, self._copies)
+            space = unbounded(width)
+        assert space.shape
+        sizes = space.shape[0] + layout.continuous, *hidden, layout.choices or 1
+        return kind(encoder, sizes, network.activation).to(self.device)
 
     def _critic_network(self) -> tuple[NetworkSpec, Space]:
         space = self._for_critic.input_space

@@ -30,6 +30,16 @@ class RescaleActions(ActionConnector):
     def __call__(self, actions: Tree) -> Tree:
         return tree_map(lambda s, a: a if s is None else s[0] + s[1] * a, self._scalings, actions)
 
+    def _undo(self, actions: Tree) -> Tree:
+        """From the env's units. A value whose two bounds are the same becomes 0."""
+
+        def unscale(scaling: Any, leaf: Array) -> Array:
+            if scaling is None:
+                return leaf
+            return (leaf - scaling[0]) / np.where(scaling[1], scaling[1], 1)  # type: ignore[no-any-return]
+
+        return tree_map(unscale, self._scalings, actions)
+
     def _export(self, step: Any) -> Tree:
         def rescale(scaling: Any, leaf: Any) -> Any:
             return step.constant(scaling[0]) + step.constant(scaling[1]) * leaf if scaling else leaf

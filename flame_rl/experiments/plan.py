@@ -50,6 +50,8 @@ class SweepPlan:
     """The settings for trackers, which the driver serves."""
     proposals: list[dict[str, Any]] = field(default_factory=list)
     """What a search has drawn so far. For a list of values, it draws an index."""
+    data: dict[str, str] = field(default_factory=dict)
+    """What each dataset held when a trial first needed it."""
 
     @classmethod
     def of(
@@ -142,7 +144,7 @@ class SweepPlan:
         }
         fields = {name: getattr(self, name) for name in ("seeds", "trials", "objective")}
         record = {"format": tensors.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
-        return record | {"reports": self.reports, "proposals": self.proposals}
+        return record | {"reports": self.reports, "proposals": self.proposals, "data": self.data}
 
     def save(self, folder: Path, **results: Any) -> None:
         write_atomically(folder / SWEEP, json.dumps(self.record() | results, indent=1).encode())
@@ -165,7 +167,15 @@ class SweepPlan:
             )
         self.axes = {key: self.axes[key] for key in stored["vary"]}  # Their order names the trials.
         self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
-        self.reports = stored["reports"] | self.reports
+        self.reports, self.data = stored["reports"] | self.reports, stored.get("data", {})
+
+    def check_data(self, folder: Path, name: str, holds: str) -> None:
+        if (held := self.data.setdefault(name, holds)) != holds:
+            raise InputError(
+                f"When the sweep in {folder} began, {name} had {held}. It now has {holds}. Put "
+                "the data back, or choose another folder."
+            )
+        self.save(folder)
 
 
 def stored_keywords(folder: Path) -> dict[str, Any]:

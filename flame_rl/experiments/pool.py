@@ -1,6 +1,7 @@
 """The driver's side of a sweep's trials: it sends them to executors, and keeps their folders."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import time
@@ -16,6 +17,7 @@ from flame_rl.experiments import trial as on_executor
 from flame_rl.experiments.plan import SweepPlan
 from flame_rl.experiments.trial import RECORD, Status, TrialRequest, TrialResult
 from flame_rl.storage import checkpoints
+from flame_rl.storage.data_spec import DataSpec, summary
 from flame_rl.storage.files import CONFIG, holding, write_atomically
 from flame_rl.storage.run_folder import read_metrics
 from flame_rl.storage.tensorboard import TensorBoardWriter
@@ -159,12 +161,15 @@ class TrialPool(contextlib.ExitStack):
             env for env in (config.env, config.eval_env) if isinstance(env, str) and ":" not in env
         ]
         name = str(trial.folder.relative_to(self._folder))
+        data = {k: self._send(x) for k, x in config.settings.items() if isinstance(x, DataSpec)}
+        config.settings = {k: x for k, x in config.settings.items() if k not in data}
         request = TrialRequest(
             *(name, config, until, self._plan.objective),
             runner.put_object(on_executor.pack(trial.folder)),
             runner.put_object(status),
             self._starts.get(str(config.init)),
             [EnvSpec(env).to_register for env in ids],
+            data,
         )
         devices = config.device, config.settings.get("act_device")
         has_gpu = any(str(device).startswith("cuda") for device in devices)
@@ -175,6 +180,15 @@ class TrialPool(contextlib.ExitStack):
         return _Call(
             trial, request, runner.submit(self._services[resreq], [request], label=name), lock
         )
+
+    def _send(self, data: DataSpec) -> ObjectRef:
+        """Once for the whole sweep, since executors may not have the driver's files."""
+        if (key := repr(data)) not in self._starts:
+            recordings = list(data.recordings())
+            self._plan.check_data(self._folder, key, summary(recordings))
+            whole = dataclasses.replace(data, parts=recordings)
+            self._starts[key] = self._workers.runner.put_object(whole)
+        return self._starts[key]
 
     def _take_files(self, call: _Call) -> None:
         status, folder = get_object(call.request.status), call.trial.folder

@@ -51,6 +51,8 @@ class TrialRequest(NamedTuple):
     init: ObjectRef | None
     """The files of the run or the policy that it starts from."""
     registrations: list[Any]
+    data: dict[str, ObjectRef]
+    """The DataSpecs of `data` and `demos`, with their episodes read."""
 
 
 class TrialResult(NamedTuple):
@@ -71,6 +73,8 @@ def run_trial(request: TrialRequest) -> TrialResult:
             unpack(start := Path(scratch, "init"), get_object(request.init))
             start = start if (start / checkpoints.FOLDER).exists() else start / checkpoints.POLICY
             config = dataclasses.replace(config, init=None if files else start)
+        data = {name: get_object(ref) for name, ref in request.data.items()}
+        config = dataclasses.replace(config, settings=config.settings | data)
         relay = _Relay(request, folder)
         try:
             launch(config, folder, True, {"workers": 0}, relay, request.pause_at)

@@ -18,6 +18,7 @@ from flame_rl.spaces import ActionLayout, Space, Tree
 # Finite, so that 0 times it is 0, and no gradient is NaN.
 _RULED_OUT = -1e30
 _NEGLIGIBLE = -100.0
+_AS_GOOD_AS_BOUND = 0.995
 
 
 class PolicyNetwork(nn.Module):
@@ -64,9 +65,11 @@ class Actor(PolicyNetwork):
     """A stochastic policy: Gaussians for continuous values, and categoricals for choices."""
 
     log_std: Tensor
+    bounded: Tensor
 
     def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float) -> None:
         super().__init__(body)
+        self.register_buffer("bounded", torch.tensor(layout.bounded), persistent=False)
         self.groups = LogitPadder(layout)
         self._continuous, self._has_choices = layout.continuous, bool(layout.choices)
         if layout.continuous:
@@ -79,13 +82,31 @@ class Actor(PolicyNetwork):
         outputs, split = self.head(inputs), self._continuous
         if not self._has_choices:
             return self._gaussian(outputs, samples)
-        log_probs = self.groups(outputs[:, split:], masks).log_softmax(dim=2)
-        chosen = log_probs.gather(2, samples[:, split:, None].long()).sum(dim=(1, 2))
-        entropy = -(log_probs.exp() * log_probs).sum(dim=(1, 2))
+        chosen, entropy = self._categoricals(outputs, samples, masks)
         if not split:
             return chosen, entropy
         density, more = self._gaussian(outputs[:, :split], samples[:, :split])
         return chosen + density, entropy + more
+
+    def log_likelihood(
+        self, inputs: Tree, samples: Tensor, masks: Tensor | None, min_std: float
+    ) -> Tensor:
+        """[n]: of recorded actions, which were clipped to their bounds. See `clipped_log_probs`."""
+        outputs, split = self.head(inputs), self._continuous
+        total: Any = self._categoricals(outputs, samples, masks)[0] if self._has_choices else 0
+        if split:
+            values = samples[:, :split]
+            at_bound = self.bounded & (values.abs() >= 1)
+            means = outputs[:, :split]
+            total = total + clipped_log_probs(means, self.log_std, values, at_bound, min_std)
+        return total  # type: ignore[no-any-return]
+
+    def _categoricals(
+        self, outputs: Tensor, samples: Tensor, masks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        log_probs = self.groups(outputs[:, self._continuous :], masks).log_softmax(dim=2)
+        chosen = log_probs.gather(2, samples[:, self._continuous :, None].long()).sum(dim=(1, 2))
+        return chosen, -(log_probs.exp() * log_probs).sum(dim=(1, 2))
 
     def _gaussian(self, means: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         noise = (values - means) / self.log_std.exp()
@@ -124,6 +145,20 @@ class SquashedActor(PolicyNetwork):
             log_jacobians = log_jacobians * self.bounded
         densities = -0.5 * noise.square() - LOG_SQRT_2PI - log_std - log_jacobians
         return actions, outputs.new_ones(1, 1), densities.sum(dim=1, keepdim=True)
+
+    def log_likelihood(
+        self, inputs: Tree, samples: Tensor, masks: Tensor | None, min_std: float
+    ) -> Tensor:
+        """[n]: of recorded actions, before tanh, which never reaches a bound that they may be at."""
+        if not len(self.bounded):
+            return self(inputs, masks)[2].gather(1, samples.long()).squeeze(1)  # type: ignore[no-any-return]
+        means, log_std = self.head(inputs).chunk(2, dim=1)
+        at_bound = self.bounded & (samples.abs() >= _AS_GOOD_AS_BOUND)
+        inside = samples.clamp(-_AS_GOOD_AS_BOUND, _AS_GOOD_AS_BOUND)
+        # Past its range, a plain clamp would leave it with no gradient to come back by.
+        log_std = log_std + (log_std.clamp(*LOG_STD_RANGE) - log_std).detach()
+        values = inside.atanh().where(self.bounded, samples)
+        return clipped_log_probs(means, log_std, values, at_bound, min_std)
 
 
 class DeterministicActor(PolicyNetwork):
@@ -165,6 +200,21 @@ class MeanPolicy(PolicyNetwork):
             for parameter, part in zip(parameters, split_like(self._flat, parameters), strict=True):
                 parameter.data = part
         return self._flat
+
+
+def clipped_log_probs(
+    means: Tensor, log_stds: Tensor, values: Tensor, at_bound: Tensor, min_std: float
+) -> Tensor:
+    """[n]: the log-likelihood of values [n, k] under Gaussians that are clipped to bounds.
+
+    A value at a bound has all the probability beyond it (Fujita and Maeda, 2018). Any other counts
+    as if it had noise of `min_std`, so that a controller with no noise leaves a policy with some.
+    """
+    inverse_stds = (-log_stds).exp()
+    noise = (values - means) * inverse_stds
+    densities = -0.5 * (noise.square() + (min_std * inverse_stds).square()) - log_stds
+    tails = torch.special.log_ndtr(-noise * values.sign())
+    return tails.where(at_bound, densities - LOG_SQRT_2PI).sum(dim=1)  # type: ignore[no-any-return]
 
 
 class LogitPadder(nn.Module):

@@ -13,11 +13,10 @@ from torch import Tensor
 from flame_rl.errors import ContractError
 from flame_rl.nn.step import is_tracing
 
-_BETAS = (0.9, 0.999)
 _LEAST_SQUARE = 1e-37
 """Its root is lost in `eps`. Torch takes several times as long over roots of 0, which every idle
 unit has, and tens of times as long over those of subnormal numbers."""
-_LEAST_MEAN, _FLUSHED_EVERY = 1e-20, 128
+_LEAST_MEAN = 1e-20
 """A smaller mean is set to 0. An idle unit's would decay to a subnormal number, and stay there."""
 
 
@@ -36,12 +35,16 @@ class FlatAdam:
     """
 
     def __init__(
-        self, parameters: Iterable[Tensor], max_norm: float = 0.0, eps: float = 1e-8
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: float = 0.0,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
         if not self.parameters:
             raise ContractError("The network has no parameter that requires a gradient.")
-        self._max_norm, self._eps = max_norm, eps
+        self._max_norm, self._eps, self._betas = max_norm, eps, betas
         if any(p.is_complex() for p in self.parameters):
             raise ContractError("Keep a complex parameter as real pairs, for view_as_complex.")
         flat = torch.cat([p.detach().reshape(-1) for p in self.parameters])
@@ -49,6 +52,7 @@ class FlatAdam:
         self._mean, self._square = torch.zeros_like(flat), torch.zeros_like(flat)
         self._steps = torch.zeros((), dtype=torch.float64, device=flat.device)
         self._inverse_lr_scales: Tensor | None = None
+        self._flushed_every = 128 if betas[0] >= 0.9 else 16
         self._scratch = torch.zeros_like(flat)
         self._mean_parts = split_like(self._mean, self.parameters)
         self._scratch_parts = split_like(self._scratch, self.parameters)
@@ -80,7 +84,7 @@ class FlatAdam:
             gradient = torch.div(gradient, self._excess(gradient), out=self._scratch)
         offset, size = self._corrections(steps := self._steps.add_(1).item(), lr)
         self._update_moments(gradient)
-        if steps % _FLUSHED_EVERY == 0:
+        if steps % self._flushed_every == 0:
             self._mean.mul_(self._mean.abs() > _LEAST_MEAN)
         scale = torch.clamp(self._square, min=_LEAST_SQUARE, out=self._scratch).sqrt_().add_(offset)
         if self._inverse_lr_scales is not None:
@@ -106,12 +110,12 @@ class FlatAdam:
 
     def _corrections(self, steps: Any, lr: float | Tensor) -> tuple[Any, Any]:
         """`eps` and the step size, with the moments' bias corrections moved into them."""
-        first, second = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
+        first, second = 1 - self._betas[0] ** steps, (1 - self._betas[1] ** steps) ** 0.5
         return self._eps * second, -lr * second / first
 
     def _update_moments(self, gradient: Tensor) -> None:
-        self._mean.lerp_(gradient, 1 - _BETAS[0])
-        self._square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        self._mean.lerp_(gradient, 1 - self._betas[0])
+        self._square.mul_(self._betas[1]).addcmul_(gradient, gradient, value=1 - self._betas[1])
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self._mean, "square": self._square, "steps": int(self._steps)}

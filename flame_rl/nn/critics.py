@@ -75,6 +75,67 @@ class TwinCritics(nn.Module):
             return torch.baddbmm(last_bias, x.float(), last_weight)
 
 
+class RenormCritics(nn.Module):
+    """Two action-value MLPs with batch renormalization before each layer, as CrossQ has them."""
+
+    def __init__(self, encoder: nn.Module | None, sizes: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.encoder, self._activate = encoder, TORCH_ACTIVATIONS[activation]
+        self.norms: Any = nn.ModuleList(
+            nn.ModuleList(map(BatchRenorm, sizes[:-1])) for _ in range(2)
+        )
+        self.layers: Any = nn.ModuleList(
+            nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(sizes))) for _ in range(2)
+        )
+
+    def forward(self, inputs: Tree, actions: Tensor, *, use_batch: bool) -> Tensor:
+        """Values [2, n, 1]. `use_batch` normalizes by these rows, and updates the statistics."""
+        first = inputs.float() if self.encoder is None else self._activate(self.encoder(inputs))
+        first, values = torch.cat([first, actions], dim=1), []
+        for norms, (*hidden, last) in zip(self.norms, self.layers, strict=True):
+            x = norms[0](first, use_batch)
+            for layer, norm in zip(hidden, norms[1:], strict=True):
+                x = norm(self._activate(layer(x)), use_batch)
+            with in_float32(x):
+                values.append(last(x.float()))
+        return torch.stack(values)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalization (Ioffe, 2017). It is batch normalization for its first updates."""
+
+    MOMENTUM, EPS, WARM_UP, MAX_RATIO, MAX_SHIFT = 0.01, 1e-3, 100_000, 3.0, 5.0
+
+    mean: Tensor
+    variance: Tensor
+    updates: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor, use_batch: bool) -> Tensor:
+        inverse_std = (self.variance + self.EPS).rsqrt()
+        if not use_batch:
+            scale = self.weight * inverse_std
+            return torch.addcmul(self.bias - self.mean * scale, x, scale)
+        normalized, mean, inverse = torch.native_batch_norm(
+            x.float(), None, None, None, None, True, 0.0, self.EPS
+        )
+        with torch.no_grad():
+            is_warm = self.updates >= self.WARM_UP
+            ratio = (inverse_std / inverse).clamp(1 / self.MAX_RATIO, self.MAX_RATIO)
+            shift = ((mean - self.mean) * inverse_std).clamp(-self.MAX_SHIFT, self.MAX_SHIFT)
+            ratio, shift = ratio.where(is_warm, 1.0), shift * is_warm
+            self.mean.lerp_(mean, self.MOMENTUM)
+            self.variance.lerp_(inverse.pow(-2) - self.EPS, self.MOMENTUM)
+            self.updates.add_(1)
+        return torch.addcmul(self.bias + self.weight * shift, normalized, self.weight * ratio)
+
+
 class ValueNormalizer:
     """The root mean square of all returns so far. A critic learns returns divided by it."""
 

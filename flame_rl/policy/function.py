@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.connectors import Pipelines
+from flame_rl.connectors import ActionMask, Pipelines
 from flame_rl.data.batch import Table
+from flame_rl.envs.info import EnvInfo
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Rng, Weights
 from flame_rl.policy.spec import PolicySpec
-from flame_rl.spaces import Array, Space, Tree
+from flame_rl.spaces import Array, Tree
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 
 _GENERATORS = [("numpy.random._pickle", f"__{x}_ctor") for x in ("generator", "randomstate")]
@@ -42,8 +43,11 @@ class FunctionSpec(PolicySpec):
     pickled: bytes = b""
 
     @classmethod
-    def of(cls, pickled: bytes, observation_space: Space, action_space: Space) -> "FunctionSpec":
-        return cls(observation_space, action_space, Pipelines(), Pipelines(), pickled=pickled)
+    def of(cls, pickled: bytes, env: EnvInfo) -> "FunctionSpec":
+        """Its episodes keep a mask that is in `info`, which learning from them needs."""
+        masks: Any = [ActionMask("info", m.key) for m in [env.mask] if m and m.source == "info"]
+        both = Pipelines(masks), Pipelines(masks)
+        return cls(env.observation_space, env.action_space, *both, pickled=pickled)
 
 
 class _Copy(pickle.Unpickler):

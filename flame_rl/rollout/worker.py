@@ -1,5 +1,6 @@
 """The service that executors run. Its calls are pure: its live envs and policies are a cache."""
 
+import functools
 import os
 import pickle
 import time
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flame_rl.connectors.base import BatchStepReader
+from flame_rl.envs import goals
 from flame_rl.envs.engine import mujoco_untimed
 from flame_rl.envs.engines import find_engine, open_engine
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import FORM
-from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.spec import EnvCall, EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
@@ -84,6 +86,28 @@ class RolloutWorker:
             for r in results
         )
         return any(r.failures for r in results) or all(map(np.array_equal, ours, theirs))
+
+    def score_goals(self, seed: int, calls: list[EnvCall], *rows: Any) -> Any:
+        """As a GoalScorer, by an env that has had these calls and never steps."""
+        spec = self._envs["train"]
+        name = None if spec.one_env else "goals"
+        with isolated(derive(seed, Purpose.PROBE)):
+            live = self._live.get(name)
+            if live and (live.built_for[0] != "train" or live.engine.applied[0] > len(calls)):
+                self._live.pop(name).engine.close()
+            if name not in self._live:
+                engine = open_engine(spec.replace(engine="gymnasium"), 1, seed)
+                self._live[name] = _LiveEnvs(engine, ("train",))
+                engine.reset(np.arange(1), [seed % 2**31])
+            live = self._live[name]
+            if live.engine.applied[0] < len(calls):
+                live.engine.calls, live.position = calls, None
+                live.engine.catch_up(0)
+            space = live.engine.observation_space["desired_goal"]
+            scores = live.engine.apply(functools.partial(goals.score_goals, space, *rows))
+        if isinstance(scores, Exception):
+            raise scores
+        return scores
 
     def collect_each(self, requests: list[RolloutRequest] | bytes) -> list[RolloutResult | None]:
         """All the groups of one executor. The requests may come pickled."""

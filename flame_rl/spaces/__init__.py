@@ -183,6 +183,14 @@ class ActionLayout:
 
         return tree_map(leaf, self.plans)
 
+    def encode(self, actions: Tree) -> Array:
+        """The inverse of `decode`."""
+        rows = len(leaves(actions)[0])
+        samples = np.zeros((rows, self.continuous + len(self.counts)), np.float32)
+        for (columns, _, first), values in zip(leaves(self.plans), leaves(actions), strict=True):
+            samples[:, columns] = values.reshape(rows, -1) - (0 if first is None else first)
+        return samples
+
     def cast(self, actions: Tree) -> Tree:
         """A batch in the space's own dtypes."""
         return tree_map(_cast, self._tree, actions)

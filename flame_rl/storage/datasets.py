@@ -25,16 +25,22 @@ def write_episodes(folder: Path, batches: Iterable[Batch]) -> None:
             tensors.write(path, batch.to_data(), summary={"episodes": len(batch)})
 
 
+def stored_bytes(folder: Path) -> int:
+    return sum(shard.stat().st_size for shard in _shards(folder))
+
+
 def load_episodes(folder: str | os.PathLike[str]) -> Sequence[Episode]:
     """The episodes that `collect(out=folder)` has written so far. One shard is held at a time."""
     if not (found := _shards(Path(folder).expanduser().absolute())):
         raise InputError(f"{folder} holds no episodes. Name a folder that collect(out=...) wrote.")
-    return _Dataset(found)
+    return StoredEpisodes(found)
 
 
-class _Dataset(Episodes):
+class StoredEpisodes(Episodes):
+    """What `load_episodes` gives."""
+
     def __init__(self, shards: list[Path]) -> None:
-        self._shards = shards
+        self._shards, self.folder = shards, shards[0].parent
         counts = (tensors.read_summary(shard)["episodes"] for shard in shards)
         self._starts = [0, *itertools.accumulate(counts)]
         self._held: dict[int, Batch] = {}
@@ -45,4 +51,4 @@ class _Dataset(Episodes):
         return self._held[part]
 
     def __repr__(self) -> str:
-        return f"<{len(self)} episodes in {self._shards[0].parent}>"
+        return f"<{len(self)} episodes in {self.folder}>"

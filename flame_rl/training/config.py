@@ -18,6 +18,7 @@ from flame_rl.envs.wrappers import parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.imports import find_function, require_extra
 from flame_rl.spaces.images import BY_SHAPE, RULES
+from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.parsing import parse, parse_settings, without_aliases
 from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
@@ -25,6 +26,7 @@ from flame_rl.training.values import is_same_record, plain, to_record, with_plai
 DEFAULT_STEPS = 1_000_000
 LIMITS = ("steps", "iterations", "stop_return")
 CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
+DATA = ("data", "demos")
 FLAGS_ONLY = ("out", "resume", "runner", "workers", "backend", "address", "quiet")
 """The arguments of `train` that say where and how it runs, and are no part of its config."""
 MAY_CHANGE = (
@@ -108,6 +110,7 @@ class RunConfig:
         config = RunConfig.of(without_aliases(kind, self.given()))
         own, rest = config._split(kind)
         others = [*ARGUMENTS, *FLAGS_ONLY, *_names(RunSettings)]
+        data = {k: _data_spec(k, x) for k in DATA if (x := rest.pop(k, None)) is not None}
         own, rest = parse_settings(kind, own, others), parse_settings(RunSettings, rest)
         for name, value in rest.items():
             if isinstance(value, str) and value.lstrip().startswith("{"):
@@ -116,7 +119,7 @@ class RunConfig:
                 )
         rest |= {"wrappers": parse_wrappers(rest["wrappers"])} if "wrappers" in rest else {}
         rest |= {"scale": parse_scale(rest["scale"])} if "scale" in rest else {}
-        return dataclasses.replace(config, settings=own | plain(rest))
+        return dataclasses.replace(config, settings=own | plain(rest) | data)
 
     def algorithm_settings(self, kind: type[Settings], **defaults: Any) -> Settings:
         """Those given win over `defaults`, and those over the algorithm's preset."""
@@ -180,6 +183,8 @@ class RunConfig:
             f"{name} was {stored.get(name)!r} and is now {value!r}"
             for name, value in (ours | ours.pop("settings")).items()
             if name not in (*MAY_CHANGE, "settings") and _differs(name, stored.get(name), value)
+            # Data may move. The learner compares the episodes themselves.
+            if not (isinstance(self.settings.get(name), DataSpec) and name in stored)
         ]
         if changes:
             accept = " If nothing that matters has changed, put the new fingerprint in config.toml."
@@ -192,13 +197,20 @@ class RunConfig:
         for name, value in stored.items():
             if name not in given and is_unrecorded(value):
                 raise InputError(
-                    f"The run in {folder} has {name} = {value}, which cannot be imported. Pass it "
+                    f"The run in {folder} has {name} = {value}, which "
+                    f"{'it did not store' if name in DATA else 'cannot be imported'}. Pass it "
                     f"again, as in resume(folder, {name}=...), or run its script with resume=True."
                 )
         return RunConfig.of(stored | given)
 
 
 ARGUMENTS = tuple(f.name for f in dataclasses.fields(RunConfig) if f.name != "settings")
+
+
+def _data_spec(name: str, given: Any) -> DataSpec:
+    """Text is a path, unless it is a list of them as `--set` would give one."""
+    is_list = isinstance(given, str) and given.startswith("[") and given.endswith("]")
+    return DataSpec.of(name, parse(name, given, tuple[str, ...]) if is_list else given)
 
 
 def _code_text(code: Any) -> Any:
@@ -252,6 +264,8 @@ class RunSettings(LearningOptions):
     """The settings of a run that are no algorithm's. An algorithm's own of the same name wins."""
 
     scale: Any = setting(None, "Use the recipe for this many executors, or auto for all cores.")
+    data: Any = setting(None, "For bc and iql: a folder of episodes, or minari:ID, or a list.")
+    demos: Any = setting(None, "For algorithms with replay: episodes to mix in, given as data is.")
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")
     mlflow: bool = setting(False, "Also send the settings and metrics to MLflow.")
     wandb: bool = setting(False, "Also send them to Weights & Biases.")

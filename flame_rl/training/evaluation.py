@@ -173,7 +173,7 @@ def game_players(
 def _weights(policy: Any, env: EnvInfo, name: str) -> PolicyWeights:
     if isinstance(policy, bytes | InThisProcess):
         pickled = policy if isinstance(policy, bytes) else pickle.dumps(policy)
-        return PolicyWeights(FunctionSpec.of(pickled, env.observation_space, env.action_space), {})
+        return PolicyWeights(FunctionSpec.of(pickled, env), {})
     mask = env.mask or next((mask for mask in env.masks if not mask.is_doubtful), None)
     if mask and not (policy._batched.preprocessor.has_masks if policy else env.mask):
         reason = mask.problem and f", which {mask.problem}"

@@ -1,7 +1,6 @@
 """An algorithm at work: its updates, and all of its state as plain data."""
 
 import contextlib
-import copy
 import functools
 import logging
 import re
@@ -16,12 +15,15 @@ from torch import nn
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.generation import Generation, PopulationSettings
+from flame_rl.algorithms.offline import Dataset, OfflineSettings
 from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.algorithms.task import Task
 from flame_rl.connectors import LearnerConnector
 from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch
+from flame_rl.data.hindsight import GoalScorer
+from flame_rl.data.recordings import fingerprint
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.critics import ValueNormalizer
@@ -35,19 +37,18 @@ from flame_rl.rollout.vector import search_noise
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import mismatch, trees
 from flame_rl.storage import policies
+from flame_rl.storage.data_spec import DataSpec
+from flame_rl.training.attributes import NotData, from_state, to_state
+from flame_rl.training.training_data import load_data
 
 Update = tuple[dict[str, Any], list[Batch]]
 """An update's metrics, and the batch of each policy, whose episodes callbacks see."""
 
-_TENSOR = "torch.Tensor"
+_ROWS_AT_ONCE = 4096
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 _NOT_INHERITED = ("connectors.learner.", "actor.spread", "actor.noise_std")
 
 log = logging.getLogger("flame")
-
-
-class _NotData(Exception):
-    pass
 
 
 class Learner:
@@ -66,14 +67,17 @@ class Learner:
         env: EnvInfo,
         seed: int,
         device: Any,
+        data: DataSpec | None = None,
+        score_goals: GoalScorer | None = None,
     ) -> None:
         self._task = task = Task(env, settings, device, network, connectors, options)
         self._precision = functools.partial(
             torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
         )
         self._settings, self._seed, self._warnings = settings, seed, set[str]()
+        self._data, self._fingerprint, self._notes = data, "", list[str]()
         with self._isolated():
-            self._algorithm = algorithm(settings, task)
+            self._build(algorithm, self._read(data) if data else None, score_goals)
         for step in task._steps if hasattr(self._algorithm, "__dict__") else ():
             step._owners.append(self._algorithm)
         if task._actor is None:
@@ -81,6 +85,29 @@ class Learner:
         self._actor, self.spec = task._actor, task._spec
         self._parameters = self._all_parameters()
         self.described, self.weights = policies.describe(self.spec), self._read_weights()
+
+    def _build(self, algorithm: Any, demos: Batch | None, score_goals: GoalScorer | None) -> None:
+        self._task._for_replay = demos, score_goals
+        self._algorithm: Algorithm = algorithm(self._settings, self._task)
+        if any(self._task._for_replay):
+            raise InputError("demos and her need an algorithm that calls task.make_replay().")
+
+    def _read(self, data: DataSpec) -> Batch:
+        """As the learner's connectors leave it. The others learn from it, as from an iteration."""
+        actor, critic = self._task._for_actor, self._task._for_critic
+        has_memory = getattr(self._settings, "memory", "none") != "none"
+        batch = load_data(data, self._task._spec, actor, has_memory)
+        self._fingerprint, rows = fingerprint(batch), batch.step_rows
+        self._notes.append(
+            f"{data.name}: {len(batch):,} episodes of {batch.steps:,} steps in all, with a mean "
+            f"return of {batch.returns().mean():,.4g}."
+        )
+        for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
+            for preprocessor in dict.fromkeys([actor, critic]):
+                preprocessor.update(BatchStepReader(batch, part))
+        for connector in actor.pipelines.learner:
+            _rewrite(connector, batch)
+        return batch
 
     def start(self, init: Path | None) -> None:
         """Begins a new run, from the networks of the run or policy at `init` if there is one."""
@@ -97,6 +124,11 @@ class Learner:
         if "policies" in checkpoint:
             raise InputError(f"{source} is for an env of many agents. Use that env.")
         self._check_fits(checkpoint["blueprint"], source, bounds=True)
+        if checkpoint["learner"].get("data", "") != self._fingerprint:
+            raise InputError(
+                f"The run in {source} has learned from other episodes than those of {self._data}. "
+                "Give it the same ones, or start a new run from its policy with init= (--init)."
+            )
         self.restore(checkpoint)
 
     def players(self, iteration: int, episodes: int = 0) -> ActingPolicies:
@@ -130,7 +162,7 @@ class Learner:
 
     def notes(self) -> list[str]:
         """Lines for the start of a run."""
-        notes = self._network_notes()
+        notes = self._notes + self._network_notes()
         if self._task._compiles and not self._task._steps:
             notes.append("compile=true does nothing here, as the algorithm makes no gradient step.")
         elif self._task._compiles and any(step.is_static for step in self._task._steps):
@@ -250,8 +282,8 @@ class Learner:
             if value is self._actor:  # `weights` has all of it.
                 continue
             try:
-                attributes[name] = _save(value)
-            except _NotData:
+                attributes[name] = to_state(value)
+            except NotData:
                 constant = isinstance(value, Task | Settings | torch.device) or callable(value)
                 if not constant:
                     self._warn_once(
@@ -259,12 +291,14 @@ class Learner:
                         "If it changes, give it state_dict and load_state_dict."
                     )
         critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
-        return {"attributes": attributes, "critic_connectors": critic}
+        state = {"attributes": attributes, "critic_connectors": critic}
+        return state | ({"data": self._fingerprint} if self._data else {})
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self._load_policy(checkpoint)
         for name, saved in checkpoint["learner"]["attributes"].items():
-            setattr(self._algorithm, name, self._load(getattr(self._algorithm, name, None), saved))
+            present = getattr(self._algorithm, name, None)
+            setattr(self._algorithm, name, from_state(present, saved, self._task.device))
 
     def start_from(self, stored: dict[str, Any], source: Path) -> None:
         """Takes another run's networks and normalizer, and leaves optimizers fresh."""
@@ -277,7 +311,7 @@ class Learner:
             ours = getattr(self._algorithm, name, None)
             if isinstance(ours, nn.Module | ValueNormalizer) and ours is not self._actor:
                 try:
-                    self._load(ours, saved)
+                    from_state(ours, saved, self._task.device)
                 except RuntimeError:
                     log.warning(
                         "The %s of %s has another shape, so it starts afresh.", name, source
@@ -288,6 +322,12 @@ class Learner:
             raise InputError(f"{source} is for another env: {problem}. Use one with its spaces.")
         policies.check_connectors(described, self.spec.pipelines, source)
         theirs, ours = NetworkSpec(**described["network"]), self.spec.network
+        if {theirs.head, ours.head} == {"stochastic", "squashed"}:
+            kinds = ("sac", "ppo") if theirs.head == "squashed" else ("ppo", "sac")
+            raise InputError(
+                f"{source} has the actor of {kinds[0]}, and this run's head is that of {kinds[1]}. "
+                f"Start from a run of this algorithm, or of bc or iql with actor={kinds[1]}."
+            )
         layers = ("hidden", "activation") * (theirs.kind != "own")
         for name in ("kind", "head", "memory", "memory_size", "standardizes_pixels", *layers):
             if getattr(theirs, name) != getattr(ours, name):
@@ -305,31 +345,6 @@ class Learner:
         if self._settings.critic_keys and saved and saved.keys() == critic.state_dict().keys():
             critic.load_state_dict(saved)
         self.weights = self._read_weights()
-
-    def _load(self, present: Any, saved: Any) -> Any:
-        """The saved value, put into the present one wherever others may refer to that."""
-        if _has_state(present):
-            present.load_state_dict(self._load(None, saved))
-            return present
-        if isinstance(present, np.random.Generator):
-            present.bit_generator.state = saved
-            return present
-        if isinstance(saved, tuple) and len(saved) == 2 and str(saved[0]) == _TENSOR:
-            if isinstance(present, torch.Tensor) and present.shape == saved[1].shape:
-                present.data.copy_(torch.tensor(saved[1]))
-                return present
-            return torch.tensor(saved[1], device=self._task.device)
-        if isinstance(saved, dict):
-            parts = present if isinstance(present, dict) else {}
-            loaded = copy.copy(parts)  # A defaultdict or a Counter stays one.
-            loaded.clear()
-            for key, value in saved.items():
-                loaded[key] = self._load(parts.get(key), value)
-            return loaded
-        if isinstance(saved, list | tuple):
-            items = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
-            return type(saved)(self._load(items.get(i), value) for i, value in enumerate(saved))
-        return saved
 
 
 class PopulationLearner(Learner):
@@ -350,17 +365,30 @@ class PopulationLearner(Learner):
             return self._accept(metrics, iteration), []
 
 
+class OfflineLearner(Learner):
+    """Trains one policy from a dataset. A result's `steps` are the gradient steps to take."""
+
+    def _build(self, algorithm: Any, data: Batch | None, _: GoalScorer | None) -> None:
+        super()._build(algorithm, None, None)
+        task, settings = self._task, cast(OfflineSettings, self._settings)
+        views = task._spec, task._for_actor, task._for_critic, task.device
+        self._dataset = Dataset(settings, *views, cast(Batch, data))
+
+    def learn(
+        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+    ) -> Update:
+        self._dataset._due = results[0].steps
+        with self._isolated(iteration):
+            with self._precision():
+                metrics = self._algorithm.update(self._dataset, progress)
+            return self._accept(metrics, iteration), []
+
+
 def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch, list[Any]] | None:
     """A policy's steps in group order, and any moments that executors have summed of them."""
     if not (parts := [result.batches[name] for result in results if name in result.batches]):
         return None
     return Batch.join(parts), [result.moments[name] for result in results if name in result.moments]
-
-
-def _has_state(value: Any) -> bool:
-    """A class such as nn.Tanh has the methods too, but nothing to save."""
-    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_methods and not isinstance(value, type)
 
 
 def _rewrite(connector: LearnerConnector, batch: Batch) -> None:
@@ -373,21 +401,3 @@ def _rewrite(connector: LearnerConnector, batch: Batch) -> None:
     for name, column in (("a reward", "rewards"), ("an observation", "observations")):
         if not all(np.isfinite(leaf).all() for leaf in trees.leaves(batch.table[column])):
             raise ContractError(f"{connector!r} made {name} NaN or infinite. Fix it.")
-
-
-def _save(value: Any) -> Any:
-    if _has_state(value):
-        return _save(value.state_dict())
-    if isinstance(value, torch.Tensor):
-        return _TENSOR, to_array(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return value
-    if isinstance(value, np.random.Generator):
-        return _save(value.bit_generator.state)
-    if isinstance(value, dict):
-        return {_save(key): _save(part) for key, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_save, value))
-    if isinstance(value, int | float | str | None):
-        return value
-    raise _NotData

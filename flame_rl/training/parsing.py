@@ -47,6 +47,10 @@ _NO_TWIN = (
     ("tensorboard_log", "tensorboard", "Set tensorboard=true, which writes into the run folder."),
     ("eval_freq", "eval_every", "Set eval_every, which counts iterations."),
     ("callback", "callbacks", "Pass callbacks, each a function of (run, metrics, episodes)."),
+    ("replay_buffer_class", "her", "For HerReplayBuffer, set her=true."),
+    ("replay_buffer_kwargs", "her", "Set her=true and her_goals. Goals are always future ones."),
+    ("her", "horizon", "Hindsight needs replay, so use sac, crossq or dqn."),
+    ("dataset", "data", "Set data, or for an algorithm with replay, demos."),
     ("verbose", "quiet", "To print nothing, pass quiet=True."),
 )
 """Other libraries' names with no exact twin here, each with a setting that its hint needs."""

@@ -82,6 +82,9 @@ class ProgressDisplay:
     def report(self, row: dict[str, Any], done: float) -> None:
         """After an iteration, with its metrics."""
         parts = ["return " + _number(row["return_mean"])]
+        if "gradient_steps" in row:  # Offline, the only returns are those of evaluation.
+            losses = {"loss": row.get("policy_loss"), "held out": row.get("held_out_loss")}
+            parts = [f"{name} {_number(x)}" for name, x in losses.items() if x is not None]
         if row.get("success_rate") is not None:
             parts.append(f"success {row['success_rate']:.0%}")
         self._evaluated = row.get("eval_return_mean", self._evaluated)

@@ -11,6 +11,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec
@@ -29,6 +31,7 @@ from flame_rl.rollout.request import (
 )
 from flame_rl.rollout.worker import RolloutWorker
 from flame_rl.seeding import Purpose
+from flame_rl.spaces import Array
 from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
 from flame_sdk.internal import dumps
 
@@ -77,6 +80,8 @@ class WorkerPool:
         """Others of the Runner's, to close at the end."""
         self.watched_keys: tuple[str, ...] = ()
         """As in a RolloutRequest."""
+        self.env_calls: list[EnvCall] = []
+        """All that the run has asked for so far."""
         self._sent: dict[str, tuple[PolicyWeights, bytes, ObjectRef | InlinePolicy]] = {}
         self._versions = itertools.count()
         self._service: Any = None
@@ -196,6 +201,11 @@ class WorkerPool:
         request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
         return bool(self.get([self.submit("a trial", 0, "is_repeatable", request)])[0])
 
+    def score_goals(self, *rows: Any) -> tuple[Array, Array]:
+        """The GoalScorer of the training env. It stays on executors, and so do its methods."""
+        future = self.submit("her's rewards", 0, "score_goals", self.seed, self.env_calls, *rows)
+        return self.get([future])[0]  # type: ignore[no-any-return]
+
     def step_cap(self, env: str) -> int:
         return self.settings.max_episode_steps or max(self.envs[env].limit, STEP_CAP)
 
@@ -227,6 +237,8 @@ class RolloutSource:
     `submit` starts an iteration's rollouts, `result` waits for them, and `advance` takes on the
     state that they end in.
     """
+
+    is_offline = False
 
     def __init__(self, workers: WorkerPool, own_loop: bool) -> None:
         self._workers, self._own_loop, settings = workers, own_loop, workers.settings
@@ -342,6 +354,32 @@ class PopulationSource(RolloutSource):
         # Mirrored candidates meet the same episodes, so that luck cancels between them.
         numbers = [n * each + k for n in directions for _ in range(2) for k in range(each)]
         return {"episodes": numbers, "directions": units, "returns_only": True}
+
+
+class DatasetSource(RolloutSource):
+    """An offline run's source. It steps no env: its `steps` are the learner's gradient steps."""
+
+    is_offline = True
+
+    def __init__(self, per_iteration: int, budget: int | None) -> None:
+        self._per_iteration, self._budget, self._taken = per_iteration, budget or _WITHOUT_END, 0
+        self.envs = self.groups = 0
+
+    def submit(self, players: ActingPolicies, iteration: int, env_calls: Sequence[EnvCall]) -> None:
+        """The learner has the data."""
+
+    def result(self) -> list[RolloutResult]:
+        steps = min(self._per_iteration, self._budget - self._taken)
+        return [RolloutResult({}, steps, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, bool))]
+
+    def advance(self, results: Sequence[RolloutResult]) -> None:
+        self._taken += results[0].steps
+
+    def state_dict(self) -> dict[int, RolloutState]:
+        return {0: {"taken": self._taken}}
+
+    def load_state_dict(self, stored: dict[int, RolloutState]) -> None:
+        self._taken = stored[0]["taken"]
 
 
 def is_local(where: Mapping[str, Any]) -> bool:

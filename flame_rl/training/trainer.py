@@ -29,6 +29,8 @@ from flame_rl.training.run import Run, TrainState, as_json
 from flame_rl.training.sources import NOT_REPEATABLE, RolloutSource, WorkerPool
 from flame_sdk import FlameError
 
+_MEANS = ("return_mean", "length_mean", "success_rate")
+
 log = logging.getLogger("flame")
 
 
@@ -54,6 +56,7 @@ class Trainer:
         """With `overlap`, the next iteration's rollouts, as `_next_rollouts` gave them."""
         self._config, self._folder, self._settings = config, folder, workers.settings
         self._workers, self._source, self._learner, self._state = workers, source, learner, state
+        workers.env_calls = state.env_calls
         rows = folder.open_metrics(state.iteration - bool(state.unfinished))
         self.run = Run(folder.path, self._settings, rows, state, learner)
         self._can_checkpoint = True
@@ -127,7 +130,11 @@ class Trainer:
         state, every, config = self._state, self._settings.eval_every, self._config
         assert state.unfinished
         row, batches = state.unfinished["row"], state.unfinished["batches"]
-        scores = self._evaluate() if every and state.iteration % every == 0 else {}
+        is_last = self._source.is_offline and state.progress(config) >= 1
+        scores = self._evaluate() if every and (state.iteration % every == 0 or is_last) else {}
+        if self._source.is_offline:  # Its only episodes are those of evaluation.
+            row |= {name: scores[f"eval_{name}"] for name in _MEANS if f"eval_{name}" in scores}
+            row |= {"gradient_steps": state.env_steps}
         state.unfinished, self._can_checkpoint = None, False
         state.seconds = time.monotonic() - self._began
         row |= scores | {"seconds": state.seconds}
@@ -208,7 +215,8 @@ class Trainer:
     def _check_repeatable(self) -> None:
         env = self._workers.envs["train"]
         is_ours = not (env.agents or env.takes_own_step)
-        if self._state.iteration or self._config.collect or is_ours or not env.is_seedable:
+        is_elsewhere = self._config.collect or self._source.is_offline
+        if self._state.iteration or is_elsewhere or is_ours or not env.is_seedable:
             return
         with self._interrupts.allowed():
             if not self._workers.is_repeatable(self._learner.players(0, 1)):

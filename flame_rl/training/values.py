@@ -24,6 +24,8 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from flame_rl.storage.data_spec import DataSpec
+
 _LARGEST_ARRAY, _DEEPEST = 1000, 12
 _BUILDERS = {"Path": Path, "array": np.array}
 _NAMED_BY_REPR = (enum.Enum, ModuleType, logging.Logger, os.PathLike)
@@ -65,6 +67,8 @@ def with_plain_scalars(value: Any) -> Any:
 def to_record(value: Any) -> Any:
     """A TOML value, or text that `literal` reads. What has neither is named in angle brackets,
     with a fingerprint that shows a change."""
+    if isinstance(value, DataSpec):
+        return value.record
     unstorable: list[str] = []
     text = _text(value, "", unstorable)
     if unstorable:

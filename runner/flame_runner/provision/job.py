@@ -21,6 +21,7 @@ TRAINER_NEEDS = (*COLLECTOR_NEEDS, "rich", "safetensors", "tomli-w", "torch", "t
 EXTRAS = {
     "atari": ("ale-py", "gymnasium>=1.1"),
     "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
+    "minari": ("minari[hdf5]", "pillow"),
     "mlflow": ("mlflow",),
     "multiagent": ("mpe2", "pettingzoo", "pygame-ce"),
     "onnx": ("onnx", "onnxscript"),

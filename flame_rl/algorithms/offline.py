@@ -1,0 +1,86 @@
+"""Learning from a dataset: its settings, and the minibatches that an update gets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from flame_rl.algorithms.minibatch import STEPS_AT_ONCE, Minibatch, StepStore
+from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
+from flame_rl.connectors.pipelines import Preprocessor
+from flame_rl.data.batch import Batch
+from flame_rl.errors import InputError
+from flame_rl.policy.spec import PolicySpec
+
+_MOST_HELD_OUT = 4096
+"""Steps that a held-out loss is measured on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineSettings(SequenceSettings):
+    """The settings of an algorithm that learns from `data`. Its `update` gets a Dataset."""
+
+    hidden: tuple[int, ...] = (256, 256)
+    activation: Literal["tanh", "relu"] = "relu"
+    eval_every: int = 10
+    steps_per_iteration: int = setting(500, "Gradient steps in each iteration.", 1)
+    minibatch: int = setting(256, "Steps in each gradient step.", 1, 2**20, alias="batch_size")
+    held_out: float = setting(0.0, "The share of the data that is kept from training.", 0, 0.9)
+    gamma: float = setting(0.99, "The discount factor of any returns.", 0, 1)
+    n_step: int = setting(1, "Rewards that a return sums before it takes a value.", 1, 1000)
+    burn_in: int = setting(None, "With memory, 32: steps that warm it up before a sequence.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        only_with(self, self.memory != "none", 'memory="lstm" or "gru"', burn_in=32)
+        if self.sequence > self.minibatch:
+            raise InputError("A sequence does not fit in a minibatch. Raise minibatch.")
+
+    def scaled(self, scale: Scale) -> dict[str, Any]:
+        """Executors only evaluate, so the cores go to the learner."""
+        threads = 1 if scale.has_gpu else min(scale.executors, 4)
+        return {"compile": self.memory == "none", "learner_threads": threads}
+
+
+class Dataset(StepStore):
+    """A run's `data`, as an offline algorithm's `update` gets it."""
+
+    def __init__(
+        self,
+        settings: OfflineSettings,
+        spec: PolicySpec,
+        actor: Preprocessor,
+        critic: Preprocessor,
+        device: Any,
+        data: Batch,
+    ) -> None:
+        super().__init__(settings, spec, actor, critic, device, data)
+        # Neighbouring steps are alike, so whole episodes are held out, and the end of one more.
+        # Every seed holds out the same ones, so that their losses compare.
+        starts = self._replay.pinned_starts
+        episodes = np.searchsorted(data.final_rows, starts - self._replay.ring.capacity)
+        ranks = np.random.default_rng(0).permutation(len(data))
+        starts = starts[np.argsort(ranks[episodes], kind="stable")]
+        self._training, held = np.split(
+            starts, [len(starts) - int(settings.held_out * len(starts))]
+        )
+        self._held_out = held[:: max(1, -(-len(held) * self._length // _MOST_HELD_OUT))]
+        self._count, self._due = settings.minibatch // self._length, 0
+
+    def minibatches(self) -> Iterator[Minibatch]:
+        """One for each of this iteration's gradient steps, drawn uniformly."""
+        most = max(1, STEPS_AT_ONCE // self._count * self._may_stack)
+        for done in range(0, self._due, most):
+            size = self._count * min(most, self._due - done)
+            rows = self._training[np.random.randint(len(self._training), size=size)]
+            yield from self._at(rows).split()
+
+    def held_out(self) -> Iterator[Minibatch]:
+        """Steps that training never sees: the same ones each time, and at most 4,096."""
+        for start in range(0, len(self._held_out), self._count):
+            yield self._at(self._held_out[start : start + self._count])
+
+    def _at(self, rows: Any) -> Minibatch:
+        n, gamma = self._settings.n_step, self._settings.gamma
+        return Minibatch(self, self._replay.sample_at(rows, n, gamma, np.ones(len(rows))))

@@ -1,0 +1,121 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), with the "future" strategy.
+
+Once an episode has ended, each of its steps gets a few goals that it went on to achieve. The env
+gives the rewards and the endings for those, once, and each step keeps its n-step return for each.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flame_rl.data.batch import Batch
+from flame_rl.data.replay import ReplaySample
+from flame_rl.data.ring import RingBuffer, check_room
+from flame_rl.spaces import Array, Tree, trees
+
+GoalScorer = Callable[[Tree, Tree, dict[str, Array]], tuple[Array, Array]]
+"""From rows of achieved goals, desired goals and infos: the rewards, and which would terminate."""
+
+_LONGEST_WAIT = 1000
+"""Steps after which those of an episode that goes on are relabelled too."""
+_COLUMNS = {"goals": np.int64, "returns": np.float64, "spans": np.int16, "terminal": bool}
+
+log = logging.getLogger("flame")
+
+
+class Hindsight:
+    """`count` other goals for each step in a ring, with returns of up to `n` rewards."""
+
+    def __init__(
+        self, ring: RingBuffer, count: int, n: int, gamma: float, score: GoalScorer
+    ) -> None:
+        self._ring, self._count, self._n, self._gamma, self._score = ring, count, n, gamma, score
+        row = {name: np.zeros((1, count), dtype) for name, dtype in _COLUMNS.items()}
+        check_room(ring.capacity, (ring.table, row))
+        self._table = trees.zeros_like(row, ring.rows)
+        """A step that has yet to be relabelled has spans of 0."""
+        self._has_warned = False
+
+    def add(self, batch: Batch, rows: Array, seeds: Array, rng: np.random.Generator) -> None:
+        """After the ring has taken a batch into these rows, whose episodes have these seeds."""
+        self._table["spans"][rows] = 0
+        is_late = batch.starts % _LONGEST_WAIT + batch.lengths >= _LONGEST_WAIT
+        due = batch.seeds[batch.terminated | batch.truncated | is_late]
+        finals = rows[(self._ring.table["following"][rows] == rows) & np.isin(seeds, due)]
+        if len(finals):
+            self.relabel(finals, _LONGEST_WAIT + int(batch.lengths.max()), rng)
+
+    def relabel(self, finals: Array, reach: int, rng: np.random.Generator) -> None:
+        """The steps that have no goals yet, within `reach` before these final observations."""
+        table = self._ring.table
+        past = self._ring.walk_back(finals, min(reach, table["elapsed"][finals].max()))[::-1].T
+        is_new = (past[:, :-1] != past[:, 1:]) & (self._table["spans"][past[:, :-1], 0] == 0)
+        if not is_new.any():
+            return
+        episodes, at = (x[:, None, None] for x in np.nonzero(is_new))
+        last, ahead = past.shape[1] - 1, at + 1 + np.arange(self._n)
+        # Each of these is [steps, goals, n], or broadcasts to that.
+        goals = past[episodes, rng.integers(at + 1, last + 1, (len(at), self._count, 1))]
+        reached = past[episodes, np.minimum(ahead, last)]
+        rewards, ends = self._outcomes(reached, goals)
+        is_real = (ahead <= last) & (ends.cumsum(axis=2) - ends == 0)
+        rows = past[episodes, at].reshape(-1)
+        self._table["goals"][rows] = goals[:, :, 0]
+        self._table["returns"][rows] = (rewards * is_real) @ self._gamma ** np.arange(self._n)
+        self._table["spans"][rows] = is_real.sum(axis=2)
+        self._table["terminal"][rows] = (ends & is_real).any(axis=2)
+
+    def apply(self, sample: ReplaySample, rng: np.random.Generator) -> ReplaySample:
+        """Each step of the sample has its own goal or one of the others, all equally likely."""
+        rows = sample.window[0]
+        choices = rng.integers(-1, self._count, len(rows))
+        new = trees.take(self._table, (rows, choices))
+        chosen = (choices >= 0) & (new["spans"] > 0)
+        discounts = self._gamma ** new["spans"].astype(np.int64) * ~new["terminal"]
+        return dataclasses.replace(
+            sample,
+            goals=np.where(chosen, new["goals"], -1),
+            spans=np.where(chosen, new["spans"], sample.spans),
+            returns=np.where(chosen, new["returns"], sample.returns),
+            discounts=np.where(chosen, discounts, sample.discounts),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return trees.take(self._table, slice(len(self._ring)))  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trees.put(self._table, slice(len(self._ring)), state)
+
+    def _outcomes(self, reached: Array, goals: Array) -> tuple[Array, Array]:
+        """The reward for coming to each row with each goal, and whether the episode then ends."""
+        table, size = self._ring.table, self._ring.rows
+        seen, keys = table["observations"], reached * size + goals
+        pairs, places = np.unique(keys, return_inverse=True)
+        own, own_places = np.unique(reached, return_inverse=True)
+        rows = np.concatenate([own, pairs // size])
+        others = trees.take(seen["achieved_goal"], pairs % size)
+        desired = trees.concatenate([trees.take(seen["desired_goal"], own), others])
+        desired = trees.tree_map(lambda x, y: x.astype(y.dtype), desired, seen["desired_goal"])
+        rewards, ends = self._score(
+            trees.take(seen["achieved_goal"], rows), desired, trees.take(table["infos"], rows)
+        )
+        self._compare(own, rewards[: len(own)])
+        # An ending that the goal does not explain, such as a fall, holds for any goal.
+        is_fatal = (table["terminal"][own] & ~ends[: len(own)])[own_places.reshape(reached.shape)]
+        places = len(own) + places.reshape(keys.shape)
+        return rewards[places], ends[places] | is_fatal
+
+    def _compare(self, rows: Array, computed: Array) -> None:
+        given = self._ring.table["rewards"][self._ring.table["preceding"][rows]]
+        differs = ~np.isclose(given, computed, rtol=1e-3, atol=1e-4)
+        if differs.any() and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A step's reward was %g, and compute_reward gives %g for it, so her teaches "
+                "another task. A wrapper that changes rewards or goals needs a compute_reward of "
+                "its own, and any key of info that it reads belongs in info_keys.",
+                *(x[differs.argmax()] for x in (given, computed)),
+            )

@@ -1,0 +1,114 @@
+"""The settings `data` and `demos`: where the episodes are that a run learns from."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flame_rl.data.episode import Episode
+from flame_rl.data.recordings import Recording
+from flame_rl.errors import InputError
+from flame_rl.spaces import trees
+from flame_rl.storage import datasets, minari_datasets
+from flame_rl.storage.minari_datasets import PREFIX
+from flame_sdk.internal import usable_memory
+
+_COPIES = 3
+"""As it is read, as it is joined, and as the learner keeps it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DataSpec:
+    """Episodes in folders, in Minari's datasets or in memory.
+
+    Attributes:
+        name: Of the setting.
+        record: As `config.toml` has it.
+        parts: Each is a folder's absolute path, `minari:ID`, or a Recording.
+    """
+
+    name: str
+    record: str | list[str]
+    parts: Sequence[str | Recording]
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> "DataSpec":
+        """This reads no file."""
+        if isinstance(given, DataSpec):
+            return given
+        parts: list[Any] = []
+        for item in _items(name, given):
+            place = f"episode {len(parts)} of {name}"
+            parts.append(item if isinstance(item, str) else Recording.of(item, place))
+        if not parts:
+            raise InputError(f"{name} is empty. Give it at least one episode.")
+        paths = [part for part in parts if isinstance(part, str)]
+        held = [part for part in parts if not isinstance(part, str)]
+        record = paths + ([f"<{summary(held)}>"] if held else [])
+        return cls(name, record[0] if len(record) == 1 else record, parts)
+
+    def recordings(self, step_bytes: int = 0, is_held: bool = True) -> Iterator[Recording]:
+        """Those that have steps.
+
+        Args:
+            step_bytes: The size of a step, if that is known.
+            is_held: Whether they will all be in memory at once.
+        """
+        needed, room = sum(_size(part, step_bytes) for part in self.parts), usable_memory()
+        if is_held and _COPIES * needed > room:
+            raise InputError(
+                f"{self} holds about {needed / 1e9:,.2f} GB, and loading it takes {_COPIES} times "
+                f"that. This machine has {room / 1e9:,.2f} GB. Give fewer episodes."
+            )
+        is_empty = True
+        for recording in (x for part in self.parts for x in _read(part) if len(x.rewards)):
+            is_empty = False
+            yield recording
+        if is_empty:
+            raise InputError(f"{self} has no steps. Give it episodes that have some.")
+
+    def __repr__(self) -> str:
+        return f"{self.name}={self.record}"
+
+
+def summary(recordings: Sequence[Recording]) -> str:
+    steps = sum(len(each.rewards) for each in recordings)
+    mean = np.mean([each.rewards.sum() for each in recordings])
+    return f"{len(recordings)} episodes, {steps} steps, mean return {mean:.8g}"
+
+
+def _items(name: str, given: Any) -> Iterator[str | Episode]:
+    if isinstance(given, datasets.StoredEpisodes):
+        given = given.folder
+    if isinstance(given, Episode) or (isinstance(given, str) and given.startswith((PREFIX, "<"))):
+        yield given
+    elif isinstance(given, str | os.PathLike) and os.fspath(given):
+        yield os.path.abspath(os.path.expanduser(given))
+    elif isinstance(given, Sequence | Iterator) and not isinstance(given, str | bytes):
+        for item in given:
+            yield from _items(name, item)
+    else:
+        raise InputError(
+            f"{name} takes a folder that collect(out=...) wrote, minari:ID, Episodes, or a list "
+            f"of those, not {given!r:.60}."
+        )
+
+
+def _size(part: str | Recording, step_bytes: int) -> int:
+    if isinstance(part, Recording):
+        return sum(x.nbytes for x in trees.leaves((part.observations, part.actions)))
+    if part.startswith(PREFIX):
+        return minari_datasets.count_steps(part.removeprefix(PREFIX)) * step_bytes
+    return datasets.stored_bytes(Path(part))
+
+
+def _read(part: str | Recording) -> Iterable[Recording]:
+    if isinstance(part, Recording):
+        return [part]
+    if part.startswith(PREFIX):
+        return minari_datasets.read(part.removeprefix(PREFIX))
+    episodes = enumerate(datasets.load_episodes(part))
+    return (Recording.of(episode, f"episode {number} of {part}") for number, episode in episodes)

@@ -1,0 +1,76 @@
+"""Reads a run's `data` or `demos` as its policy would have met them, or says why it cannot."""
+
+import numpy as np
+
+from flame_rl.connectors import ClipActions, RescaleActions
+from flame_rl.connectors.base import BatchStepReader
+from flame_rl.connectors.pipelines import Preprocessor
+from flame_rl.data.batch import Batch
+from flame_rl.data.recordings import Recording, RecordingChecker
+from flame_rl.errors import InputError
+from flame_rl.policy.spec import PolicySpec
+from flame_rl.spaces import ActionLayout, trees
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker
+from flame_rl.storage.data_spec import DataSpec
+
+_AT_BOUND = 1 - 1e-6
+
+
+def load_data(
+    data: DataSpec, spec: PolicySpec, preprocessor: Preprocessor, has_memory: bool
+) -> Batch:
+    """Whole episodes, with the extras "sample" and "env_reward"."""
+    both, layout = (spec.observation_space, spec.action_space), ActionLayout(spec.action_space)
+    checker, connectors = RecordingChecker(*both), preprocessor.pipelines.policy_to_env
+    if [*map(type, connectors)] != [RescaleActions, ClipActions] * bool(layout.continuous):
+        raise InputError(
+            f"{data.name} holds actions in the env's units, and the connectors {connectors} cannot "
+            "be undone. Keep the default ones for actions, and put your change in a wrapper."
+        )
+    keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
+    step_bytes = sum(trees.row_bytes(SpaceChecker(space, "").zeros(0)) for space in both)
+    batches = []
+    for recording in data.recordings(step_bytes):
+        _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
+        table = (batch := checker.batch(recording, keys)).table
+        samples = layout.encode(
+            connectors[0]._undo(table["actions"]) if connectors else table["actions"]
+        )  # type: ignore[attr-defined]
+        values = samples[:, : layout.continuous]
+        np.copyto(values, np.sign(values), where=layout.bounded & (abs(values) >= _AT_BOUND))
+        samples[-1] = 0
+        table["extras"] = {"sample": samples, "env_reward": table["rewards"].copy()}
+        if preprocessor.has_masks:
+            _check_masks(recording, batch, preprocessor, layout)
+        batches.append(batch)
+    return Batch.join(batches)
+
+
+def _check_context(recording: Recording, preprocessor: Preprocessor, reads_past: bool) -> None:
+    """That it has all that the policy reads beside an observation."""
+    if recording.start and reads_past:
+        raise InputError(
+            f"In {recording.place}, the first step is step {recording.start}, and the policy "
+            "reads earlier ones. Join the pieces of each episode with Episode.concatenate."
+        )
+    for key in (key for key in preprocessor.info_keys if key not in recording.infos):
+        raise InputError(
+            f"In {recording.place}, there is no info[{key!r}], which is the env's action mask. "
+            "Record the data with its infos, or set masks=none."
+        )
+
+
+def _check_masks(
+    recording: Recording, batch: Batch, preprocessor: Preprocessor, layout: ActionLayout
+) -> None:
+    try:
+        masks = preprocessor.masks(BatchStepReader(batch, batch.step_rows))
+        assert masks is not None
+        chosen = batch.table["extras"]["sample"][:-1, layout.continuous :].astype(np.int64)
+        places = layout.places[np.arange(len(layout.counts)), chosen]
+        if not (allowed := np.take_along_axis(masks, places, 1).all(axis=1)).all():
+            remedy = "Leave that episode out, or set masks=none"
+            raise InvalidValue(f"action is one that the mask rules out. {remedy}", allowed.argmin())
+    except InvalidValue as invalid:
+        step = recording.start + invalid.row
+        raise InputError(f"In {recording.place}, at step {step}: {invalid}.") from None
