@@ -71,6 +71,7 @@ RUNS = [
     Run("sac", "Pendulum-v1", 10_000, -200),
     Run("td3:TD3", "Pendulum-v1", 20_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
+    Run("crossq", "HalfCheetah-v5", 100_000, 7000),
     Run("ppo", BLIND, 150_000, 475, LSTM | LIGHT | until(500, every=10)),
     Run("ppo", BLIND, 150_000, "", LSTM | LIGHT),
     Run("ppo", BLIND, 150_000, "under 100", LIGHT),
@@ -95,6 +96,7 @@ def measure(run, seed, workers):
     rows = [row for row in trained.metrics if row["return_mean"] is not None]
     print(f"{run}, seed {seed}: {score:,.1f} after {rows[-1]['env_steps']:,} steps", flush=True)
     result = {"score": score, "curve": [(row["env_steps"], row["return_mean"]) for row in rows]}
+    result["seconds"] = rows[-1]["seconds"]
     if run.env == SPREAD:
         result["random"] = flame_rl.evaluate(None, run.env, 100, seed, workers=workers).mean
     return result
@@ -125,12 +127,14 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--workers", type=int, help="does not change the results")
     parser.add_argument("--plot", metavar="FILE", help="draw PPO's curves on the MuJoCo tasks")
+    parser.add_argument("--seed", type=int, help="run only this one of each row's seeds")
     args = parser.parse_args()
     rows, results = [], {}
     for run in RUNS:
         if all(word.lower() in str(run).lower() for word in args.words):
             train = functools.partial(measure, run, workers=args.workers)
-            runs = [kept("learning", f"{run} {s}", functools.partial(train, s)) for s in run.seeds]
+            seeds = run.seeds if args.seed is None else [args.seed]
+            runs = [kept("learning", f"{run} {s}", functools.partial(train, s)) for s in seeds]
             rows.append([run, *summary([each["score"] for each in runs]), run.target])
             if run.env == SPREAD:
                 rows.append(["at random", *summary([each["random"] for each in runs]), ""])

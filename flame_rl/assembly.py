@@ -247,12 +247,8 @@ def _check_data(config: RunConfig, kind: type[Settings], name: str) -> None:
             f"{name} learns from steps that it collects. {remedy}, or clone them with bc and start "
             "from that run with init=."
         )
-    if (
-        has_replay
-        and "demo_share" in config.settings
-        and not options.demos
-        and config.settings["demo_share"] != ReplaySettings.demo_share
-    ):
+    usual = ReplaySettings.demo_share
+    if has_replay and not options.demos and config.settings.get("demo_share", usual) != usual:
         raise InputError("demo_share applies only with demos. Give those, or leave it out.")
 
 

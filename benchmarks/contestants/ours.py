@@ -14,7 +14,8 @@ import psutil
 from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, rate, serve
 
 import flame_rl
-from flame_rl.data.replay import ReplayStorage, RingStepReader
+from flame_rl.data.replay import ReplayStorage
+from flame_rl.data.ring import RingStepReader
 from flame_rl.spaces import trees
 from flame_sdk import Runner
 

@@ -76,7 +76,7 @@ def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) ->
 
 
 def approximate_kl(log_ratios: Tensor) -> Tensor:
-    """KL(old, new), from log(new / old) [n] of actions that the old policy drew (Schulman, 2020)."""
+    """KL(old, new), from log(new / old) [n] of the old policy's actions (Schulman, 2020)."""
     clamped = log_ratios.clamp(max=_LARGEST_LOG_RATIO)
     return (clamped.expm1() - clamped).mean()
 
@@ -137,7 +137,7 @@ def soft_returns(
 def expectile_losses(errors: Tensor, expectile: float) -> Tensor:
     """[n]: squared errors, weighted by `expectile` where positive, and by 1 less it elsewhere.
 
-    A prediction that minimizes their mean is that expectile of its targets (Kostrikov et al., 2022).
+    The prediction with their least mean is that expectile of its targets (Kostrikov et al., 2022).
     """
     return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
 

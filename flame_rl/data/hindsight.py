@@ -16,8 +16,9 @@ from flame_rl.data.replay import ReplaySample
 from flame_rl.data.ring import RingBuffer, check_room
 from flame_rl.spaces import Array, Tree, trees
 
-GoalScorer = Callable[[Tree, Tree, dict[str, Array]], tuple[Array, Array]]
-"""From rows of achieved goals, desired goals and infos: the rewards, and which would terminate."""
+GoalScorer = Callable[[Tree, Tree, dict[str, Array]], tuple[Array, Array | None]]
+"""From rows of achieved goals, desired goals and infos: the rewards, and which would terminate, if
+the env can tell."""
 
 _LONGEST_WAIT = 1000
 """Steps after which those of an episode that goes on are relabelled too."""
@@ -37,7 +38,7 @@ class Hindsight:
         check_room(ring.capacity, (ring.table, row))
         self._table = trees.zeros_like(row, ring.rows)
         """A step that has yet to be relabelled has spans of 0."""
-        self._has_warned = False
+        self._warnings = set[str]()
 
     def add(self, batch: Batch, rows: Array, seeds: Array, rng: np.random.Generator) -> None:
         """After the ring has taken a batch into these rows, whose episodes have these seeds."""
@@ -103,6 +104,13 @@ class Hindsight:
             trees.take(seen["achieved_goal"], rows), desired, trees.take(table["infos"], rows)
         )
         self._compare(own, rewards[: len(own)])
+        if ends is None:
+            ends = np.zeros(len(rows), bool)
+            if table["terminal"][own].any():
+                self._warn_once(
+                    "The env has no compute_terminated, so her keeps each step's ending for any "
+                    "goal. If reaching the goal is what ends an episode, add that method."
+                )
         # An ending that the goal does not explain, such as a fall, holds for any goal.
         is_fatal = (table["terminal"][own] & ~ends[: len(own)])[own_places.reshape(reached.shape)]
         places = len(own) + places.reshape(keys.shape)
@@ -111,11 +119,15 @@ class Hindsight:
     def _compare(self, rows: Array, computed: Array) -> None:
         given = self._ring.table["rewards"][self._ring.table["preceding"][rows]]
         differs = ~np.isclose(given, computed, rtol=1e-3, atol=1e-4)
-        if differs.any() and not self._has_warned:
-            self._has_warned = True
-            log.warning(
+        if differs.any():
+            self._warn_once(
                 "A step's reward was %g, and compute_reward gives %g for it, so her teaches "
                 "another task. A wrapper that changes rewards or goals needs a compute_reward of "
                 "its own, and any key of info that it reads belongs in info_keys.",
                 *(x[differs.argmax()] for x in (given, computed)),
             )
+
+    def _warn_once(self, message: str, *values: Any) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message, *values)

@@ -30,7 +30,7 @@ def check_goal_space(space: Any) -> None:
 
 def score_goals(
     space: Space, achieved: Tree, desired: Tree, infos: dict[str, Array], env: Any
-) -> tuple[Array, Array] | Exception:
+) -> tuple[Array, Array | None] | Exception:
     """As a GoalScorer. A fault is returned, as one that is raised would count as the env's failure.
 
     Each row has a call of its own, as in the env's `step`: some of these methods take a batch
@@ -38,8 +38,10 @@ def score_goals(
     """
     goals = [SpaceChecker(space, "").split(x) for x in (achieved, desired)]
     rewards, ends = np.zeros(len(goals[0])), np.zeros(len(goals[0]), bool)
+    has_endings = any("compute_terminated" in dir(layer) for layer in layers_of(env))
     try:
-        reward_of, ends_at = (_method(env, name) for name in _METHODS)
+        reward_of = _method(env, "compute_reward")
+        ends_at = _method(env, "compute_terminated") if has_endings else lambda *_: False
         for row, pair in enumerate(zip(*goals, strict=True)):
             info = trees.take(infos, row) if infos else {}
             reward, end = reward_of(*pair, info), ends_at(*pair, info)
@@ -56,7 +58,7 @@ def score_goals(
             f"The env's {' or '.join(_METHODS)} reads the key {error}. If that is in info, put "
             "it in info_keys."
         )
-    return rewards, ends
+    return rewards, ends if has_endings else None
 
 
 def _method(env: Any, name: str) -> Any:

@@ -149,7 +149,7 @@ class SquashedActor(PolicyNetwork):
     def log_likelihood(
         self, inputs: Tree, samples: Tensor, masks: Tensor | None, min_std: float
     ) -> Tensor:
-        """[n]: of recorded actions, before tanh, which never reaches a bound that they may be at."""
+        """[n]: of recorded actions, before tanh, which never reaches the bounds that they can."""
         if not len(self.bounded):
             return self(inputs, masks)[2].gather(1, samples.long()).squeeze(1)  # type: ignore[no-any-return]
         means, log_std = self.head(inputs).chunk(2, dim=1)

@@ -201,7 +201,7 @@ class WorkerPool:
         request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
         return bool(self.get([self.submit("a trial", 0, "is_repeatable", request)])[0])
 
-    def score_goals(self, *rows: Any) -> tuple[Array, Array]:
+    def score_goals(self, *rows: Any) -> tuple[Array, Array | None]:
         """The GoalScorer of the training env. It stays on executors, and so do its methods."""
         future = self.submit("her's rewards", 0, "score_goals", self.seed, self.env_calls, *rows)
         return self.get([future])[0]  # type: ignore[no-any-return]

@@ -27,15 +27,15 @@ def load_data(
             f"{data.name} holds actions in the env's units, and the connectors {connectors} cannot "
             "be undone. Keep the default ones for actions, and put your change in a wrapper."
         )
+    rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
     step_bytes = sum(trees.row_bytes(SpaceChecker(space, "").zeros(0)) for space in both)
     batches = []
     for recording in data.recordings(step_bytes):
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
-        samples = layout.encode(
-            connectors[0]._undo(table["actions"]) if connectors else table["actions"]
-        )  # type: ignore[attr-defined]
+        actions = rescale._undo(table["actions"]) if rescale else table["actions"]
+        samples = layout.encode(actions)
         values = samples[:, : layout.continuous]
         np.copyto(values, np.sign(values), where=layout.bounded & (abs(values) >= _AT_BOUND))
         samples[-1] = 0
@@ -69,8 +69,8 @@ def _check_masks(
         chosen = batch.table["extras"]["sample"][:-1, layout.continuous :].astype(np.int64)
         places = layout.places[np.arange(len(layout.counts)), chosen]
         if not (allowed := np.take_along_axis(masks, places, 1).all(axis=1)).all():
-            remedy = "Leave that episode out, or set masks=none"
-            raise InvalidValue(f"action is one that the mask rules out. {remedy}", allowed.argmin())
+            problem = "the mask rules out the action. Leave that episode out, or set masks=none"
+            raise InvalidValue(problem, int(allowed.argmin()))
     except InvalidValue as invalid:
         step = recording.start + invalid.row
         raise InputError(f"In {recording.place}, at step {step}: {invalid}.") from None

@@ -10,7 +10,7 @@ import pytest
 
 import flame_rl
 from drivers import flame
-from flame_rl.data.replay import RingBuffer
+from flame_rl.data.ring import RingBuffer
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.rollout.inspection import inspect_env
 from flame_rl.spaces import trees

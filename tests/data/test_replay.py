@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flame_rl.data.batch import Batch
-from flame_rl.data.replay import ReplayStorage, RingStepReader, SumTree, phase
+from flame_rl.data.replay import ReplayStorage, SumTree, phase
+from flame_rl.data.ring import RingStepReader
 
 ROW = {"observations": np.zeros((1, 2), np.int16), "rewards": np.zeros(1)}
 
