@@ -212,3 +212,35 @@ class Recall(Cue):
     def step(self, action):
         self.t += 1
         return 2, self.pay(action) * (self.t == self.length), self.t == self.length, False, {}
+
+
+class Line(gymnasium.Env):
+    """A walk to a goal on 0 to 7, at a cost of 1 for any step that misses it. `pit` ends it too."""
+
+    observation_space = spaces.Dict(
+        achieved_goal=spaces.Box(0, 7, (1,)), desired_goal=spaces.Box(0, 7, (1,))
+    )
+
+    def __init__(self, continuous=False, pit=None, limit=6):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.pit, self.limit = pit, limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, (self.at, self.goal) = 0, self.np_random.choice(8, (2, 1), replace=False)
+        return self.show(), {}
+
+    def step(self, action):
+        self.t, self.at = self.t + 1, np.clip(self.at + (1 if action > 0 else -1), 0, 7)
+        reached = bool(self.at == self.goal)
+        over = reached or bool(self.at == self.pit)
+        return self.show(), reached - 1.0, over, self.t == self.limit, {"is_success": reached}
+
+    def show(self):
+        return {"achieved_goal": np.float32(self.at), "desired_goal": np.float32(self.goal)}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -float(achieved_goal[0] != desired_goal[0])
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(achieved_goal[0] == desired_goal[0])

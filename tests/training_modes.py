@@ -15,7 +15,7 @@ import torch
 
 import flame_rl
 from flame_rl.connectors import ClipRewards, FrameStack, PreviousAction, PreviousReward
-from toy_envs import FewLegal, ImageCue, NestedCue, collect_episode
+from toy_envs import FewLegal, ImageCue, Line, NestedCue, collect_episode
 from toy_games import Nim, Sides
 
 ITERATIONS = 6
@@ -39,6 +39,8 @@ DQN = REPLAY | {"algorithm": "dqn", "target_every": 5}
 SAC = REPLAY | {"algorithm": "sac", "env": "Pendulum-v1"}
 MEMORY = {"memory_size": 6, "sequence": 4}
 EVOLUTION = {"population": 10, "lr": 0.02}
+OFFLINE = {"lr": 1e-3, "data": 6, "steps_per_iteration": 5, "minibatch": 16}
+"""Its `data`, as any `demos`, is the number of random episodes to record."""
 LEAGUE = {"env": Nim, "league": {"games": 4, "patience": 2}}
 
 _MODES = {
@@ -69,6 +71,12 @@ _MODES = {
     "sac-prioritized": SAC | {"prioritized": True},
     "sac-own-network": SAC | {"network": small_network},
     "rnnsac": SAC | MEMORY | {"algorithm": "rnnsac", "memory": "gru"},
+    "sac-demos": SAC | {"demos": 4},
+    "dqn-her": DQN | {"env": Line, "her": True},
+    "ppo-kl": PPO | {"desired_kl": 1e-4, "target_kl": 1e-4},
+    "crossq": SAC | {"algorithm": "crossq", "critic_hidden": (8,)},
+    "bc": OFFLINE | {"algorithm": "bc", "env": NestedCue, "data": 40},
+    "iql": OFFLINE | {"algorithm": "iql", "env": "Pendulum-v1"},
     "es": EVOLUTION | {"algorithm": "es", "episodes_per_candidate": 2},
     "ars": EVOLUTION | {"algorithm": "ars", "env": "Pendulum-v1", "hidden": ()},
     "pgpe": {"algorithm": "pgpe", "population": 8, "step": 0.5, "memory": "gru", "memory_size": 4},
@@ -98,6 +106,8 @@ def train(mode, folder, lr_factor=1.0):
     """Trains one mode in this process. Returns its metrics, less the timings."""
     settings = MODES[mode] | {"seed": 7, "iterations": ITERATIONS, "workers": 0, "quiet": True}
     settings["lr" if "lr" in settings else "step"] *= lr_factor
+    for name in {"data", "demos"} & settings.keys():
+        settings[name] = flame_rl.collect(settings["env"], None, settings[name], workers=0)
     if mode.startswith("resume"):
         try:
             flame_rl.train(

@@ -13,10 +13,10 @@ ENV = "Pendulum-v1"
 def controller(obs):
     """Pumps energy in with little torque, and balances once it is near the top."""
     cos, sin, speed = obs
-    if cos > 0.95:
+    if cos > 0.9:
         return np.clip([-10 * sin - 2 * speed], -2, 2)
     lacking = 15 * (1 - cos) - speed**2 / 2
-    return np.clip([lacking * speed / 4], -0.8, 0.8)
+    return np.clip([lacking * speed / 4], -1, 1)
 
 
 def main():

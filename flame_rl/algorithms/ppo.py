@@ -150,10 +150,15 @@ class PPO:
         lr = value_at(settings.lr, progress, decays=decays) * self.lr_factor
         clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
-        reports = []
-        for minibatch in self._epochs(experience, sequences):
-            reports.append(report := self.step(lr, clip, entropy, *minibatch))
-            if settings.target_kl and losses.approximate_kl(report[-1]) > 1.5 * settings.target_kl:
+        most_kl, steps = 1.5 * settings.target_kl, 0
+        for minibatches in self._epochs(experience, sequences):
+            reports = []  # The metrics are those of the last pass.
+            for minibatch in minibatches:
+                reports.append(report := self.step(lr, clip, entropy, *minibatch))
+                if is_far := most_kl and losses.approximate_kl(report[-1]) > most_kl:
+                    break
+            steps += len(reports)
+            if is_far:
                 break
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
         moved = torch.cat(log_ratios)
@@ -168,10 +173,10 @@ class PPO:
             desired = value_at(settings.desired_kl, progress, decays=settings.decay_lr)
             self.lr_factor = _steered(self.lr_factor, metrics["kl"], desired)
             metrics["lr"] = lr
-        return metrics | ({"minibatches": len(reports)} if settings.target_kl else {})
+        return metrics | ({"minibatches": steps} if most_kl else {})
 
     def _epochs(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
-        """The minibatches of every pass, as the gradient step takes them."""
+        """For each pass, its minibatches as the gradient step takes them."""
         log_probs, weights = experience.log_probs, None
         if self.has_lag:
             log_probs = experience.log_probs_under(self._from_inputs(self.actor), sequences)
@@ -181,8 +186,10 @@ class PPO:
                 advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
                 advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
-            for rows, *seen in self._minibatches(experience, sequences):
-                yield *seen, *(x.index_select(0, rows) for x in columns)
+            yield (
+                (*seen, *(x.index_select(0, rows) for x in columns))
+                for rows, *seen in self._minibatches(experience, sequences)
+            )
 
     def _advantages(
         self, experience: Experience, sequences: Sequences | None, first: bool

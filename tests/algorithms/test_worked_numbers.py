@@ -9,13 +9,17 @@ from gymnasium import spaces
 from pytest import approx  # noqa: PT013
 from torch import nn, tensor
 
+import flame_rl
 from flame_rl.algorithms import losses
 from flame_rl.algorithms.api import ActionLayout, Generation
 from flame_rl.algorithms.ars import ARS
+from flame_rl.algorithms.crossq import CrossQ
 from flame_rl.algorithms.es import ES
+from flame_rl.algorithms.iql import IQL
 from flame_rl.algorithms.pgpe import PGPE
 from flame_rl.algorithms.sac import SAC
 from flame_rl.nn.actors import Actor, SquashedActor
+from flame_rl.nn.critics import BatchRenorm
 from recording import train
 from toy_envs import Counter
 
@@ -131,6 +135,98 @@ def test_the_temperature_falls_while_entropy_is_above_its_target():
     assert [row["temperature"] for row in rows] == approx([0.2, 0.2 * math.exp(-0.01)])
 
 
+def test_the_approximate_kl_divergence():
+    # Schulman's estimator r - 1 - ln r, at ratios of 2 and 1/2.
+    found = losses.approximate_kl(tensor([2.0, 0.5]).log())
+    assert found.item() == approx((1 - LN2 - 0.5 + LN2) / 2)
+
+
+def test_the_expectile_loss():
+    # Kostrikov et al., equation 5. For targets of 0 and 1, the least loss is at the expectile.
+    assert losses.expectile_losses(tensor([2.0, -3]), 0.8).tolist() == approx([3.2, 1.8])
+    value = tensor(0.8, requires_grad=True)
+    losses.expectile_losses(tensor([0.0, 1]) - value, 0.8).sum().backward()
+    assert value.grad.item() == approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_advantage_weights_are_capped_and_have_no_unit(unit):
+    # The root mean square of 7 and -1 is 5.
+    advantages = unit * tensor([7.0, -1])
+    assert losses.advantage_weights(advantages, 2).tolist() == approx(np.exp([2.8, -0.4]))
+    assert losses.advantage_weights(advantages, 5).tolist() == approx([100, math.exp(-1)])
+
+
+def test_a_recorded_action_at_a_bound_has_all_the_probability_beyond_it():
+    # With a mean of 0.5 and a standard deviation of 0.5, the bounds are 1 and 3 of those away.
+    actor = Actor(nn.Identity(), ActionLayout(spaces.Box(-1, 1, (1,))), -LN2)
+    found = actor.log_likelihood(torch.full((3, 1), 0.5), tensor([[1.0], [-1], [0]]), None, 0.1)
+    inside = -0.5 * (1 + 0.2**2) - math.log(0.5 * math.sqrt(2 * math.pi))
+    assert found.tolist() == approx([math.log(0.158655), math.log(0.0013499), inside], rel=1e-4)
+
+
+def test_a_squashed_actors_likelihood_is_taken_before_tanh():
+    actor = SquashedActor(nn.Identity(), ActionLayout(spaces.Box(-1, 1, (1,))))
+    outputs = tensor([[0.0, 0], [math.atanh(0.995), 0]])
+    found = actor.log_likelihood(outputs, tensor([[math.tanh(2)], [1]]), None, 0.0)
+    assert found.tolist() == approx([-2 - math.log(2 * math.pi) / 2, -LN2], rel=1e-4)
+
+
+def test_bcs_loss():
+    data = flame_rl.collect(Counter, None, 10, workers=0)
+    row = train("bc", Counter, data=data, network=Constant, steps=1, **STILL).metrics[-1]
+    assert (row["policy_loss"], row["held_out_loss"]) == approx((LN2, LN2))
+
+
+@pytest.mark.parametrize(("ending", "target"), [("terminated", 1), ("truncated", 1 + 0.5 * 2)])
+def test_iqls_losses(ending, target):
+    class Probed(IQL):
+        def __init__(self, settings, task):
+            super().__init__(settings, task)
+            self._q_values = lambda critics, obs, _: tensor([[5.0], [6]]).expand(2, len(obs))
+
+    # Equations 5, 6 and 7, with V = 2, and critics of 5 and 6: the advantage is 3.
+    data = flame_rl.collect(env := lambda: Counter(1, ending), None, 2, workers=0)
+    row = train(Probed, env, data=data, network=Constant, beta=1, steps=1, **STILL).metrics[-1]
+    assert row["value_loss"] == approx(0.8 * 9)
+    assert row["q_loss"] == approx(((5 - target) ** 2 + (6 - target) ** 2) / 2)
+    assert row["policy_loss"] == approx(math.e * LN2)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_crossqs_loss_takes_both_steps_in_one_batch_and_no_target(ending):
+    class Probed(CrossQ):
+        def __init__(self, settings, task):
+            super().__init__(settings, task)
+            self.actor.forward = lambda x, _: (0 * x, 1, torch.full((len(x), 1), -1.0) + zero)
+            self.critics.forward = critics
+
+    def critics(inputs, actions, use_batch):
+        seen.append((inputs[:, 0].tolist(), use_batch))
+        return torch.stack([4 * inputs + 3, 4 * inputs + 5]) + zero
+
+    # Bhatt et al., equation 4. The next state is worth the lower critic's 7, and a bonus of 0.2.
+    seen, zero = [], torch.zeros((), requires_grad=True)
+    env = type("Env", (Counter,), {"__init__": lambda env: one_action(env, 1, ending)})
+    how = STILL | {"warm_up": 0, "horizon": 2, "minibatch": 2, "intensity": 1}
+    row, target = train(Probed, env, **how).metrics[-1], 1 + 0.5 * 7.2 * (ending == "truncated")
+    assert seen == [([0, 0, 1, 1], True), ([0, 0], False)]
+    assert row["value_loss"] == approx(((3 - target) ** 2 + (5 - target) ** 2) / 2)
+    assert row["policy_loss"] == approx(-3.2)
+
+
+def test_batch_renormalization():
+    # Ioffe, algorithm 1. The batch has a mean of 2 and a variance of 1, and the past 1 and 4.
+    norm, x = BatchRenorm(1), tensor([[1.0], [3]], requires_grad=True)
+    norm.mean.fill_(1), norm.variance.fill_(4), norm.updates.fill_(norm.WARM_UP - 1)
+    assert norm(x, False).flatten().tolist() == approx([0, 1], abs=1e-3)
+    assert norm(x, True).flatten().tolist() == approx([-1, 1], abs=1e-3)
+    assert (norm.mean.item(), norm.variance.item()) == approx((1.01, 3.97))
+    warm = norm(x, True)
+    assert warm.flatten().tolist() == approx(np.array([-0.01, 1.99]) / 3.97**0.5, abs=1e-3)
+    assert torch.autograd.grad(warm.sum(), x)[0].flatten().tolist() == approx([0, 0], abs=1e-6)
+
+
 def one_generation(kind, **settings):
     """Two directions, along the weight and along the bias. Fitness is 4 and 0, then 1 and 3."""
 
@@ -144,8 +240,8 @@ def one_generation(kind, **settings):
     return [weights[f"actor.body.layers.0.{x}"].item() for x in ("weight", "bias")], weights
 
 
-def one_action(env):
-    Counter.__init__(env)
+def one_action(env, *how):
+    Counter.__init__(env, *how)
     env.action_space = spaces.Box(-1, 1, (1,))
 
 

@@ -42,6 +42,19 @@ def searched(tmp_path_factory):
     )
 
 
+def test_an_offline_sweep_sends_its_data_and_notices_a_change(runner):
+    flame_rl.collect("CartPole-v1", None, 4, out="data", workers=0)
+    how = {"data": "data", "steps": 6, "hidden": (8,), "eval_episodes": 2, "quiet": True}
+    sweep = functools.partial(flame_rl.sweep, "bc", "CartPole-v1", **how, out="s", runner=runner)
+    [only] = sweep(seeds=1).trials
+    flame_rl.train("bc", "CartPole-v1", **how, out="run", workers=0)
+    assert outcome(only.folder) == outcome("run")
+    shutil.rmtree("data")
+    flame_rl.collect("CartPole-v1", None, 4, seed=1, out="data", workers=0)
+    with pytest.raises(flame_rl.InputError, match="Put the data back"):
+        sweep(seeds=2)
+
+
 def test_a_trial_has_the_weights_of_flame_train_with_its_config(runner):
     vary = {"learning_rate": ["linear(1e-2, 0)", 1e-3], "env_kwargs.g": [1.5, 9]}
     result = flame_rl.sweep(

@@ -68,12 +68,14 @@ def named(tree, name=""):
             "observation policy_state",
         ),
         ("ppo", ImageCue, {"standardize_pixels": True, "lr": 1e-3}, "observation"),
+        ("bc", Noise, {"steps_per_iteration": 5}, "observation"),
         ("ppo", Noise, {"network": own_network}, "observation"),
     ],
 )
 def test_the_graph_acts_as_the_loaded_policy(algorithm, env, how, inputs, monkeypatch):
     monkeypatch.setattr(own_network, "__module__", "recording")
     monkeypatch.setattr("recording.own_network", own_network, raising=False)
+    how = how | ({"data": flame_rl.collect(env, None, 3, workers=0)} if algorithm == "bc" else {})
     run = train(algorithm, env, envs=4, horizon=8, iterations=2, **{"lr": 0.02} | how)
     session, live = export(run.folder, "--allow-imports"), EnvSpec(env).make()
     policy = flame_rl.load_policy(run.folder, allow_imports=True)

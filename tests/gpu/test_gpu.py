@@ -31,6 +31,7 @@ CASES = {
     "images": {"algorithm": "ppo", "env": ImageCue},
     "acting there": {"algorithm": "ppo", "env": ImageCue, "act_device": "cuda"},
     "sac": {"algorithm": "sac", **REPLAY},
+    "crossq": {"algorithm": "crossq", **REPLAY},
     "dqn": {"algorithm": "dqn", "env": "CartPole-v1", "prioritized": True, **REPLAY},
     "own network": {"algorithm": "sac", "network": odd("dropout", "batch_norm"), **REPLAY},
 }

@@ -45,6 +45,17 @@ def test_a_memory_beats_none():
     assert without < 60 < recurrent
 
 
+def test_fine_tuning_a_clone_beats_its_controller():
+    controller, clone, tuned = figures(run("imitation"))
+    assert 1.5 * controller < clone
+    assert tuned > max(controller, clone)
+
+
+def test_hindsight_solves_what_plain_replay_does_not():
+    without, hindsight = figures(run("goals"))
+    assert without < 20 < 90 < hindsight
+
+
 def test_an_evolved_policy_is_shown_moving():
     run("evolution/train.py", "--steps", "100k")
     drawing = {"MUJOCO_GL": next(x for x in rendering.backends() if not rendering.fault(x))}

@@ -24,12 +24,16 @@ from toy_games import Nim
 CPU = torch.device("cpu")
 REPLAY = {"warm_up": 0, "minibatch": 16, "intensity": 1, "envs": 2, "capacity": 99}
 PPO = {"envs": 2, "horizon": 16, "minibatch": 16, "epochs": 2}
+OFFLINE = {"steps_per_iteration": 4, "minibatch": 8, "hidden": (8,), "eval_every": 0}
 BUILT_IN = {
     "ppo": ("ppo", NestedCue, PPO | {"critic_keys": ["noise"]}),
     "ppo with masks": ("ppo", FewLegal, PPO | {"precision": "bf16"}),
     "reinforce": ("reinforce", NestedCue, {"episodes_per_iteration": 8}),
     "dqn": ("dqn", ImageCue, REPLAY | {"prioritized": True}),
     "sac": ("sac", "Pendulum-v1", REPLAY),
+    "crossq": ("crossq", "Pendulum-v1", REPLAY | {"critic_hidden": (8,), "n_step": 2}),
+    "bc": ("bc", NestedCue, OFFLINE),
+    "iql": ("iql", "Pendulum-v1", OFFLINE | {"actor": "sac"}),
     "sac with choices": ("sac", FewLegal, REPLAY),
 }
 
@@ -55,6 +59,8 @@ def assert_close(run, other, **tolerance):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_no_built_in_step_reads_a_value_or_has_a_shape_that_depends_on_one(name, traces, caplog):
     algorithm, env, settings = BUILT_IN[name]
+    if "steps_per_iteration" in settings:
+        settings = settings | {"data": flame_rl.collect(env, None, 10, workers=0)}
     traced = train(algorithm, env, **settings, compile=True, iterations=2)
     assert traces
     assert "eagerly" not in caplog.text

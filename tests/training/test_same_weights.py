@@ -14,16 +14,22 @@ from flame_rl.algorithms import ALGORITHMS
 from flame_rl.connectors import FrameStack
 from flame_sdk import Runner
 from small_runs import after, checkpoints, collect_episode, outcome, signal_after, tensors
+from toy_envs import Line
 from toy_games import Nim
 
 SHARED = {"envs": 6, "groups": 3, "hidden": (8,), "iterations": 5}
 REPLAY = {"horizon": 8, "warm_up": 50, "capacity": 150, "minibatch": 16, "intensity": 2}
 MEMORY = {"memory_size": 6, "sequence": 4}
+RECORDED = "a folder of random episodes"
+OFFLINE = {"data": RECORDED, "steps_per_iteration": 5, "minibatch": 16, "eval_every": 1}
 OWN = {
     "ppo": {"horizon": 8, "epochs": 2, "minibatch": 16},
     "reinforce": {"baseline": True, "episodes_per_iteration": 6},
     "dqn": REPLAY | {"prioritized": True, "target_every": 5, "connectors": [FrameStack(2)]},
     "sac": REPLAY | {"env": "Pendulum-v1"},
+    "crossq": REPLAY | {"env": "Pendulum-v1", "critic_hidden": (8,), "n_step": 2},
+    "bc": OFFLINE,
+    "iql": OFFLINE | {"env": "Pendulum-v1", "n_step": 2},
     "r2d2": REPLAY | MEMORY | {"burn_in": 6},
     "rnnsac": REPLAY | MEMORY | {"memory": "gru"},
     "es": {"population": 8, "episodes_per_candidate": 2},
@@ -43,6 +49,9 @@ CASES = {name: {"algorithm": name} for name in ALGORITHMS} | {
         "league": {"patience": 2},
         "overlap": True,
     },
+    "steered by KL": {"algorithm": "ppo", "desired_kl": 1e-4, "target_kl": 1e-5},
+    "demos": {"algorithm": "sac", "demos": RECORDED, "prioritized": True},
+    "her and demos": {"algorithm": "dqn", "env": Line, "her": True, "demos": RECORDED, "n_step": 3},
     "scale": {"algorithm": "ppo", "scale": 3},
     "agents with replay": {"algorithm": "dqn", "env": Nim, "mapping": {0: "a", 1: ["a", "b"]}},
 }
@@ -69,6 +78,9 @@ def case(request, tmp_path_factory):
     own, out = CASES[request.param], tmp_path_factory.mktemp("alone")
     arguments = {"env": "CartPole-v1", "seed": 3, "max_episode_steps": 30, "quiet": True}
     arguments |= SHARED | OWN[own["algorithm"]] | own
+    for name in {"data", "demos"} & arguments.keys():
+        arguments[name] = tmp_path_factory.mktemp(name)
+        flame_rl.collect(arguments["env"], None, 6, out=arguments[name], workers=0)
     flame_rl.train(**arguments, out=out, workers=0)
     return arguments, outcome(out)
 
