@@ -68,8 +68,8 @@ def train(
     Args:
         algorithm: A name such as "ppo", `module:Class`, or a class.
         env: A Gymnasium id, `atari:GAME`, `module:id`, `module:function`, a class or a function.
-        steps: Stop after this many env steps, or for bc and iql, gradient steps. With no
-            `iterations` either, a million.
+        steps: Stop after this many env steps: with no `iterations` either, a million. For bc and
+            iql they are gradient steps, and 20,000.
         stop_return: Stop early at this mean return: of evaluation if there is one, else training.
         seed: With the settings, it fixes the weights. The default is 0.
         out: The run folder. The default is a new one under `runs`.

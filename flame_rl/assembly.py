@@ -84,7 +84,7 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         from flame_rl.algorithms.offline import OfflineSettings
 
         kind = algorithm.Settings
-        named = named.parsed(kind).with_defaults()
+        named = named.parsed(kind).with_defaults(kind)
         _check_data(named, kind, algorithm.__name__)
         named = _with_guesses_of_init(named, kind) if is_new and named.init else named
         config, options = named.with_code(), named.run_settings(kind)
@@ -200,7 +200,8 @@ def _resolve_settings(
         defaults |= for_env | {"recovery_steps": env.limit}
         defaults |= algorithms.ATARI_PRESETS.get(algorithms.name_of(config.algorithm), {})
     if issubclass(kind, ReplaySettings) and config.settings.get("her"):
-        defaults |= algorithms.HER_PRESET
+        name = algorithms.name_of(config.algorithm)
+        defaults |= algorithms.HER_PRESETS.get(name, algorithms.HER_PRESET)
     if options.images == BY_SHAPE:  # A run of formats 1 and 2 keeps its two encoders.
         defaults.pop("share_encoder", None)
     if options.scale:

@@ -79,7 +79,7 @@ def _resume(
     if record["format"] < 3:
         record["settings"] = with_run_settings(record["settings"], vars(LearningOptions()), kind)
         record["settings"] = with_run_settings(record["settings"], BEFORE_FORMAT_3, kind)
-    config = asked.parsed(kind).resumed_from(record, path).parsed(kind).with_defaults()
+    config = asked.parsed(kind).resumed_from(record, path).parsed(kind).with_defaults(kind)
     config = _with_engine_of_format_2(config) if record["format"] < 3 else config
     checkpoint = checkpoints.latest(path, set_aside=True) or {}
     # Only a run that was killed as it began has a policy and an empty metrics file.

@@ -38,8 +38,9 @@ ATARI_PRESETS: dict[str, dict[str, Any]] = {
 }
 """Other defaults for `atari:` envs."""
 
-HER_PRESET = {"normalize_observations": False, "n_step": 1, "gamma": 0.95}
+HER_PRESET = {"normalize_observations": False, "n_step": 1, "gamma": 0.98}
 """Other defaults for `her=true`. A normalizer would know only the goals that the env has set."""
+HER_PRESETS: dict[str, dict[str, Any]] = {"dqn": HER_PRESET | {"hidden": (256,)}}
 
 _NOT_BUILT_IN = {
     "her": "Use sac, crossq or dqn, with her=true.",

@@ -40,7 +40,10 @@ Wrappers = Annotated[
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Flags win over it.")
 ]
-Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps in all, such as 1M.")]
+Steps = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Env steps in all, such as 1M. Offline, gradient steps."),
+]
 Iterations = Annotated[str | None, typer.Option(metavar="N", help="Iterations in all.")]
 StopReturn = Annotated[str | None, typer.Option(metavar="R", help="Stop at this mean return.")]
 CheckpointEvery = Annotated[

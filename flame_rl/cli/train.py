@@ -67,7 +67,7 @@ def train(
     backend: options.Backend = None,
     address: options.Address = None,
 ) -> None:
-    """Train a policy, for a million steps unless told otherwise."""
+    """Train a policy, for a million env steps unless told otherwise."""
     given = options.run_keywords(
         assignments,
         config,

@@ -23,7 +23,7 @@ from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.parsing import parse, parse_settings, without_aliases
 from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
 
-DEFAULT_STEPS = 1_000_000
+DEFAULT_STEPS, DEFAULT_GRADIENT_STEPS = 1_000_000, 20_000
 LIMITS = ("steps", "iterations", "stop_return")
 CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
 DATA = ("data", "demos")
@@ -95,8 +95,11 @@ class RunConfig:
         own = {key: value for key, value in keywords.items() if key in ARGUMENTS}
         return cls(**own, settings={k: v for k, v in keywords.items() if k not in own})
 
-    def with_defaults(self) -> "RunConfig":
-        steps = self.steps or (None if self.iterations else DEFAULT_STEPS)
+    def with_defaults(self, kind: type[Settings]) -> "RunConfig":
+        from flame_rl.algorithms.offline import OfflineSettings
+
+        usual = DEFAULT_GRADIENT_STEPS if issubclass(kind, OfflineSettings) else DEFAULT_STEPS
+        steps = self.steps or (None if self.iterations else usual)
         return dataclasses.replace(
             self, seed=self.seed or 0, steps=steps, device=self.device or "cpu"
         )

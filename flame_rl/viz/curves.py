@@ -31,6 +31,7 @@ class Curve:
     label: str
     runs: list[Array]
     """For each seed, its x and y values [2, points]."""
+    is_offline: bool = False
 
     def band(self) -> tuple[Array, Array]:
         """The x values that every run covers, and each run's y values there [runs, points]."""
@@ -49,7 +50,11 @@ def read_curves(folders: Sequence[Path], metric: str, axis: str) -> list[Curve]:
     def points(rows: list[dict[str, Any]]) -> Array:
         return np.array([(row.get(AXES[axis]), row[metric]) for row in rows], float).T
 
-    return [Curve(x.env, _label(x, groups), [points(run.rows) for run in x.runs]) for x in groups]
+    def curve(group: Any) -> Curve:
+        runs, is_offline = group.runs, "gradient_steps" in group.runs[0].rows[0]
+        return Curve(group.env, _label(group, groups), [points(x.rows) for x in runs], is_offline)
+
+    return list(map(curve, groups))
 
 
 def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
@@ -65,7 +70,9 @@ def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
     with output_file(path, *_KINDS) as draft, matplotlib.rc_context(style):
         figure = Figure(figsize=(1.5 + 4.5 * columns, 3.8 * rows), layout="constrained")
         for number, (env, curves) in enumerate(panels.items(), 1):
-            labels = {"title": env, "xlabel": AXES[axis].replace("_", " "), "ylabel": metric}
+            units = {"gradient steps" if x.is_offline else "env steps" for x in curves}
+            xlabel = " or ".join(sorted(units)) if axis == "steps" else AXES[axis]
+            labels = {"title": env, "xlabel": xlabel, "ylabel": metric}
             _draw(figure.add_subplot(rows, columns, number, **labels), curves)
         figure.savefig(draft, dpi=120)
 

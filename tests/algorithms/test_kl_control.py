@@ -15,7 +15,7 @@ def test_target_kl_ends_an_update_early_and_a_loose_one_changes_nothing():
     assert all(1 < row["minibatches"] < 16 for row in runs[1e-4].metrics)
 
 
-@pytest.mark.parametrize("lr", [1e-3, 1e-1])
+@pytest.mark.parametrize("lr", [3e-4, 1e-1])
 def test_desired_kl_is_reached_from_a_rate_that_is_too_low_or_too_high(lr):
     how = {"desired_kl": 0.002, "lr": lr, "decay_lr": False, "horizon": 32, "minibatch": 64}
     rows = train("Pendulum-v1", iterations=30, **how).metrics

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pytest
 
 import flame_rl
-from toy_envs import ImageCue
+from toy_envs import ImageCue, Line
 
 STORED = Path(__file__).with_name("format3")
 TINY = {"envs": 2, "groups": 1, "hidden": (3,), "max_episode_steps": 12, "lr": 0.02, "horizon": 8}
@@ -57,6 +58,25 @@ def test_a_shared_encoder_with_standardized_pixels_acts_as_recorded():
     np.testing.assert_allclose(log_probs_of_pixels(), recorded, atol=1e-4)
 
 
+FROM_DATA = {
+    "iql": {"data": "", "steps_per_iteration": 2, "minibatch": 8, "eval_every": 0},
+    "crossq": REPLAY | {"demos": "", "her": True, "critic_hidden": (3,)},
+}
+
+
+def with_data(settings, data):
+    return {name: data for name in ("data", "demos") if name in settings}
+
+
+@pytest.mark.parametrize("name", FROM_DATA)
+def test_a_run_that_learned_from_a_dataset_knows_it_again_and_continues(name):
+    shutil.copytree(STORED / name, "run")
+    given = with_data(FROM_DATA[name], STORED / "line")
+    row = flame_rl.resume("run", iterations=3, **given, workers=0).metrics[-1]
+    recorded = json.loads((STORED / f"{name}.json").read_text())
+    assert (row["iteration"], row["value_loss"]) == (3, pytest.approx(recorded, rel=1e-3))
+
+
 class Interrupting(gymnasium.Wrapper):
     def __init__(self):
         super().__init__(gymnasium.make("Pendulum-v1"))
@@ -86,6 +106,21 @@ def make_pixels():
     (STORED / "pixels.json").write_text(json.dumps(log_probs_of_pixels()) + "\n")
 
 
+def make_from_data():
+    env = {"env": Line, "env_kwargs": {"continuous": True}, "workers": 0}
+    data = list(flame_rl.collect(**env, episodes=3, out=STORED / "line"))
+    for name, settings in FROM_DATA.items():
+        given, out = with_data(settings, data), STORED / name
+        flame_rl.train(name, **env, **TINY, **settings | given, iterations=2, out=out)
+        for spare in ("checkpoints/00000000.safetensors", ".flame"):
+            (out / spare).unlink()
+        with tempfile.TemporaryDirectory() as copy:
+            shutil.copytree(out, copy, dirs_exist_ok=True)
+            row = flame_rl.resume(copy, iterations=3, **given, workers=0).metrics[-1]
+        (STORED / f"{name}.json").write_text(json.dumps(row["value_loss"]) + "\n")
+
+
 if __name__ == "__main__":
     make()
     make_pixels()
+    make_from_data()
