@@ -20,6 +20,7 @@ import flame_rl
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "goals"))
 HERE = {"workers": 0}
 MAZE = {"env": "gymnasium_robotics:PointMaze_UMaze-v3", "env_kwargs": {"continuing_task": False}}
+UNTIL_SOLVED = {"steps": 100_000, "stop_return": 1, "eval_every": 50, "eval_episodes": 30}
 BITS = {"env": "bit_flip:BitFlip"}
 
 
@@ -80,7 +81,7 @@ ROWS = {
     "pendulum": pendulum,
     "mountain": mountain,
     "bits": functools.partial(goals, "dqn", BITS, {"steps": 12_000}),
-    "maze": functools.partial(goals, "sac", MAZE, {"steps": 100_000, "compile": True}),
+    "maze": functools.partial(goals, "sac", MAZE, UNTIL_SOLVED),
 }
 
 

@@ -46,7 +46,7 @@ def test_each_listed_member_exists(path):
     module = importlib.import_module(path)
     for name in module.__all__:
         if inspect.isclass(kind := getattr(module, name)) and not issubclass(kind, Exception):
-            source = inspect.getsource(kind)
+            source = "".join(inspect.getsource(x) for x in kind.__mro__ if "flame" in x.__module__)
             for row in rows_of(name).splitlines():
                 for member in words(row.split("|")[-2]):
                     assert re.search(rf"(def |self\.|^    ){member}\b", source, re.M), member

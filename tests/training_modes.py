@@ -2,8 +2,8 @@
 
     python tests/training_modes.py FOLDER [--lr-factor X] [MODE ...]
 
-trains each mode into FOLDER/MODE. benchmarks/same_bits.py runs this under two versions of flame-rl,
-and tests/training/test_traces.py compares the metrics with recorded ones.
+trains each mode that this version has into FOLDER/MODE. benchmarks/same_bits.py runs this under two
+versions of flame-rl, and tests/training/test_traces.py compares the metrics with recorded ones.
 """
 
 import argparse
@@ -132,5 +132,9 @@ if __name__ == "__main__":
     parser.add_argument("--lr-factor", type=float, default=1.0)
     options = parser.parse_intermixed_args()
     for name in options.modes:
-        train(name, options.folder / name, options.lr_factor)
+        try:
+            train(name, options.folder / name, options.lr_factor)
+        except flame_rl.InputError as error:
+            if not str(error).startswith(("There is no algorithm", "There is no setting")):
+                raise
     print(Path(flame_rl.__file__).parent)

@@ -183,7 +183,7 @@ class ActionLayout:
 
         return tree_map(leaf, self.plans)
 
-    def encode(self, actions: Tree) -> Array:
+    def _encode(self, actions: Tree) -> Array:
         """The inverse of `decode`."""
         rows = len(leaves(actions)[0])
         samples = np.zeros((rows, self.continuous + len(self.counts)), np.float32)

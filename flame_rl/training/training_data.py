@@ -35,7 +35,7 @@ def load_data(
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
         actions = rescale._undo(table["actions"]) if rescale else table["actions"]
-        samples = layout.encode(actions)
+        samples = layout._encode(actions)
         values = samples[:, : layout.continuous]
         np.copyto(values, np.sign(values), where=layout.bounded & (abs(values) >= _AT_BOUND))
         samples[-1] = 0
