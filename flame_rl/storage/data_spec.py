@@ -50,14 +50,9 @@ class DataSpec:
         record = paths + ([f"<{summary(held)}>"] if held else [])
         return cls(name, record[0] if len(record) == 1 else record, parts)
 
-    def recordings(self, step_bytes: int = 0, is_held: bool = True) -> Iterator[Recording]:
-        """Those that have steps.
-
-        Args:
-            step_bytes: The size of a step, if that is known.
-            is_held: Whether they will all be in memory at once.
-        """
-        needed, room = sum(_size(part, step_bytes) for part in self.parts), usable_memory()
+    def recordings(self, is_held: bool = True) -> Iterator[Recording]:
+        """Those that have steps. `is_held` says that they will all be in memory at once."""
+        needed, room = sum(map(_size, self.parts)), usable_memory()
         if is_held and _COPIES * needed > room:
             raise InputError(
                 f"{self} holds about {needed / 1e9:,.2f} GB, and loading it takes {_COPIES} times "
@@ -97,11 +92,11 @@ def _items(name: str, given: Any) -> Iterator[str | Episode]:
         )
 
 
-def _size(part: str | Recording, step_bytes: int) -> int:
+def _size(part: str | Recording) -> int:
     if isinstance(part, Recording):
         return sum(x.nbytes for x in trees.leaves((part.observations, part.actions)))
     if part.startswith(PREFIX):
-        return minari_datasets.count_steps(part.removeprefix(PREFIX)) * step_bytes
+        return minari_datasets.loaded_bytes(part.removeprefix(PREFIX))
     return datasets.stored_bytes(Path(part))
 
 

@@ -12,13 +12,16 @@ from flame_rl.data.episode import Episode
 from flame_rl.data.recordings import Recording
 from flame_rl.errors import InputError
 from flame_rl.imports import require_extra
+from flame_rl.spaces import trees
 
 PREFIX = "minari:"
 
 
-def count_steps(name: str) -> int:
+def loaded_bytes(name: str) -> int:
+    """Of its observations and actions in memory. Its files may be compressed."""
     with _reading(name) as dataset:
-        return int(dataset.total_steps)
+        step = dataset.observation_space.sample(), dataset.action_space.sample()
+        return int(dataset.total_steps) * sum(np.asarray(x).nbytes for x in trees.leaves(step))
 
 
 def read(name: str) -> Iterator[Recording]:

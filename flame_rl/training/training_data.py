@@ -9,8 +9,8 @@ from flame_rl.data.batch import Batch
 from flame_rl.data.recordings import Recording, RecordingChecker
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
-from flame_rl.spaces import ActionLayout, trees
-from flame_rl.spaces.checks import InvalidValue, SpaceChecker
+from flame_rl.spaces import ActionLayout
+from flame_rl.spaces.checks import InvalidValue
 from flame_rl.storage.data_spec import DataSpec
 
 _AT_BOUND = 1 - 1e-6
@@ -20,8 +20,8 @@ def load_data(
     data: DataSpec, spec: PolicySpec, preprocessor: Preprocessor, has_memory: bool
 ) -> Batch:
     """Whole episodes, with the extras "sample" and "env_reward"."""
-    both, layout = (spec.observation_space, spec.action_space), ActionLayout(spec.action_space)
-    checker, connectors = RecordingChecker(*both), preprocessor.pipelines.policy_to_env
+    checker = RecordingChecker(spec.observation_space, spec.action_space)
+    layout, connectors = ActionLayout(spec.action_space), preprocessor.pipelines.policy_to_env
     if [*map(type, connectors)] != [RescaleActions, ClipActions] * bool(layout.continuous):
         raise InputError(
             f"{data.name} holds actions in the env's units, and the connectors {connectors} cannot "
@@ -29,9 +29,8 @@ def load_data(
         )
     rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
-    step_bytes = sum(trees.row_bytes(SpaceChecker(space, "").zeros(0)) for space in both)
     batches = []
-    for recording in data.recordings(step_bytes):
+    for recording in data.recordings():
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
         actions = rescale._undo(table["actions"]) if rescale else table["actions"]

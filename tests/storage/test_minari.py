@@ -8,6 +8,7 @@ import pytest
 import flame_rl
 from flame_rl import InputError
 from flame_rl.spaces import trees
+from flame_rl.storage import data_spec
 from recording import train
 from toy_envs import FewLegal, ImageCue, NestedCue
 
@@ -70,3 +71,11 @@ def test_faults_are_named_and_leave_no_dataset(tmp_path):
     next(tmp_path.rglob("*.hdf5")).write_bytes(b"damaged")
     with pytest.raises(InputError, match="Cannot read minari:ours-v0"):
         train("bc", "CartPole-v1", data="minari:ours-v0")
+
+
+def test_a_dataset_too_large_for_memory_is_refused_by_runs_and_sweeps(monkeypatch):
+    flame_rl.to_minari(flame_rl.collect(short_pole, None, 5, workers=0), "big-v0", short_pole)
+    monkeypatch.setattr(data_spec, "usable_memory", lambda: 1_000)
+    for start in (flame_rl.train, flame_rl.sweep):
+        with pytest.raises(InputError, match="Give fewer episodes"):
+            start("bc", "CartPole-v1", data="minari:big-v0", out=start.__name__, workers=0)
