@@ -245,7 +245,7 @@ def to_minari(
         if not isinstance(made, gymnasium.Env):
             raise InputError("A Minari dataset is for an env of one agent.")
         checker = RecordingChecker(made.observation_space, made.action_space)
-        checked = (checker.batch(x, x.infos)[0] for x in data.recordings(is_held=False))
+        checked = (checker.episode(x) for x in data.recordings(is_held=False))
         minari_datasets.write(dataset_id, checked, made)
 
 

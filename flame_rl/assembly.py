@@ -240,6 +240,10 @@ def _check_data(config: RunConfig, kind: type[Settings], name: str) -> None:
             )
         if config.collect or options.overlap:
             raise InputError(f"{name} collects nothing, so leave out collect= and overlap.")
+        if config.stop_return is not None and config.settings.get("eval_every") == 0:
+            raise InputError(
+                f"{name} has returns only when it evaluates, so stop_return needs eval_every."
+            )
     elif options.data or (options.demos and not has_replay):
         remedy = (
             "Give the episodes as demos=" if has_replay else "Use sac, crossq or dqn with demos="
@@ -248,9 +252,13 @@ def _check_data(config: RunConfig, kind: type[Settings], name: str) -> None:
             f"{name} learns from steps that it collects. {remedy}, or clone them with bc and start "
             "from that run with init=."
         )
-    usual = ReplaySettings.demo_share
-    if has_replay and not options.demos and config.settings.get("demo_share", usual) != usual:
-        raise InputError("demo_share applies only with demos. Give those, or leave it out.")
+    needs = {"demo_share": "demos", "her_goals": "her"} if has_replay else {}
+    for setting, needed in needs.items():
+        usual = getattr(kind, setting)
+        if config.settings.get(setting, usual) != usual and not config.settings.get(
+            needed, getattr(kind, needed, None)
+        ):
+            raise InputError(f"{setting} applies only with {needed}. Set that, or leave it out.")
 
 
 def _check_options(options: RunSettings, settings: Settings, name: str) -> None:

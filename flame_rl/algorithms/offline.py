@@ -1,5 +1,6 @@
 """Learning from a dataset: its settings, and the minibatches that an update gets."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,9 +13,12 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
+from flame_rl.spaces import Array
 
 _MOST_HELD_OUT = 4096
 """Steps that a held-out loss is measured on."""
+
+log = logging.getLogger("flame")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +60,20 @@ class Dataset(StepStore):
         data: Batch,
     ) -> None:
         super().__init__(settings, spec, actor, critic, device, data)
-        # Neighbouring steps are alike, so whole episodes are held out, and the end of one more.
-        # Every seed holds out the same ones, so that their losses compare.
+        # Neighbouring steps are alike, so whole episodes are held out. Every seed holds out the
+        # same ones, so that their losses compare.
         starts = self._replay.pinned_starts
         episodes = np.searchsorted(data.final_rows, starts - self._replay.ring.capacity)
-        ranks = np.random.default_rng(0).permutation(len(data))
-        starts = starts[np.argsort(ranks[episodes], kind="stable")]
-        self._training, held = np.split(
-            starts, [len(starts) - int(settings.held_out * len(starts))]
-        )
+        ranks = np.random.default_rng(0).permutation(len(data))[episodes]
+        starts = starts[np.argsort(ranks, kind="stable")]
+        is_held = _held_out(np.bincount(ranks), settings.held_out)[np.sort(ranks)]
+        self._training, held = starts[~is_held], starts[is_held]
+        if settings.held_out and not len(held):
+            log.warning(
+                "No whole episode fits in held_out=%g of the data, so all of it trains, and there "
+                "is no held_out_loss. Give more episodes, or set held_out=0.",
+                settings.held_out,
+            )
         self._held_out = held[:: max(1, -(-len(held) * self._length // _MOST_HELD_OUT))]
         self._count, self._due = settings.minibatch // self._length, 0
 
@@ -84,3 +93,12 @@ class Dataset(StepStore):
     def _at(self, rows: Any) -> Minibatch:
         n, gamma = self._settings.n_step, self._settings.gamma
         return Minibatch(self, self._replay.sample_at(rows, n, gamma, np.ones(len(rows))))
+
+
+def _held_out(lengths: Array, share: float) -> Array:
+    """Whether each episode is: in order, each that still fits in the share."""
+    is_held, room = np.zeros(len(lengths), bool), round(share * lengths.sum(), 6)
+    for episode, length in enumerate(lengths):
+        if length <= room:
+            is_held[episode], room = True, room - length
+    return is_held

@@ -88,6 +88,11 @@ class PPO:
                     "desired_kl steers the learning rate, so lr is only its first value. Give lr "
                     "as a number; desired_kl may be a schedule."
                 )
+            if self.desired_kl and 0 < self.epochs * self.envs * self.horizon <= self.minibatch:
+                raise InputError(
+                    "desired_kl needs two gradient steps an update, as the second measures the "
+                    "first. Raise epochs, or lower minibatch."
+                )
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
@@ -171,7 +176,10 @@ class PPO:
         }
         if settings.desired_kl:
             desired = value_at(settings.desired_kl, progress, decays=settings.decay_lr)
-            self.lr_factor = _steered(self.lr_factor, metrics["kl"], desired)
+            factor = _steered(self.lr_factor, metrics["kl"], desired)
+            # The divergence is measured before each step, and an early end keeps it small.
+            may_rise = steps > 1 and not is_far
+            self.lr_factor = factor if may_rise else min(factor, self.lr_factor)
             metrics["lr"] = lr
         return metrics | ({"minibatches": steps} if most_kl else {})
 

@@ -34,18 +34,18 @@ class Recording(NamedTuple):
 
     @classmethod
     def of(cls, episode: Episode, place: str) -> "Recording":
-        columns = []
-        for name in ("observations", "actions", "rewards"):
+        columns: list[Any] = []
+        for name in ("observations", "actions", "rewards", "infos"):
             try:
-                columns.append(getattr(episode, name))
+                columns.append(_infos(episode) if name == "infos" else getattr(episode, name))
             except (ValueError, LookupError, TypeError):
                 raise InputError(
                     f"In {place}, the {name} differ in shape or keys. Give each the same form."
                 ) from None
-        infos = {key: episode.get_infos(key) for key in episode._infos}
         ending = episode.terminated, episode.truncated
+        observations, actions, rewards, infos = columns
         return cls(
-            place, columns[0], columns[1], columns[2], infos, *ending, episode.seed, episode.start
+            place, observations, actions, rewards, infos, *ending, episode.seed, episode.start
         )
 
 
@@ -78,6 +78,29 @@ class RecordingChecker:
         endings = np.array([[recording.terminated], [recording.truncated]], bool)
         return Batch(table | {"extras": {}}, *numbers, *endings)
 
+    def episode(self, recording: Recording) -> Episode:
+        """As `batch` checks it, with all of its infos, and with no seed if it had none."""
+        episode = self.batch(recording, recording.infos)[0]
+        episode.seed = recording.seed
+        return episode
+
+
+def far_outside(space: Space, observations: Tree) -> str | None:
+    """Names a value that is further outside its bounds than they are apart, as in other units."""
+    for (name, box), values in zip(
+        trees.named_leaves(as_tree(space), "observation"), trees.leaves(observations), strict=True
+    ):
+        if isinstance(box, spaces.Box):
+            low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+            for extreme in (values.min(axis=0), values.max(axis=0)):
+                is_far = (low < high) & (abs(extreme - extreme.clip(low, high)) > high - low)
+                if is_far.any():
+                    value, least, most = (
+                        np.ravel(x)[is_far.argmax()] for x in (extreme, low, high)
+                    )
+                    return f"{name} holds {value:g}, where the env's is from {least:g} to {most:g}"
+    return None
+
 
 def fingerprint(batch: Batch) -> str:
     """Of all in a batch that learning reads."""
@@ -85,6 +108,10 @@ def fingerprint(batch: Batch) -> str:
     for column in trees.leaves((batch.table, batch.lengths, batch.terminated)):
         digest.update(np.ascontiguousarray(column).reshape(-1).data)
     return digest.hexdigest()
+
+
+def _infos(episode: Episode) -> dict[str, Array]:
+    return {key: episode.get_infos(key) for key in episode._infos}
 
 
 def _fit(space: Tree, given: Any, rows: int, name: str) -> Tree:
@@ -100,6 +127,8 @@ def _fit(space: Tree, given: Any, rows: int, name: str) -> Tree:
         return tuple(_fit(x, given[i], rows, f"{name}[{i}]") for i, x in enumerate(space))
     if space.shape == (0,):  # A blank, which stands for a value of any kind.
         return np.zeros((rows, 0), space.dtype)
+    if isinstance(given, tuple) and space.shape and {np.ndim(x) for x in given} == {1}:
+        given = np.stack(given, axis=1)  # Each was added as a tuple of numbers.
     if not isinstance(given, np.ndarray) or given.dtype.kind not in "biuf":
         raise InvalidValue(f"{name} is not an array of numbers, as the env's {space} is", -1)
     if given.shape[1:] != space.shape:

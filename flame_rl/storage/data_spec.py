@@ -1,5 +1,6 @@
 """The settings `data` and `demos`: where the episodes are that a run learns from."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from flame_sdk.internal import usable_memory
 
 _COPIES = 3
 """As it is read, as it is joined, and as the learner keeps it."""
+_BESIDE_A_STEP = 32
+"""The bytes of its rewards, and of the learner's links to its neighbours."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +75,14 @@ class DataSpec:
 def summary(recordings: Sequence[Recording]) -> str:
     steps = sum(len(each.rewards) for each in recordings)
     mean = np.mean([each.rewards.sum() for each in recordings])
-    return f"{len(recordings)} episodes, {steps} steps, mean return {mean:.8g}"
+    digest = hashlib.sha256()
+    for each in recordings:
+        held = each.observations, each.actions, each.rewards, each.infos, each.terminated
+        for array in map(np.asarray, trees.leaves(held)):
+            if not array.dtype.hasobject:
+                digest.update(array.tobytes())
+    counts = f"{len(recordings)} episodes, {steps} steps, mean return {mean:.8g}"
+    return f"{counts}, fingerprint {digest.hexdigest()[:12]}"
 
 
 def _items(name: str, given: Any) -> Iterator[str | Episode]:
@@ -94,9 +104,11 @@ def _items(name: str, given: Any) -> Iterator[str | Episode]:
 
 def _size(part: str | Recording) -> int:
     if isinstance(part, Recording):
-        return sum(x.nbytes for x in trees.leaves((part.observations, part.actions)))
+        arrays = trees.leaves((part.observations, part.actions, part.infos))
+        return sum(x.nbytes for x in arrays) + _BESIDE_A_STEP * len(part.rewards)
     if part.startswith(PREFIX):
-        return minari_datasets.loaded_bytes(part.removeprefix(PREFIX))
+        steps, each = minari_datasets.size(part.removeprefix(PREFIX))
+        return steps * (each + _BESIDE_A_STEP)
     return datasets.stored_bytes(Path(part))
 
 
@@ -105,5 +117,6 @@ def _read(part: str | Recording) -> Iterable[Recording]:
         return [part]
     if part.startswith(PREFIX):
         return minari_datasets.read(part.removeprefix(PREFIX))
+    datasets.check_whole(Path(part))
     episodes = enumerate(datasets.load_episodes(part))
     return (Recording.of(episode, f"episode {number} of {part}") for number, episode in episodes)

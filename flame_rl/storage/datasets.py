@@ -16,13 +16,26 @@ def _shards(folder: Path) -> list[Path]:
     return sorted(folder.glob(SHARDS))
 
 
+def _shard(folder: Path, number: int) -> Path:
+    return folder / SHARDS.replace("*", f"{number:08d}")
+
+
 def write_episodes(folder: Path, batches: Iterable[Batch]) -> None:
     with holding(folder):
         if _shards(folder):
             raise InputError(f"{folder} already holds episodes. Choose another folder.")
         for number, batch in enumerate(batches):
-            path = folder / SHARDS.replace("*", f"{number:08d}")
-            tensors.write(path, batch.to_data(), summary={"episodes": len(batch)})
+            tensors.write(_shard(folder, number), batch.to_data(), summary={"episodes": len(batch)})
+
+
+def check_whole(folder: Path) -> None:
+    """Refuses a gap in the shards' numbers, as a copy that was cut short may leave."""
+    for number in range(len(_shards(folder))):
+        if not (shard := _shard(folder, number)).exists():
+            raise InputError(
+                f"{shard} is missing. Copy the folder again, or to learn from what is left, give "
+                "list(load_episodes(folder))."
+            )
 
 
 def stored_bytes(folder: Path) -> int:

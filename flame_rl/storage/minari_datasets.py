@@ -17,15 +17,17 @@ from flame_rl.spaces import trees
 PREFIX = "minari:"
 
 
-def loaded_bytes(name: str) -> int:
-    """Of its observations and actions in memory. Its files may be compressed."""
+def size(name: str) -> tuple[int, int]:
+    """Its steps, and the bytes of an observation and an action. Its files may be compressed."""
     with _reading(name) as dataset:
         step = dataset.observation_space.sample(), dataset.action_space.sample()
-        return int(dataset.total_steps) * sum(np.asarray(x).nbytes for x in trees.leaves(step))
+        return int(dataset.total_steps), sum(np.asarray(x).nbytes for x in trees.leaves(step))
 
 
 def read(name: str) -> Iterator[Recording]:
     with _reading(name) as dataset:
+        about = dataset.storage.get_episode_metadata(dataset.episode_indices)
+        seeds = [None if each.get("seed") is None else int(each["seed"]) for each in about]
         for number, episode in enumerate(dataset.iterate_episodes()):
             place, steps = f"episode {number} of {PREFIX}{name}", len(episode.rewards)
             endings = episode.terminations, episode.truncations
@@ -41,7 +43,9 @@ def read(name: str) -> Iterator[Recording]:
                 if values.shape[:1] == (steps + 1,)
             }
             arrays = episode.observations, episode.actions, np.asarray(episode.rewards)
-            yield Recording(place, *arrays, infos, endings[0].any(), endings[1].any(), None)
+            yield Recording(
+                place, *arrays, infos, endings[0].any(), endings[1].any(), seeds[number]
+            )
 
 
 def write(name: str, episodes: Iterable[Episode], env: Any) -> None:

@@ -142,9 +142,11 @@ def check_connectors(data: dict[str, Any], pipelines: Pipelines, source: Path) -
         for texts in (data["connectors"], _texts(pipelines))
     )
     if len(stored) != len(given) or not all(map(text.same, stored, given)):
+        normalizes = {any("NormalizeObservations" in x for x in each) for each in (stored, given)}
+        names = "normalize_observations and " * (len(normalizes) == 2) + "connectors="
         raise InputError(
             f"The policy in {source} has the connectors {', '.join(stored)}, but these would be "
-            f"{', '.join(given)}. Pass connectors= as it was in training."
+            f"{', '.join(given)}. Pass {names} as in its training."
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
-from flame_rl.envs.spec import ENV_SETTINGS, EnvLike, EnvSpec, requirements
+from flame_rl.envs.spec import ENV_SETTINGS, EnvLike, EnvSpec, is_atari, requirements
 from flame_rl.errors import InputError
 from flame_rl.policy.function import FunctionSpec, InThisProcess
 from flame_rl.policy.policy import Policy
@@ -105,6 +105,8 @@ def play(
     values = parse_settings(Settings, {k: v for k, v in given.items() if k != "wrappers"})
     if isinstance(policy, Policy):
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
+    if purpose == Purpose.DATASET and is_atari(env):  # Learning from the episodes will read it.
+        values["info_keys"] = (*values.get("info_keys", ()), "lives")
     name = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto")).name
     with contextlib.closing(WorkerPool(where, count, requirements(env))) as workers:
         workers.serve({"train": env}, loop, Settings(**values), seed, given.get("wrappers", ()))

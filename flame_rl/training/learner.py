@@ -328,8 +328,13 @@ class Learner:
                 f"{source} has the actor of {kinds[0]}, and this run's head is that of {kinds[1]}. "
                 f"Start from a run of this algorithm, or of bc or iql with actor={kinds[1]}."
             )
+        if theirs.head != ours.head and theirs.kind == ours.kind:
+            raise InputError(
+                f"The network of {source} has head={theirs.head!r}, and this algorithm's has "
+                f"{ours.head!r}. Start from a run of this algorithm, or leave init out."
+            )
         layers = ("hidden", "activation") * (theirs.kind != "own")
-        for name in ("kind", "head", "memory", "memory_size", "standardizes_pixels", *layers):
+        for name in ("kind", "memory", "memory_size", "standardizes_pixels", *layers):
             if getattr(theirs, name) != getattr(ours, name):
                 raise InputError(
                     f"The network of {source} has {name}={getattr(theirs, name)!r}, and this run's "

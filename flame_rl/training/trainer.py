@@ -67,7 +67,7 @@ class Trainer:
     def train(self, display: ProgressDisplay, pause_at: float) -> None:
         """`pause_at` is the share of the budget after which it returns, to be resumed later."""
         config, state, self.run._is_training = self._config, self._state, True
-        self._began = time.monotonic() - state.seconds
+        self._began, self._pause_at = time.monotonic() - state.seconds, pause_at
         display.begin(state.env_steps, state.progress(config))
         with display, InterruptGuard() as self._interrupts:
             self._checkpoint()
@@ -130,7 +130,7 @@ class Trainer:
         state, every, config = self._state, self._settings.eval_every, self._config
         assert state.unfinished
         row, batches = state.unfinished["row"], state.unfinished["batches"]
-        is_last = self._source.is_offline and state.progress(config) >= 1
+        is_last = self._source.is_offline and state.progress(config) >= self._pause_at
         scores = self._evaluate() if every and (state.iteration % every == 0 or is_last) else {}
         if self._source.is_offline:  # Its only episodes are those of evaluation.
             row |= {name: scores[f"eval_{name}"] for name in _MEANS if f"eval_{name}" in scores}

@@ -1,12 +1,14 @@
 """Reads a run's `data` or `demos` as its policy would have met them, or says why it cannot."""
 
+import logging
+
 import numpy as np
 
-from flame_rl.connectors import ClipActions, RescaleActions
+from flame_rl.connectors import ClipActions, EndAtLostLife, RescaleActions
 from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
-from flame_rl.data.recordings import Recording, RecordingChecker
+from flame_rl.data.recordings import Recording, RecordingChecker, far_outside
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.spaces import ActionLayout
@@ -14,6 +16,8 @@ from flame_rl.spaces.checks import InvalidValue
 from flame_rl.storage.data_spec import DataSpec
 
 _AT_BOUND = 1 - 1e-6
+
+log = logging.getLogger("flame")
 
 
 def load_data(
@@ -29,8 +33,10 @@ def load_data(
         )
     rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
-    batches = []
+    batches, places_by = [], {key: dict[bool, str]() for key in keys}
     for recording in data.recordings():
+        for key, places in places_by.items():
+            places.setdefault(key in recording.infos, recording.place)
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
         actions = rescale._undo(table["actions"]) if rescale else table["actions"]
@@ -42,7 +48,15 @@ def load_data(
         if preprocessor.has_masks:
             _check_masks(recording, batch, preprocessor, layout)
         batches.append(batch)
-    return Batch.join(batches)
+    for key in (key for key in keys if len(places_by[key]) == 2):
+        raise InputError(
+            f"There is info[{key!r}] in {places_by[key][True]}, but not in "
+            f"{places_by[key][False]}. Record it in every episode, or leave it out of info_keys."
+        )
+    whole = Batch.join(batches)
+    if problem := far_outside(spec.observation_space, whole.table["observations"]):
+        log.warning("In %s, %s. Check that the data is in the env's units.", data.name, problem)
+    return whole
 
 
 def _check_context(recording: Recording, preprocessor: Preprocessor, reads_past: bool) -> None:
@@ -56,6 +70,12 @@ def _check_context(recording: Recording, preprocessor: Preprocessor, reads_past:
         raise InputError(
             f"In {recording.place}, there is no info[{key!r}], which is the env's action mask. "
             "Record the data with its infos, or set masks=none."
+        )
+    reads_lives = any(isinstance(each, EndAtLostLife) for each in preprocessor.pipelines.learner)
+    if reads_lives and "lives" not in recording.infos:
+        raise InputError(
+            f"In {recording.place}, there is no info['lives'], which EndAtLostLife reads. Record "
+            "the data with that key, or put end_at_lost_life=false in an atari: env's env_kwargs."
         )
 
 

@@ -87,6 +87,21 @@ def test_a_reward_that_reads_info_needs_info_keys():
         replayed(Paid)
 
 
+def test_a_reward_that_takes_only_batches_is_explained():
+    class Batched(Line):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -abs(achieved_goal - desired_goal).sum(axis=1)
+
+        def step(self, action):
+            self.compute_reward = Line.compute_reward.__get__(self)
+            result = super().step(action)
+            del self.compute_reward
+            return result
+
+    with pytest.raises(flame_rl.FlameError, match="one step's goals, and not a batch"):
+        replayed(Batched)
+
+
 def test_a_wrapper_that_changes_rewards_is_warned_of_once(caplog):
     replayed(lambda: gymnasium.wrappers.TransformReward(Line(), lambda x: 10 * x))
     assert caplog.text.count("her teaches another task") == 1

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import flame_rl
 from drivers import flame
 from flame_rl import InputError
+from flame_rl.algorithms.bc import BC
 from flame_rl.connectors import FrameStack
 from recording import train
 from small_runs import outcome
@@ -135,6 +136,26 @@ def test_a_clone_starts_the_algorithm_whose_actor_it_has(algorithm):
         assert started.policy.act(side, deterministic=True) == pytest.approx(lever(side), abs=0.3)
     with pytest.raises(InputError, match=f"bc or iql with actor={actor}"):
         train(algorithm, Lever, init=fit("bc", Lever, lever, actor=other, steps=1).folder)
+
+
+def test_a_start_that_does_not_fit_names_what_can_be_changed():
+    clone = fit("bc", "CartPole-v1", None, 10, steps=1, eval_every=0).folder
+    with pytest.raises(InputError, match="Start from a run of this algorithm"):
+        train("dqn", "CartPole-v1", init=clone)
+    with pytest.raises(InputError, match="Pass normalize_observations"):
+        train("ppo", "CartPole-v1", init=clone, normalize_observations=False)
+
+
+@pytest.mark.parametrize(("episodes", "held"), [(1, 0), (9, 0), (10, 1), (25, 2)])
+def test_only_whole_episodes_are_held_out(episodes, held, caplog):
+    class Probed(BC):
+        def update(self, data, progress):
+            return {"held": sum(len(x.samples) for x in data.held_out())}
+
+    data = flame_rl.collect("Pendulum-v1", None, episodes, max_episode_steps=20, workers=0)
+    run = train(Probed, "Pendulum-v1", data=data, hidden=(8,), eval_every=0)
+    assert run.metrics[0]["held"] == 20 * held
+    assert ("No whole episode fits" in caplog.text) == (not held)
 
 
 def test_steps_are_gradient_steps_and_the_last_is_evaluated():

@@ -139,3 +139,15 @@ def test_frames_are_stacked_unless_a_wrapper_does_that(wrapper, stacks):
 def test_another_vector_engine_is_refused():
     with pytest.raises(flame_rl.InputError, match="leave out engine"):
         flame_rl.evaluate(None, "atari:pong", engine="vector")
+
+
+def test_collected_games_can_be_cloned_and_others_need_their_lives():
+    [game] = flame_rl.collect("atari:Breakout", None, 1, workers=0)
+    how = {"steps": 1, "minibatch": 4, "eval_every": 0, "workers": 0, "quiet": True}
+    assert flame_rl.train("bc", "atari:Breakout", data=[game], **how).metrics
+    logged = flame_rl.Episode(game.observations[0])
+    logged.add(0, game.observations[1], 0, False, True)
+    with pytest.raises(flame_rl.InputError, match="end_at_lost_life=false"):
+        flame_rl.train("bc", "atari:Breakout", data=[logged], **how)
+    how["env_kwargs"] = {"end_at_lost_life": False}
+    assert flame_rl.train("bc", "atari:Breakout", data=[logged], **how).metrics

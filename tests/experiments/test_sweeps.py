@@ -55,6 +55,27 @@ def test_an_offline_sweep_sends_its_data_and_notices_a_change(runner):
         sweep(seeds=2)
 
 
+def test_a_search_scores_offline_trials_at_every_rung():
+    data = flame_rl.collect("CartPole-v1", None, 10, workers=0)
+    how = {"steps": 18, "steps_per_iteration": 2, "hidden": (8,), "eval_episodes": 2, "seeds": 1}
+    how |= {"vary": {"lr": "log(1e-4, 1e-2)"}, "trials": 3, "quiet": True, "workers": 0}
+    found = flame_rl.sweep("bc", "CartPole-v1", data=data, **how, out="s")
+    assert min(x.env_steps for x in found.trials) < 18
+    assert None not in [x.score for x in found.trials]
+
+
+def test_datasets_with_the_same_returns_are_told_apart():
+    def logged(action):
+        made = flame_rl.Episode([0, 0, 0, 0])
+        made.add(action, [0, 0, 0, 0], 1, True, False)
+        return [made]
+
+    how = {"steps": 2, "hidden": (8,), "eval_episodes": 1, "seeds": 1, "quiet": True, "workers": 0}
+    vary = {"data": [logged(0), logged(1)]}
+    first, second = flame_rl.sweep("bc", "CartPole-v1", vary=vary, **how, out="s").trials
+    assert outcome(first.folder) != outcome(second.folder)
+
+
 def test_a_trial_has_the_weights_of_flame_train_with_its_config(runner):
     vary = {"learning_rate": ["linear(1e-2, 0)", 1e-3], "env_kwargs.g": [1.5, 9]}
     result = flame_rl.sweep(

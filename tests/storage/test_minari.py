@@ -57,6 +57,16 @@ def test_ours_loads_in_minari_with_the_same_arrays_and_endings(env):
     assert first["policy_loss"] == second["policy_loss"]
 
 
+def test_seeds_are_kept_and_none_is_made_up():
+    logged = flame_rl.Episode([0, 0, 0, 0])
+    logged.add(0, [0, 0, 0, 0], 1, True, False)
+    [played] = flame_rl.collect("CartPole-v1", None, 1, workers=0)
+    flame_rl.to_minari([played, logged], "first-v0", "CartPole-v1")
+    flame_rl.to_minari("minari:first-v0", "second-v0", "CartPole-v1")
+    about = minari.load_dataset("second-v0").storage.get_episode_metadata([0, 1])
+    assert [each.get("seed") for each in about] == [played.seed, None]
+
+
 def test_faults_are_named_and_leave_no_dataset(tmp_path):
     episodes = flame_rl.collect("CartPole-v1", None, 2, workers=0)
     with pytest.raises(InputError, match="observation has shape"):

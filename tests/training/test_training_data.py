@@ -102,6 +102,45 @@ def test_a_damaged_shard_is_named():
         clone("data")
 
 
+def test_a_missing_shard_is_named_and_the_rest_can_be_used():
+    flame_rl.collect("CartPole-v1", None, 100, out="data", workers=0)
+    first, *rest = sorted(Path("data").glob("*.safetensors"))
+    assert rest
+    first.unlink()
+    with pytest.raises(InputError, match=f"{first.name} is missing"):
+        clone("data", "CartPole-v1")
+    assert clone(list(flame_rl.load_episodes("data")), "CartPole-v1").metrics
+
+
+def test_observations_in_other_units_are_warned_of(caplog):
+    clone([episode(obs=(1.5, 0, -9))], held_out=0)
+    assert not caplog.text
+    clone([episode(obs=(1, 0, -458))], held_out=0)
+    assert "observation holds -458, where the env's is from -8 to 8" in caplog.text
+
+
+def test_tuples_of_numbers_are_taken_as_lists_are():
+    def logged(form):
+        made = Episode(form([1, 0, 0]))
+        for x in (0.5, -1):
+            made.add(form([x]), form([0, 1, x]), 0, False, False)
+        return outcome(clone([made]).folder)
+
+    assert logged(tuple) == logged(list)
+
+
+def test_infos_must_be_alike_in_every_step_and_episode():
+    def logged(*infos):
+        made = Episode([1, 0, 0], infos[0], info_keys=[*infos[0]])
+        made.add([0], [1, 0, 0], 0, False, True, infos[1])
+        return made
+
+    with pytest.raises(InputError, match="episode 0 of data, the infos differ in shape"):
+        clone([logged({"x": [1]}, {"x": [1, 2]})])
+    with pytest.raises(InputError, match=r"info\['x'\] in episode 0 of data, but not in episode 1"):
+        clone([logged({"x": 1}, {"x": 2}), episode()], info_keys=["x"])
+
+
 def test_data_too_large_for_memory_is_refused(monkeypatch):
     record("data")
     monkeypatch.setattr(data_spec, "usable_memory", lambda: 10_000)
@@ -126,6 +165,8 @@ def test_data_must_have_the_masks_and_obey_them():
         ("sac", {"data": "x"}, "as demos="),
         ("bc", {"demos": "x"}, "as data="),
         ("sac", {"demo_share": 0.5}, "only with demos"),
+        ("sac", {"her_goals": 8}, "only with her"),
+        ("bc", {"data": "x", "stop_return": 0, "eval_every": 0}, "needs eval_every"),
         ("sac", {"demos": [episode()], "demo_share": 1}, "each side needs one"),
     ],
 )
