@@ -61,7 +61,8 @@ RUNS = [
     Run("ppo", "Hopper-v5", 1_000_000, 2400),
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
     Run("ppo", "Ant-v5", 1_000_000, 2000),
-    Run("ppo", "Ant-v5", 1_000_000, 3300, ANT),
+    Run("ppo", "Ant-v5", 1_000_000, 3300, ANT, seeds=(0,)),
+    Run("ppo", "Ant-v5", 4_000_000, 4500, ANT),
     Run("ppo", "Humanoid-v5", 5_000_000, 5000, HUMANOID | until(5500, every=25), seeds=(0,)),
     *(
         Run("ppo", f"{env}-v5", 1_000_000, "0.85 of the defaults'", {"scale": scale})

@@ -13,7 +13,6 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
-from flame_rl.spaces import Array
 
 _MOST_HELD_OUT = 4096
 """Steps that a held-out loss is measured on."""
@@ -66,12 +65,13 @@ class Dataset(StepStore):
         episodes = np.searchsorted(data.final_rows, starts - self._replay.ring.capacity)
         ranks = np.random.default_rng(0).permutation(len(data))[episodes]
         starts = starts[np.argsort(ranks, kind="stable")]
-        is_held = _held_out(np.bincount(ranks), settings.held_out)[np.sort(ranks)]
-        self._training, held = starts[~is_held], starts[is_held]
+        ends = np.append(0, np.bincount(ranks).cumsum())
+        count = ends[ends <= round(settings.held_out * len(starts), 6)][-1]
+        held, self._training = np.split(starts, [count])
         if settings.held_out and not len(held):
             log.warning(
-                "No whole episode fits in held_out=%g of the data, so all of it trains, and there "
-                "is no held_out_loss. Give more episodes, or set held_out=0.",
+                "There are too few episodes to keep whole ones within held_out=%g, so all of them "
+                "train, and there is no held_out_loss. Give more, or set held_out=0.",
                 settings.held_out,
             )
         self._held_out = held[:: max(1, -(-len(held) * self._length // _MOST_HELD_OUT))]
@@ -93,12 +93,3 @@ class Dataset(StepStore):
     def _at(self, rows: Any) -> Minibatch:
         n, gamma = self._settings.n_step, self._settings.gamma
         return Minibatch(self, self._replay.sample_at(rows, n, gamma, np.ones(len(rows))))
-
-
-def _held_out(lengths: Array, share: float) -> Array:
-    """Whether each episode is: in order, each that still fits in the share."""
-    is_held, room = np.zeros(len(lengths), bool), round(share * lengths.sum(), 6)
-    for episode, length in enumerate(lengths):
-        if length <= room:
-            is_held[episode], room = True, room - length
-    return is_held

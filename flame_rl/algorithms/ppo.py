@@ -88,7 +88,8 @@ class PPO:
                     "desired_kl steers the learning rate, so lr is only its first value. Give lr "
                     "as a number; desired_kl may be a schedule."
                 )
-            if self.desired_kl and 0 < self.epochs * self.envs * self.horizon <= self.minibatch:
+            is_one_minibatch = 0 < self.envs * self.horizon < 1.5 * self.minibatch
+            if self.desired_kl and self.epochs == 1 and is_one_minibatch:
                 raise InputError(
                     "desired_kl needs two gradient steps an update, as the second measures the "
                     "first. Raise epochs, or lower minibatch."

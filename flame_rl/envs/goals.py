@@ -58,7 +58,7 @@ def score_goals(
             f"The env's {' or '.join(_METHODS)} reads the key {error}. If that is in info, put "
             "it in info_keys."
         )
-    except (IndexError, ValueError, TypeError) as error:
+    except np.exceptions.AxisError as error:
         return ContractError(
             f"The env's {' or '.join(_METHODS)} raised {error!r:.200}. Each is called with one "
             "step's goals, and not a batch: reduce over axis=-1."

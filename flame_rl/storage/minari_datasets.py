@@ -26,8 +26,6 @@ def size(name: str) -> tuple[int, int]:
 
 def read(name: str) -> Iterator[Recording]:
     with _reading(name) as dataset:
-        about = dataset.storage.get_episode_metadata(dataset.episode_indices)
-        seeds = [None if each.get("seed") is None else int(each["seed"]) for each in about]
         for number, episode in enumerate(dataset.iterate_episodes()):
             place, steps = f"episode {number} of {PREFIX}{name}", len(episode.rewards)
             endings = episode.terminations, episode.truncations
@@ -43,9 +41,16 @@ def read(name: str) -> Iterator[Recording]:
                 if values.shape[:1] == (steps + 1,)
             }
             arrays = episode.observations, episode.actions, np.asarray(episode.rewards)
-            yield Recording(
-                place, *arrays, infos, endings[0].any(), endings[1].any(), seeds[number]
-            )
+            ending = endings[0].any(), endings[1].any()
+            yield Recording(place, *arrays, infos, *ending, _seed(dataset, episode.id))
+
+
+def _seed(dataset: Any, number: int) -> int | None:
+    try:
+        [about] = dataset.storage.get_episode_metadata([number])
+        return int(about["seed"])
+    except (KeyError, TypeError, ValueError):  # Minari has several ways to store that it has none.
+        return None
 
 
 def write(name: str, episodes: Iterable[Episode], env: Any) -> None:

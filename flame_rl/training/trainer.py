@@ -130,19 +130,21 @@ class Trainer:
         state, every, config = self._state, self._settings.eval_every, self._config
         assert state.unfinished
         row, batches = state.unfinished["row"], state.unfinished["batches"]
-        is_last = self._source.is_offline and state.progress(config) >= self._pause_at
-        scores = self._evaluate() if every and (state.iteration % every == 0 or is_last) else {}
+        spent = state.progress(config) if self._source.is_offline else 0
+        is_due = every and (state.iteration % every == 0 or spent >= 1)
+        # A search needs a score where it pauses. That one must not change how the run goes on.
+        scores = self._evaluate() if is_due or (every and spent >= self._pause_at) else {}
         if self._source.is_offline:  # Its only episodes are those of evaluation.
             row |= {name: scores[f"eval_{name}"] for name in _MEANS if f"eval_{name}" in scores}
             row |= {"gradient_steps": state.env_steps}
         state.unfinished, self._can_checkpoint = None, False
         state.seconds = time.monotonic() - self._began
         row |= scores | {"seconds": state.seconds}
-        if scores:
+        if scores and is_due:
             self._keep_if_best(scores["eval_return_mean"], state.iteration)
         if config.callbacks:
             row = self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
-        is_settled = every or len(state.recent) == RECENT_EPISODES
+        is_settled = is_due if every else len(state.recent) == RECENT_EPISODES
         score: Any = row.get("eval_return_mean" if every else "return_mean") if is_settled else None
         is_reached = None not in (score, config.stop_return) and score >= config.stop_return
         if self.run._stop or is_reached:

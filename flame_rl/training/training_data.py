@@ -33,10 +33,8 @@ def load_data(
         )
     rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
-    batches, places_by = [], {key: dict[bool, str]() for key in keys}
+    batches = []
     for recording in data.recordings():
-        for key, places in places_by.items():
-            places.setdefault(key in recording.infos, recording.place)
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
         actions = rescale._undo(table["actions"]) if rescale else table["actions"]
@@ -48,11 +46,6 @@ def load_data(
         if preprocessor.has_masks:
             _check_masks(recording, batch, preprocessor, layout)
         batches.append(batch)
-    for key in (key for key in keys if len(places_by[key]) == 2):
-        raise InputError(
-            f"There is info[{key!r}] in {places_by[key][True]}, but not in "
-            f"{places_by[key][False]}. Record it in every episode, or leave it out of info_keys."
-        )
     whole = Batch.join(batches)
     if problem := far_outside(spec.observation_space, whole.table["observations"]):
         log.warning("In %s, %s. Check that the data is in the env's units.", data.name, problem)

@@ -42,4 +42,5 @@ def test_a_divergence_that_cannot_grow_does_not_raise_the_rate():
     rows = train(desired_kl=1.0, target_kl=1e-6, lr=0.01, epochs=8).metrics
     assert [row["lr"] for row in rows] == [0.01] * len(rows)
     with pytest.raises(InputError, match="two gradient steps"):
-        train(out="other", desired_kl=0.01, epochs=1, minibatch=10_000)
+        train(out="other", desired_kl=0.01, epochs=1, minibatch=24)  # Of 32 steps.
+    assert train(out="other", desired_kl=0.01, epochs=2, minibatch=10_000).metrics[0]["kl"] > 0

@@ -155,7 +155,7 @@ def test_only_whole_episodes_are_held_out(episodes, held, caplog):
     data = flame_rl.collect("Pendulum-v1", None, episodes, max_episode_steps=20, workers=0)
     run = train(Probed, "Pendulum-v1", data=data, hidden=(8,), eval_every=0)
     assert run.metrics[0]["held"] == 20 * held
-    assert ("No whole episode fits" in caplog.text) == (not held)
+    assert ("too few episodes" in caplog.text) == (not held)
 
 
 def test_steps_are_gradient_steps_and_the_last_is_evaluated():

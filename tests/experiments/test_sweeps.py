@@ -59,8 +59,9 @@ def test_a_search_scores_offline_trials_at_every_rung():
     data = flame_rl.collect("CartPole-v1", None, 10, workers=0)
     how = {"steps": 18, "steps_per_iteration": 2, "hidden": (8,), "eval_episodes": 2, "seeds": 1}
     how |= {"vary": {"lr": "log(1e-4, 1e-2)"}, "trials": 3, "quiet": True, "workers": 0}
-    found = flame_rl.sweep("bc", "CartPole-v1", data=data, **how, out="s")
-    assert min(x.env_steps for x in found.trials) < 18
+    found = flame_rl.sweep("bc", "CartPole-v1", data=data, **how, stop_return=1, out="s")
+    steps = [x.env_steps for x in found.trials]
+    assert min(steps) < max(steps) == 18  # As in flame train, which first evaluates there.
     assert None not in [x.score for x in found.trials]
 
 

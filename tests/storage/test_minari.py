@@ -1,6 +1,7 @@
 """Minari's datasets, read and written by Minari itself."""
 
 import gymnasium
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -57,11 +58,14 @@ def test_ours_loads_in_minari_with_the_same_arrays_and_endings(env):
     assert first["policy_loss"] == second["policy_loss"]
 
 
-def test_seeds_are_kept_and_none_is_made_up():
+def test_seeds_are_kept_and_none_is_made_up(tmp_path):
     logged = flame_rl.Episode([0, 0, 0, 0])
     logged.add(0, [0, 0, 0, 0], 1, True, False)
     [played] = flame_rl.collect("CartPole-v1", None, 1, workers=0)
     flame_rl.to_minari([played, logged], "first-v0", "CartPole-v1")
+    with h5py.File(next(tmp_path.rglob("*.hdf5")), "a") as file:
+        assert "seed" not in file["episode_1"].attrs
+        file["episode_1"].attrs["seed"] = "None"  # As older collectors wrote it.
     flame_rl.to_minari("minari:first-v0", "second-v0", "CartPole-v1")
     about = minari.load_dataset("second-v0").storage.get_episode_metadata([0, 1])
     assert [each.get("seed") for each in about] == [played.seed, None]

@@ -129,7 +129,7 @@ def test_tuples_of_numbers_are_taken_as_lists_are():
     assert logged(tuple) == logged(list)
 
 
-def test_infos_must_be_alike_in_every_step_and_episode():
+def test_infos_must_have_one_shape_and_may_be_rare():
     def logged(*infos):
         made = Episode([1, 0, 0], infos[0], info_keys=[*infos[0]])
         made.add([0], [1, 0, 0], 0, False, True, infos[1])
@@ -137,8 +137,7 @@ def test_infos_must_be_alike_in_every_step_and_episode():
 
     with pytest.raises(InputError, match="episode 0 of data, the infos differ in shape"):
         clone([logged({"x": [1]}, {"x": [1, 2]})])
-    with pytest.raises(InputError, match=r"info\['x'\] in episode 0 of data, but not in episode 1"):
-        clone([logged({"x": 1}, {"x": 2}), episode()], info_keys=["x"])
+    assert clone([logged({"x": 1}, {"x": 2}), episode()], info_keys=["x"]).metrics
 
 
 def test_data_too_large_for_memory_is_refused(monkeypatch):
