@@ -58,7 +58,7 @@ def test_stacked_minibatches_teach_what_single_ones_do(double, monkeypatch):
     how = QUICK | {"double": double, "target_every": 5, "intensity": 8, "iterations": 4}
     how["n_step"] = 1  # With more, every return would reach its episode's end, and take no value.
     stacked = train("dqn", FewLegal, **how)
-    monkeypatch.setattr(replay, "_STEPS_AT_ONCE", 1)
+    monkeypatch.setattr(replay, "STEPS_AT_ONCE", 1)
     single = train("dqn", FewLegal, **how)
     for name, weights in single.policy._weights.items():
         np.testing.assert_allclose(stacked.policy._weights[name], weights, atol=1e-5)
