@@ -134,7 +134,7 @@ if __name__ == "__main__":
     for name in options.modes:
         try:
             train(name, options.folder / name, options.lr_factor)
-        except flame_rl.InputError as error:
+        except ValueError as error:  # An InputError, which older versions do not export.
             if not str(error).startswith(("There is no algorithm", "There is no setting")):
                 raise
     print(Path(flame_rl.__file__).parent)
