@@ -1,6 +1,6 @@
 """All that an algorithm may use, with `flame_rl.algorithms.losses`. Built-in ones use no more."""
 
-from flame_rl.algorithms.experience import Experience, Sequences
+from flame_rl.algorithms.experience import Experience, Sequences, TimeLimitBootstrap
 from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.minibatch import Minibatch
 from flame_rl.algorithms.offline import Dataset, OfflineSettings
@@ -34,6 +34,7 @@ __all__ = [
     "Settings",
     "Step",
     "Task",
+    "TimeLimitBootstrap",
     "ValueNormalizer",
     "has_image",
     "polyak_update",

@@ -79,6 +79,14 @@ class Experience:
         """The mean reward of each of `episodes`."""
         return self._batch.returns() / self._batch.lengths
 
+    def returns(self, gamma: float) -> Array:
+        """Each step's discounted return, from the rewards alone.
+
+        An episode that has not terminated continues at its mean reward.
+        """
+        future_steps = 1 / (1 - gamma) if gamma < 1 else 0
+        return self.advantages(np.zeros(len(self)), self.mean_rewards() * future_steps, gamma, 1.0)
+
     def values(
         self, critic: Callable[..., Tensor], sequences: "Sequences | None" = None
     ) -> tuple[Array, Array]:
@@ -122,6 +130,58 @@ class Experience:
     def tensor(self, array: Tree) -> Any:
         """A copy on the task's device, with floats as float32."""
         return to_tensors(array, self._device)
+
+
+class TimeLimitBootstrap:
+    """Keeps a critic from diverging through its own values at a time limit.
+
+    No step starts from the observation at which an episode is truncated, so the critic only
+    extrapolates there. If episodes are short beside the discount's horizon, its guess comes back
+    as the target of the steps before, and grows with every update.
+
+    Values that vary no more than those of first observations cannot grow so, since the episodes
+    then bring as much variance in as they take out. Final values that stray further are drawn
+    towards the mean first value. At least the share `1 - gamma ** length` of their distance is
+    kept, which is nearly all of it for a long episode.
+
+    The end of a very short fragment is an extrapolation too, so every final value is also kept
+    within what the rewards so far could add up to.
+    """
+
+    def __init__(self) -> None:
+        self._first_values = np.zeros(0)
+        """Of the latest experience in which any episode began."""
+        self._reward_range = 0.0, 0.0
+
+    def __call__(
+        self, experience: Experience, values: Array, final_values: Array, gamma: float
+    ) -> Array:
+        """The final values to give to `experience.advantages`."""
+        batch = experience._batch
+        rewards, (lowest, highest) = batch.table["rewards"], self._reward_range
+        self._reward_range = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
+        if gamma < 1:
+            final_values = final_values.clip(*np.divide(self._reward_range, 1 - gamma))
+        first_rows = (np.cumsum(batch.lengths) - batch.lengths)[batch.starts == 0]
+        if len(first_rows):
+            self._first_values = values[first_rows]
+        at_limit = batch.truncated & ~batch.terminated
+        if not (at_limit.any() and len(self._first_values)):
+            return final_values
+        centre = self._first_values.mean()
+        distances = final_values - centre
+        spread = np.sqrt(np.square(distances[at_limit]).mean())
+        if spread <= self._first_values.std():
+            return final_values
+        least = 1 - gamma ** (batch.starts + batch.lengths)
+        kept = np.maximum(self._first_values.std() / spread, least)
+        return np.where(at_limit, centre + kept * distances, final_values)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_values": self._first_values, "reward_range": self._reward_range}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._first_values, self._reward_range = state["first_values"], state["reward_range"]
 
 
 class Sequences:

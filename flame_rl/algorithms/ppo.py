@@ -24,6 +24,7 @@ from flame_rl.algorithms.api import (
     Sequences,
     SequenceSettings,
     Task,
+    TimeLimitBootstrap,
     ValueNormalizer,
     has_image,
     setting,
@@ -143,6 +144,7 @@ class PPO:
         )
         self.critic = task.make_critic()
         self.scale = ValueNormalizer()
+        self.bootstrap = TimeLimitBootstrap()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
         self.optimizer.set_lr_scale(self.critic.parameters(), settings.critic_lr_factor)
@@ -156,6 +158,7 @@ class PPO:
         lr = value_at(settings.lr, progress, decays=decays) * self.lr_factor
         clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
+        self.scale.update(experience.returns(settings.gamma))
         most_kl, steps = 1.5 * settings.target_kl, 0
         for minibatches in self._epochs(experience, sequences):
             reports = []  # The metrics are those of the last pass.
@@ -192,7 +195,7 @@ class PPO:
             weights = losses.lag_weights(log_probs, experience.log_probs)
         for epoch in range(self.settings.epochs):
             if epoch == 0 or not self.actor.encoder:
-                advantages, targets = self._advantages(experience, sequences, first=epoch == 0)
+                advantages, targets = self._advantages(experience, sequences)
                 advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
             yield (
@@ -201,14 +204,13 @@ class PPO:
             )
 
     def _advantages(
-        self, experience: Experience, sequences: Sequences | None, first: bool
+        self, experience: Experience, sequences: Sequences | None
     ) -> tuple[Tensor, Tensor]:
         """Standardized advantages, and the critic's targets in its own units."""
         critic = self._from_inputs(self.critic)
         values, finals = (x * self.scale.value for x in experience.values(critic, sequences))
+        finals = self.bootstrap(experience, values, finals, self.settings.gamma)
         advantages = experience.advantages(values, finals, self.settings.gamma, self.settings.lam)
-        if first:
-            self.scale.update(advantages + values)
         targets = (advantages + values) / self.scale.value
         return experience.tensor(losses.standardize(advantages)), experience.tensor(targets)
 

@@ -8,7 +8,6 @@ for ever, so that an episode is never made to look worse for having reached its 
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -19,6 +18,7 @@ from flame_rl.algorithms.api import (
     Experience,
     FlatAdam,
     Task,
+    TimeLimitBootstrap,
     ValueNormalizer,
     setting,
     take,
@@ -73,16 +73,16 @@ class Reinforce:
             self.critic = task.make_critic()
             self.critic_optimizer = FlatAdam(self.critic.parameters(), max_norm=1.0)
             self.scale = ValueNormalizer()
+            self.bootstrap = TimeLimitBootstrap()
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, metrics = self.settings, {}
+        weights = experience.returns(settings.gamma)
         if settings.baseline:
+            self.scale.update(weights)
             baselines, finals = (x * self.scale.value for x in experience.values(self.critic))
-        else:
-            horizon = 1 / (1 - settings.gamma) if settings.gamma < 1 else 0
-            baselines, finals = np.zeros(len(experience)), experience.mean_rewards() * horizon
-        weights = experience.advantages(baselines, finals, settings.gamma, lam=1.0)
-        if settings.baseline:
+            finals = self.bootstrap(experience, baselines, finals, settings.gamma)
+            weights = experience.advantages(baselines, finals, settings.gamma, lam=1.0)
             metrics["value_loss"] = self._fit_baseline(experience, weights + baselines)
         weights = losses.standardize(weights) if settings.normalize_returns else weights
         lr = value_at(settings.lr, progress, decays=settings.decay_lr)
@@ -114,7 +114,6 @@ class Reinforce:
         return gradient, torch.stack([loss, entropy]).detach()
 
     def _fit_baseline(self, experience: Experience, returns: NDArray[Any]) -> float:
-        self.scale.update(returns)
         targets = experience.tensor(returns / self.scale.value)
         shape = _BASELINE_STEPS, _BASELINE_ROWS
         for rows in torch.randint(len(targets), shape, device=targets.device):

@@ -137,7 +137,11 @@ class BatchRenorm(nn.Module):
 
 
 class ValueNormalizer:
-    """The root mean square of all returns so far. A critic learns returns divided by it."""
+    """The root mean square of all returns so far. A critic learns returns divided by it.
+
+    Update it with `experience.returns`. Returns that bootstrap from the critic would grow with
+    the scale that they raise.
+    """
 
     def __init__(self) -> None:
         self._count, self._mean_square = 0, 0.0
