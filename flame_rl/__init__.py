@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from flame_rl import connectors
     from flame_rl.algorithms.api import Experience, Settings, Task
     from flame_rl.api import check, collect, evaluate, make_env, resume, to_minari, train
-    from flame_rl.checking import CheckReport
     from flame_rl.data.episode import Episode
+    from flame_rl.envs.batched import BatchedEnv
     from flame_rl.envs.vector import VectorEnv
     from flame_rl.experiments.comparison import Comparison, compare
     from flame_rl.experiments.sweeps import Sweep, sweep
+    from flame_rl.launch.checking import CheckReport
     from flame_rl.policy.policy import Policy
     from flame_rl.storage.datasets import load_episodes
     from flame_rl.storage.policies import load_policy
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from flame_rl.training.run import Run
 
 __all__ = [
+    "BatchedEnv",
     "CheckReport",
     "Comparison",
     "ContractError",
@@ -60,7 +62,8 @@ __all__ = [
 
 _FUNCTIONS = ("check", "collect", "evaluate", "make_env", "resume", "to_minari", "train")
 _HOMES = dict.fromkeys(_FUNCTIONS, "api") | {
-    "CheckReport": "checking",
+    "BatchedEnv": "envs.batched",
+    "CheckReport": "launch.checking",
     "Comparison": "experiments.comparison",
     "Episode": "data.episode",
     "Evaluation": "training.evaluation",

@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium
 
-from flame_rl.checking import CheckReport, run_checks
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch, Episodes
 from flame_rl.data.episode import Episode
@@ -16,11 +15,11 @@ from flame_rl.data.recordings import RecordingChecker
 from flame_rl.envs.games import Game
 from flame_rl.envs.spec import EnvLike, EnvSpec
 from flame_rl.errors import InputError
-from flame_rl.imports import find_function
-from flame_rl.launch import launch
+from flame_rl.launch.checking import CheckReport, run_checks
+from flame_rl.launch.start import launch
+from flame_rl.naming.imports import find_function
 from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.rollout.loops import Loop
-from flame_rl.rollout.request import successes_of
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
 from flame_rl.storage import datasets, minari_datasets
@@ -31,6 +30,7 @@ from flame_rl.training.config import ARGUMENTS, RunConfig
 from flame_rl.training.evaluation import Actors, Evaluation, play
 from flame_rl.training.parsing import parse
 from flame_rl.training.progress import ProgressDisplay
+from flame_rl.training.reporting import successes_of
 from flame_rl.training.run import Run
 from flame_rl.training.stored_env import env_of
 from flame_sdk import Runner
@@ -190,7 +190,7 @@ def collect(
     how: Any = {"loop": loop, "deterministic": deterministic}
     results = play(env, policy, episodes, seed, Purpose.DATASET, where, settings, **how)
     with contextlib.closing(results):
-        batches = (batch for result in results for batch in result.batches.values())
+        batches = (batch.to_batch() for result in results for batch in result.batches.values())
         if out is None:
             whole = list(batches)
             is_mixed = not whole or "agent" in whole[0].table["extras"]

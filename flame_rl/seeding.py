@@ -15,7 +15,7 @@ import numpy as np
 import threadpoolctl
 
 from flame_rl.errors import InputError
-from flame_rl.spaces import Space, as_tree, leaves
+from flame_rl.spaces import Array, Space, as_tree, leaves
 
 
 class Purpose(enum.IntEnum):
@@ -56,15 +56,16 @@ class EpisodeSeeds:
         self._indices = indices
         self.taken = 0
 
-    def take(self, count: int) -> list[int]:
-        """The next `count`, or as many as are left."""
-        seeds = self.peek(count)
-        self.taken += len(seeds)
-        return seeds
+    @property
+    def left(self) -> int:
+        return len(self._indices) - self.taken
 
-    def peek(self, count: int) -> list[int]:
+    def take(self, count: int) -> Array:
+        """The next `count`, or as many as are left."""
         indices = self._indices[self.taken : self.taken + count]
-        return [(self._offset + self._stride * i) % 2**30 * 2 + self._parity for i in indices]
+        self.taken += len(indices)
+        seeds = [(self._offset + self._stride * i) % 2**30 * 2 + self._parity for i in indices]
+        return np.array(seeds, np.int64)
 
 
 def seed_globals(seed: int) -> None:

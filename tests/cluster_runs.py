@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+import batched_envs
 import flame_rl
 
 PPO = {"iterations": 12, "envs": 4, "groups": 4, "horizon": 16, "epochs": 1, "hidden": [8]}
@@ -20,6 +21,15 @@ def pause(run, metrics, episodes):
 how = dict({PPO}, overlap="OVERLAP" in os.environ, checkpoint_every=3)
 flame_rl.train("ppo", "Hopper-v5", out="run", callbacks=[pause], resume=True, quiet=True, **how)
 """
+BATCHED = f"""
+import shutil, flame_rl
+shutil.copy({batched_envs.__file__!r}, ".")
+from batched_envs import Gusty, widen
+how = dict({PPO}, iterations=5, eval_every=2, callbacks=[widen], quiet=True)
+flame_rl.train("ppo", Gusty, **how, out="local", backend="local", workers=0)
+flame_rl.train("ppo", Gusty, **how, out="cluster", backend=BACKEND, workers=2)
+"""
+"""A BatchedEnv with a curriculum, in one process and on the back end that BACKEND names."""
 
 
 @functools.cache

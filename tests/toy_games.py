@@ -14,7 +14,7 @@ class Timetable(ParallelEnv):
     All see the step, and step t pays t to those who acted. `gifts` are (step, agent, reward).
     """
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
 
     def __init__(self, spans=None, gifts=(), spoil=None):
         self.spans = spans or {"a": (0, 2, "terminated"), "b": (0, 5, "truncated")}
@@ -50,7 +50,7 @@ class Timetable(ParallelEnv):
 class Sides(ParallelEnv):
     """One step. `same` earns 1 for naming the side that both see, and `other` for the other."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("same", "other")
     bonus = 0
 
@@ -75,7 +75,7 @@ class Sides(ParallelEnv):
 class Nim(AECEnv):
     """Take 1 or 2 stones in turn. The last stone wins, so the loser is paid on the other's turn."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = (0, 1)
 
     def observation_space(self, agent):

@@ -14,8 +14,7 @@ import psutil
 from protocol import CORES, HORIZON, OFF_POLICY, POPULATION, Turns, rate, serve
 
 import flame_rl
-from flame_rl.data.replay import ReplayStorage
-from flame_rl.data.ring import RingStepReader
+from flame_rl.data.replay import ReplayStepReader, ReplayStorage
 from flame_rl.spaces import trees
 from flame_sdk import Runner
 
@@ -200,12 +199,12 @@ def prioritized(sizes):
     row = trees.take({name: batch.table[name] for name in ("observations", "rewards")}, slice(1))
     replays = [ReplayStorage(size, row, exponent=0.6) for size in sizes]
     for replay, size in zip(replays, sizes, strict=True):
-        while len(replay.ring) < size:
+        while len(replay) < size:
             replay.add(batch)
 
     def draw(replay):
         sample = replay.sample(256, 1, 0.99, 0.4, rng)
-        RingStepReader(replay.ring, sample.window.ravel(), 0).read("observations", 0)
+        ReplayStepReader(replay, sample.window.ravel(), 0).read("observations", 0)
         replay.update_priorities(sample, rng.exponential(size=256))
 
     rounds = [[timeit(lambda r=r: draw(r), number=500) / 500e-6 for r in replays] for _ in range(7)]

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
-from flame_rl import imports
 from flame_rl.errors import InputError
-from flame_rl.storage.files import MOVED
+from flame_rl.naming import imports
 from flame_sdk.internal import suggest
 
 if TYPE_CHECKING:
@@ -24,23 +23,7 @@ ALGORITHMS = {
     "ars": "flame_rl.algorithms.ars:ARS",
     "pgpe": "flame_rl.algorithms.pgpe:PGPE",
 }
-_RECURRENT = {"memory": "lstm", "hidden": (64,), "minibatch": 256}
-PRESETS: dict[str, dict[str, Any]] = {
-    "r2d2": _RECURRENT | {"prioritized": True},
-    "rnnsac": _RECURRENT | {"normalize_observations": True, "capacity": 100_000},
-}
-"""For the names that stand for another algorithm with other defaults."""
-
-_ON_PIXELS = {"hidden": (), "activation": "relu"}
-ATARI_PRESETS: dict[str, dict[str, Any]] = {
-    "ppo": _ON_PIXELS | {"lr": 4e-4, "epochs": 3, "standardize_pixels": True, "learner_threads": 2},
-    "dqn": _ON_PIXELS | {"lr": 1e-4, "warm_up": 20_000, "target_every": 500, "minibatch": 32},
-}
-"""Other defaults for `atari:` envs."""
-
-HER_PRESET = {"normalize_observations": False, "n_step": 1, "gamma": 0.98}
-"""Other defaults for `her=true`. A normalizer would know only the goals that the env has set."""
-HER_PRESETS: dict[str, dict[str, Any]] = {"dqn": HER_PRESET | {"hidden": (256,)}}
+"""A name that shares a class with another has a preset in that class's settings."""
 
 _NOT_BUILT_IN = {
     "her": "Use sac, crossq or dqn, with her=true.",
@@ -80,7 +63,7 @@ def name_of(algorithm: Any) -> str:
     if ":" not in algorithm and algorithm.lower() not in ALGORITHMS:
         hint = _NOT_BUILT_IN.get(algorithm.lower()) or suggest(algorithm, ALGORITHMS)
         raise InputError(f"There is no algorithm {algorithm!r}. {hint}")
-    return MOVED.get(algorithm, algorithm) if ":" in algorithm else algorithm.lower()
+    return algorithm if ":" in algorithm else algorithm.lower()
 
 
 def find_algorithm(algorithm: Any) -> type[Algorithm]:

@@ -5,7 +5,7 @@ With a memory, as in the preset r2d2, it is R2D2 (Kapturowski et al., 2019), and
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,13 @@ class DQN:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(ReplaySettings):
+        _presets: ClassVar[dict[str, dict[str, Any]]] = {
+            "r2d2": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "prioritized": True},
+            "atari": {"hidden": (), "lr": 1e-4, "warm_up": 20_000, "target_every": 500}
+            | {"minibatch": 32},
+            "her": ReplaySettings._presets["her"] | {"hidden": (256,)},
+        }
+
         envs: int = 8
         groups: int = 2
         horizon: int = 16

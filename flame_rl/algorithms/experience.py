@@ -2,23 +2,38 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flame_rl.algorithms import losses
-from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Preprocessor
-from flame_rl.data.batch import Batch, ranges
+from flame_rl.data.batch import Batch
 from flame_rl.data.episode import Episode
+from flame_rl.data.rollout import Rollout, Rollouts, TableReader, final_reader
 from flame_rl.nn.memory import Memory
+from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import to_tensors
 from flame_rl.spaces import Array, Tree, trees
 
 Values = TypeVar("Values", Tensor, Array)
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 2048, 2**28
+_CACHED_BYTES = 2**17
+"""Observations are preprocessed this much at a time, so that they stay in the CPU's cache."""
+_FEWEST_SCANNED = 8
+"""With fewer envs in a group, a scan's array calls take longer than a loop over the steps."""
+
+
+class Preprocessing(NamedTuple):
+    """How stored observations become the inputs of the actor and of the critic."""
+
+    spec: PolicySpec
+    actor: Preprocessor
+    critic: Preprocessor
+    """The actor's own, unless there are `critic_keys`."""
+    device: torch.device
 
 
 class Experience:
@@ -28,56 +43,58 @@ class Experience:
     """
 
     def __init__(
-        self, batch: Batch, actor: Preprocessor, critic: Preprocessor, device: Any
+        self, steps: Batch | Rollouts, preprocessing: Preprocessing, continues: bool
     ) -> None:
-        self._batch, self._for_actor, self._for_critic, self._device = batch, actor, critic, device
-        self._steps = BatchStepReader(batch, batch.step_rows)
+        """`continues` says whether an episode that is cut goes on in the next iteration."""
+        _, self._for_actor, self._for_critic, self._device = preprocessing
+        has_lookback = self._for_actor.lookback or self._for_critic.lookback
+        self._steps, self._continues = steps.to_batch() if has_lookback else steps, continues
 
     def __len__(self) -> int:
-        return self._batch.steps
+        return self._steps.steps
 
     @property
     def episodes(self) -> Sequence[Episode]:
         """The episodes, or pieces of them, that the rows come from."""
-        return self._batch
+        return self._steps
 
     @functools.cached_property
     def inputs(self) -> Tree:
         """The observations, as the actor saw them when it acted."""
-        return self.tensor(self._for_actor.inputs(self._steps))
+        return self._gather(self._for_actor.inputs, "observations")
 
     @functools.cached_property
     def critic_inputs(self) -> Tree:
         """As `inputs`, with the keys that only a critic sees."""
         if self._for_critic is self._for_actor:
             return self.inputs
-        return self.tensor(self._for_critic.inputs(self._steps))
+        return self._gather(self._for_critic.inputs, "observations")
 
     @functools.cached_property
     def final_critic_inputs(self) -> Tree:
         """A row for each of `episodes`: its final observation."""
-        finals = BatchStepReader(self._batch, self._batch.final_rows)
-        return self.tensor(self._for_critic.inputs(finals))
+        inputs = [self._for_critic.inputs(final_reader(part)) for part in self._parts]
+        return self.tensor(trees.concatenate(inputs))
 
     @functools.cached_property
     def masks(self) -> Any:
         """Which actions were allowed, or None if the env has no masks."""
-        masks = self._for_actor.masks(self._steps)
-        return None if masks is None else self.tensor(masks)
+        return self._gather(self._for_actor.masks, "infos") if self._for_actor.has_masks else None
 
     @functools.cached_property
     def samples(self) -> Any:
         """The actions as they were drawn, before any rescaling or clipping."""
-        return self.tensor(self._batch.table["extras"]["sample"][self._batch.step_rows])
+        return self._gather(lambda reader: reader.extra("sample"), "actions")
 
     @functools.cached_property
     def log_probs(self) -> Any:
         """Of the samples, under the policy that drew them."""
-        return self.tensor(self._batch.table["extras"]["log_prob"][self._batch.step_rows])
+        return self._gather(lambda reader: reader.extra("log_prob"), "rewards")
 
     def mean_rewards(self) -> Array:
         """The mean reward of each of `episodes`."""
-        return self._batch.returns() / self._batch.lengths
+        returns: Array = np.concatenate([part.returns() for part in self._parts])
+        return returns / self._steps.lengths
 
     def returns(self, gamma: float) -> Array:
         """Each step's discounted return, from the rewards alone.
@@ -120,16 +137,43 @@ class Experience:
         A terminated episode has no future. A truncated or cut one continues at its final value.
         Add `values` to the result for a critic's targets.
         """
-        batch, is_tensor = self._batch, isinstance(values, Tensor)
+        steps, parts, is_tensor = self._steps, self._parts, isinstance(values, Tensor)
         given: Any = values, final_values
         now, finals = (x.detach().cpu().numpy() if is_tensor else x for x in given)
-        rewards = batch.table["rewards"][batch.step_rows]
-        result = losses.gae(rewards, now, finals, batch.lengths, batch.terminated, gamma, lam)
+        fits = now.shape == (steps.steps,) and finals.shape == (len(steps),)
+        if fits and isinstance(parts[0], Rollout) and parts[0].shape[1] >= _FEWEST_SCANNED:
+            result = cast(Rollouts, steps).advantages(now, finals, gamma, lam)
+        else:
+            rewards = np.concatenate([part.table["rewards"][part.step_rows] for part in parts])
+            result = losses.gae(rewards, now, finals, steps.lengths, steps.terminated, gamma, lam)
         return cast(Values, self.tensor(result) if is_tensor else result)
 
     def tensor(self, array: Tree) -> Any:
         """A copy on the task's device, with floats as float32."""
         return to_tensors(array, self._device)
+
+    @property
+    def _parts(self) -> Sequence[Batch | Rollout]:
+        return self._steps.parts if isinstance(self._steps, Rollouts) else [self._steps]
+
+    def _gather(self, read: Callable[[TableReader], Tree], column: str) -> Tree:
+        """What `read` gives for every step, as tensors. It reads about as much as that column."""
+
+        def allocate(leaf: Array) -> Tensor:
+            return to_tensors(leaf[:0]).new_empty((len(self), *leaf.shape[1:]))  # type: ignore[no-any-return]
+
+        tensors, done = None, 0
+        for part in self._parts:
+            size = max(64, _CACHED_BYTES // max(1, trees.row_bytes(part.table[column])))
+            for start in range(0, part.steps, size):
+                rows = part.step_rows[start : start + size]
+                values = read(TableReader(part, rows))
+                if tensors is None:
+                    tensors = trees.tree_map(allocate, values)
+                    arrays = trees.tree_map(Tensor.numpy, tensors)
+                trees.put(arrays, slice(done, done + len(rows)), values)
+                done += len(rows)
+        return trees.tree_map(lambda tensor: tensor.to(self._device), tensors)
 
 
 class TimeLimitBootstrap:
@@ -157,15 +201,16 @@ class TimeLimitBootstrap:
         self, experience: Experience, values: Array, final_values: Array, gamma: float
     ) -> Array:
         """The final values to give to `experience.advantages`."""
-        batch = experience._batch
-        rewards, (lowest, highest) = batch.table["rewards"], self._reward_range
-        self._reward_range = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
+        batch, (lowest, highest) = experience._steps, self._reward_range
+        for rewards in (part.table["rewards"] for part in experience._parts):
+            lowest, highest = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
+        self._reward_range = lowest, highest
         if gamma < 1:
             final_values = final_values.clip(*np.divide(self._reward_range, 1 - gamma))
         first_rows = (np.cumsum(batch.lengths) - batch.lengths)[batch.starts == 0]
         if len(first_rows):
             self._first_values = values[first_rows]
-        at_limit = batch.truncated & ~batch.terminated
+        at_limit = ~batch.terminated & (batch.truncated | (not experience._continues))
         if not (at_limit.any() and len(self._first_values)):
             return final_values
         centre = self._first_values.mean()
@@ -192,7 +237,7 @@ class Sequences:
     """
 
     def __init__(self, experience: Experience, memory: Memory, length: int) -> None:
-        batch, self._memory, tensor = experience._batch, memory, experience.tensor
+        batch, self._memory, tensor = experience._steps.to_batch(), memory, experience.tensor
         length = min(length, int(batch.lengths.max()))
         # A long piece's first sequence is cut short at random, so that the cuts fall anywhere.
         shifts = np.random.randint(length, size=len(batch)) * (batch.lengths > length)
@@ -200,11 +245,11 @@ class Sequences:
         pieces = np.repeat(np.arange(len(batch)), counts)
         finals = batch.final_rows[pieces]
         starts = finals - batch.lengths[pieces]
-        ends = starts - shifts[pieces] + ranges(np.ones_like(counts), counts) * length
+        ends = starts - shifts[pieces] + trees.ranges(np.ones_like(counts), counts) * length
         firsts, ends = np.maximum(ends - length, starts), np.minimum(ends, finals)
         window = firsts + np.arange(length + 1)[:, None]
         rows = np.minimum(window, ends)
-        inputs = experience._for_actor.inputs(BatchStepReader(batch, rows.reshape(-1)))
+        inputs = experience._for_actor.inputs(TableReader(batch, rows.reshape(-1)))
         self._inputs = trees.tree_map(lambda x: tensor(x).unflatten(0, rows.shape), inputs)
         self._states = tensor(batch.table["extras"]["memory"][firsts])
         self._real = tensor(window[:-1] < ends)

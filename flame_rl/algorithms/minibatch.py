@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flame_rl.algorithms.experience import Preprocessing
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch, Table
-from flame_rl.data.replay import ReplaySample, ReplayStorage
-from flame_rl.data.ring import RingStepReader
+from flame_rl.data.replay import ReplaySample, ReplayStepReader, ReplayStorage
 from flame_rl.errors import ContractError
 from flame_rl.nn.memory import Memory
 from flame_rl.policy.spec import PolicySpec
@@ -35,40 +35,46 @@ _COLUMNS = (
 )
 
 
-class StepStore:
-    """A ReplayStorage, with all that its Minibatches need to become tensors.
+def open_storage(
+    settings: Any, preprocessing: Preprocessing, pinned: Batch | None, capacity: int = 1
+) -> ReplayStorage:
+    """With the columns that Minibatches read. `pinned` has its actions as "sample" extras."""
+    spec, actor, critic, _ = preprocessing
+    layout, state_size = ActionLayout(spec.action_space), spec.network.state_size
+    extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
+    row = {
+        "observations": SpaceChecker(spec.observation_space, "").zeros(1),
+        "rewards": np.zeros(1),
+    }
+    if state_size:
+        extras["memory"] = np.zeros((1, state_size), np.float32)
+    if state_size and pinned:  # No policy of this run has acted in them.
+        shape = len(pinned.elapsed), state_size
+        pinned.table["extras"]["memory"] = np.broadcast_to(np.float32(0), shape)
+    lookback, exponent = (
+        max(actor.lookback, critic.lookback),
+        vars(settings).get("priority_exponent"),
+    )
+    if lookback:
+        row["actions"] = SpaceChecker(spec.action_space, "").zeros(1)
+        extras["env_reward"] = np.zeros(1)
+    length = max(settings.sequence, 1)
+    return ReplayStorage(
+        capacity, row | {"extras": extras}, lookback, length, exponent or 0, pinned
+    )
 
-    Args:
-        pinned: Episodes that it holds from the start, with their actions as "sample" extras.
-    """
 
-    def __init__(
-        self,
-        settings: Any,
-        spec: PolicySpec,
-        actor: Preprocessor,
-        critic: Preprocessor,
-        device: Any,
-        pinned: Batch | None,
-        capacity: int = 1,
-        exponent: float = 0,
-    ) -> None:
-        self._settings, self._device = settings, device
-        self._for_actor, self._for_critic = actor, critic
-        self._length, self._is_prioritized = max(settings.sequence, 1), bool(exponent)
-        self._lookback = lookback = max(actor.lookback, critic.lookback)
-        network, row = spec.network, _example_row(spec, lookback)
-        self._may_stack = not (exponent or network.memory_size or network.needs_torch)
-        if pinned and network.state_size:  # No policy of this run has acted in them.
-            shape = len(pinned.elapsed), network.state_size
-            pinned.table["extras"]["memory"] = np.broadcast_to(np.float32(0), shape)
-        self._replay = ReplayStorage(capacity, row, lookback, self._length, exponent, pinned)
+def most_stacked(storage: ReplayStorage, spec: PolicySpec, count: int) -> int:
+    """How many minibatches of `count` draws may be made at once."""
+    may_stack = not (storage.exponent or spec.network.memory_size or spec.network.needs_torch)
+    return max(1, STEPS_AT_ONCE // count) if may_stack else 1
 
-    def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
-        """An iteration's metrics, from the figures of each of its gradient steps."""
-        columns = (list(map(torch.as_tensor, column)) for column in zip(*figures, strict=True))
-        means = [torch.stack(column).float().mean().item() for column in columns]
-        return dict(zip(names, means, strict=False))
+
+def mean_metrics(names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
+    """An iteration's metrics, from a row of values for each of its gradient steps."""
+    columns = (list(map(torch.as_tensor, column)) for column in zip(*figures, strict=True))
+    means = [torch.stack(column).float().mean().item() for column in columns]
+    return dict(zip(names, means, strict=False))
 
 
 class Minibatch:
@@ -84,10 +90,16 @@ class Minibatch:
 
     _has_memory = False
 
-    def __init__(self, buffer: StepStore, sample: ReplaySample) -> None:
-        self._has_memory = buffer._settings.memory != "none"
-        replay = self._replay = buffer._replay
-        self._buffer, self._sample, self._settings = buffer, sample, buffer._settings
+    def __init__(
+        self,
+        settings: Any,
+        preprocessing: Preprocessing,
+        replay: ReplayStorage,
+        sample: ReplaySample,
+    ) -> None:
+        self._has_memory = settings.memory != "none"
+        _, self._for_actor, self._for_critic, self._device = preprocessing
+        self._settings, self._replay, self._sample = settings, replay, sample
         count, now = sample.real.shape[1], np.flatnonzero(sample.real)
         self._places = np.concatenate([now, now + count * sample.spans.take(now)])
         """Where in the window each step is, and then where each one's next observation is."""
@@ -95,7 +107,7 @@ class Minibatch:
         self._both = self._reader(self._places)
         columns = sample.returns.take(now), sample.discounts.take(now), sample.weights[now % count]
         self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
-        self.samples = self._tensors(replay.ring.table["extras"]["sample"][rows[: len(now)]])
+        self.samples = self._tensors(replay.table["extras"]["sample"][rows[: len(now)]])
         masks = self._masks(self._both)
         halves: Any = (None, None) if masks is None else masks.chunk(2)
         self.masks, self.next_masks = halves
@@ -142,7 +154,7 @@ class Minibatch:
         places = (now + sample.real.shape[1] * ahead).reshape(-1)
         source = self._reader(places)
         if memory is None:
-            inputs = self._tensors(self._buffer._for_actor.inputs(source))
+            inputs = self._tensors(self._for_actor.inputs(source))
         else:
             inputs = memory(self._window, self._warm_states(memory))[0][self._tensors(places)]
         discounts = self._settings.gamma**ahead * (ahead < sample.spans.take(now))
@@ -150,7 +162,7 @@ class Minibatch:
 
     def update_priorities(self, errors: Tensor) -> None:
         """Takes each step's TD error. Without prioritized replay, it does nothing."""
-        if self._buffer._is_prioritized:
+        if self._replay.exponent:
             self._replay.update_priorities(self._sample, errors.detach().cpu().numpy())
 
     def _as_tensors(self) -> dict[str, Any]:
@@ -172,11 +184,11 @@ class Minibatch:
 
     @functools.cached_property
     def _inputs(self) -> tuple[Tree, Tree]:
-        return self._halves(self._buffer._for_actor)
+        return self._halves(self._for_actor)
 
     @functools.cached_property
     def _critic_inputs(self) -> tuple[Tree, Tree] | None:
-        return self._halves(self._buffer._for_critic) if self._settings.critic_keys else None
+        return self._halves(self._for_critic) if self._settings.critic_keys else None
 
     @functools.cached_property
     def _window(self) -> Tree:
@@ -192,7 +204,7 @@ class Minibatch:
             (self._read(rows[steps - far : steps - near]), self._tensors(lengths[:, None] >= far))
             for far, near in itertools.pairwise(bounds)
         ]
-        return self._tensors(self._replay.ring.table["extras"]["memory"][rows[0]]), stretches
+        return self._tensors(self._replay.table["extras"]["memory"][rows[0]]), stretches
 
     @torch.no_grad()
     def _warm_states(self, memory: Memory) -> Tensor:
@@ -201,9 +213,9 @@ class Minibatch:
             states = memory(inputs, states)[1].where(begun, states)
         return states
 
-    def _masks(self, source: RingStepReader) -> Tensor | None:
+    def _masks(self, source: ReplayStepReader) -> Tensor | None:
         """After an episode's last step, an env need allow nothing."""
-        if (masks := self._buffer._for_actor.masks(source)) is None:
+        if (masks := self._for_actor.masks(source)) is None:
             return None
         return self._tensors(masks | ~masks.any(axis=1, keepdims=True))  # type: ignore[no-any-return]
 
@@ -211,27 +223,14 @@ class Minibatch:
         inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)
         return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
 
-    def _reader(self, places: Array) -> RingStepReader:
+    def _reader(self, places: Array) -> ReplayStepReader:
         window, goals = self._sample.window, self._sample.goals
         goals = None if goals is None else goals[places % window.shape[1]]
-        return RingStepReader(self._replay.ring, window.take(places), self._buffer._lookback, goals)
+        return ReplayStepReader(self._replay, window.take(places), self._replay.lookback, goals)
 
     def _read(self, rows: Array) -> Tree:
-        source = RingStepReader(self._replay.ring, rows.reshape(-1), self._buffer._lookback)
-        return self._tensors(self._buffer._for_actor.inputs(source))
+        source = ReplayStepReader(self._replay, rows.reshape(-1), self._replay.lookback)
+        return self._tensors(self._for_actor.inputs(source))
 
     def _tensors(self, tree: Tree) -> Any:
-        return to_tensors(tree, self._buffer._device)
-
-
-def _example_row(spec: PolicySpec, lookback: int) -> Table:
-    layout, network = ActionLayout(spec.action_space), spec.network
-    extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
-    observation = SpaceChecker(spec.observation_space, "").zeros(1)
-    row = {"observations": observation, "rewards": np.zeros(1)}
-    if network.state_size:
-        extras["memory"] = np.zeros((1, network.state_size), np.float32)
-    if lookback:
-        row["actions"] = SpaceChecker(spec.action_space, "").zeros(1)
-        extras["env_reward"] = np.zeros(1)
-    return row | {"extras": extras}
+        return to_tensors(tree, self._device)

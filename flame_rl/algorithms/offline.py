@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flame_rl.algorithms.minibatch import STEPS_AT_ONCE, Minibatch, StepStore
+from flame_rl.algorithms.experience import Preprocessing
+from flame_rl.algorithms.minibatch import Minibatch, mean_metrics, most_stacked, open_storage
 from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
-from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.errors import InputError
-from flame_rl.policy.spec import PolicySpec
 
 _MOST_HELD_OUT = 4096
 """Steps that a held-out loss is measured on."""
@@ -46,23 +45,20 @@ class OfflineSettings(SequenceSettings):
         return {"compile": self.memory == "none", "learner_threads": threads}
 
 
-class Dataset(StepStore):
+class Dataset:
     """A run's `data`, as an offline algorithm's `update` gets it."""
 
+    metrics = staticmethod(mean_metrics)
+
     def __init__(
-        self,
-        settings: OfflineSettings,
-        spec: PolicySpec,
-        actor: Preprocessor,
-        critic: Preprocessor,
-        device: Any,
-        data: Batch,
+        self, settings: OfflineSettings, preprocessing: Preprocessing, data: Batch
     ) -> None:
-        super().__init__(settings, spec, actor, critic, device, data)
+        self._settings, self._preprocessing = settings, preprocessing
+        self._replay = open_storage(settings, preprocessing, data)
         # Neighbouring steps are alike, so whole episodes are held out. Every seed holds out the
         # same ones, so that their losses compare.
         starts = self._replay.pinned_starts
-        episodes = np.searchsorted(data.final_rows, starts - self._replay.ring.capacity)
+        episodes = np.searchsorted(data.final_rows, starts - self._replay.capacity)
         ranks = np.random.default_rng(0).permutation(len(data))[episodes]
         starts = starts[np.argsort(ranks, kind="stable")]
         ends = np.append(0, np.bincount(ranks).cumsum())
@@ -74,12 +70,12 @@ class Dataset(StepStore):
                 "train, and there is no held_out_loss. Give more, or set held_out=0.",
                 settings.held_out,
             )
-        self._held_out = held[:: max(1, -(-len(held) * self._length // _MOST_HELD_OUT))]
-        self._count, self._due = settings.minibatch // self._length, 0
+        self._held_out = held[:: max(1, -(-len(held) * self._replay.length // _MOST_HELD_OUT))]
+        self._count, self._due = settings.minibatch // self._replay.length, 0
 
     def minibatches(self) -> Iterator[Minibatch]:
         """One for each of this iteration's gradient steps, drawn uniformly."""
-        most = max(1, STEPS_AT_ONCE // self._count * self._may_stack)
+        most = most_stacked(self._replay, self._preprocessing.spec, self._count)
         for done in range(0, self._due, most):
             size = self._count * min(most, self._due - done)
             rows = self._training[np.random.randint(len(self._training), size=size)]
@@ -92,4 +88,5 @@ class Dataset(StepStore):
 
     def _at(self, rows: Any) -> Minibatch:
         n, gamma = self._settings.n_step, self._settings.gamma
-        return Minibatch(self, self._replay.sample_at(rows, n, gamma, np.ones(len(rows))))
+        sample = self._replay.sample_at(rows, n, gamma, np.ones(len(rows)))
+        return Minibatch(self._settings, self._preprocessing, self._replay, sample)

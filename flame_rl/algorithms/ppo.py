@@ -39,6 +39,10 @@ class PPO:
     @dataclass(frozen=True, kw_only=True)
     class Settings(SequenceSettings):
         tolerates_lag: ClassVar[bool] = True
+        _presets: ClassVar[dict[str, dict[str, Any]]] = {
+            "atari": {"hidden": (), "activation": "relu", "lr": 4e-4, "epochs": 3}
+            | {"standardize_pixels": True, "learner_threads": 2}
+        }
 
         horizon: int = setting(
             64, "Steps of each env an iteration; 0 is whole episodes.", alias="n_steps"

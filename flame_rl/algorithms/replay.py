@@ -7,15 +7,20 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from flame_rl.algorithms.experience import Experience
-from flame_rl.algorithms.minibatch import STEPS_AT_ONCE, Minibatch, StepStore
+from flame_rl.algorithms.experience import Experience, Preprocessing
+from flame_rl.algorithms.minibatch import (
+    STEPS_AT_ONCE,
+    Minibatch,
+    mean_metrics,
+    most_stacked,
+    open_storage,
+)
 from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
 from flame_rl.connectors import PreviousReward
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer, Hindsight
 from flame_rl.errors import InputError
-from flame_rl.policy.spec import PolicySpec
 from flame_rl.spaces.images import has_image
 
 
@@ -24,6 +29,10 @@ class ReplaySettings(SequenceSettings):
     """The settings of an algorithm that learns from a ReplayBuffer."""
 
     tolerates_lag: ClassVar[bool] = True
+    _presets: ClassVar[dict[str, dict[str, Any]]] = {
+        # A normalizer would know only the goals that the env has set.
+        "her": {"normalize_observations": False, "n_step": 1, "gamma": 0.98}
+    }
 
     activation: Literal["tanh", "relu"] = "relu"
     capacity: int = setting(100_000, "Steps that replay holds.", 2, alias="buffer_size")
@@ -82,7 +91,7 @@ class ReplaySettings(SequenceSettings):
             )
 
 
-class ReplayBuffer(StepStore):
+class ReplayBuffer:
     """Past steps, given out again at the intensity that the settings ask for.
 
     It mixes in a run's `demos`, and relabels goals with `her`.
@@ -95,17 +104,16 @@ class ReplayBuffer(StepStore):
     def __init__(
         self,
         settings: ReplaySettings,
-        spec: PolicySpec,
-        actor: Preprocessor,
-        critic: Preprocessor,
-        device: Any,
+        preprocessing: Preprocessing,
         demos: Batch | None = None,
         score_goals: GoalScorer | None = None,
     ) -> None:
+        spec, actor, critic, _ = self._preprocessing = preprocessing
         settings._check_capacity(max(actor.lookback, critic.lookback))
-        capacity, exponent = settings.capacity, settings.priority_exponent
-        super().__init__(settings, spec, actor, critic, device, demos, capacity, exponent)
-        self._count = settings.minibatch // self._length
+        self._settings, capacity = settings, settings.capacity
+        self._replay = open_storage(settings, preprocessing, demos, capacity)
+        self._count = settings.minibatch // self._replay.length
+        self._most_stacked = most_stacked(self._replay, spec, self._count)
         self._demos = round(settings.demo_share * self._count) if demos else 0
         if demos and not 0 < self._demos < self._count:
             raise InputError(
@@ -117,7 +125,7 @@ class ReplayBuffer(StepStore):
         if score_goals:
             _check_relabelling(actor)
             how = settings.her_goals, settings.n_step, settings.gamma, score_goals
-            self._hindsight = Hindsight(self._replay.ring, *how)
+            self._hindsight = Hindsight(self._replay, *how)
             if demos:
                 self._hindsight.relabel(capacity + demos.final_rows, demos.lengths.max(), _rng())
         self.collected = self.replayed = 0
@@ -132,23 +140,25 @@ class ReplayBuffer(StepStore):
     ) -> Iterator[Minibatch]:
         """As `minibatches`, but joins up to `most()` of them where that is quicker. See `split`."""
         settings, count, rng = self._settings, self._count, _rng()
-        written = self._replay.add(experience._batch)
+        batch = experience._steps.to_batch()
+        written = self._replay.add(batch)
         if self._hindsight:
-            self._hindsight.add(experience._batch, *written, rng)
+            self._hindsight.add(batch, *written, rng)
         self.collected += len(experience)
         importance = settings.importance + (1 - settings.importance) * progress
         due = self.collected - settings.warm_up
         while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
-            times = min(math.ceil(owed / count), STEPS_AT_ONCE // count, most()) * self._may_stack
+            times = min(math.ceil(owed / count), self._most_stacked, most())
             sample = self._replay.sample(
                 count, settings.n_step, settings.gamma, importance, rng, max(times, 1), self._demos
             )
             self.replayed += int(sample.real.sum())
-            yield Minibatch(self, self._hindsight.apply(sample, rng) if self._hindsight else sample)
+            sample = self._hindsight.apply(sample, rng) if self._hindsight else sample
+            yield Minibatch(settings, self._preprocessing, self._replay, sample)
 
     def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""
-        return super().metrics(names, figures) | {"replayed_steps": self.replayed}
+        return mean_metrics(names, figures) | {"replayed_steps": self.replayed}
 
     def state_dict(self) -> dict[str, Any]:
         state = self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}

@@ -7,7 +7,7 @@ A memory or an image encoder that the actor and the critics share is trained by 
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,11 @@ class SAC:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(ReplaySettings):
+        _presets: ClassVar[dict[str, dict[str, Any]]] = ReplaySettings._presets | {
+            "rnnsac": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "capacity": 100_000}
+            | {"normalize_observations": True}
+        }
+
         envs: int = 4
         groups: int = 2
         horizon: int = 16

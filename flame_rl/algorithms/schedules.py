@@ -6,8 +6,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from flame_rl import calls
 from flame_rl.errors import InputError
+from flame_rl.naming import calls
 
 FORMS = "linear(START, END), cosine(START, END) or piecewise((0, A), (0.5, B), ...)"
 

@@ -65,6 +65,8 @@ class Settings:
 
     tolerates_lag: ClassVar[bool] = False
     """Whether the algorithm learns rightly from an older policy's steps, as `overlap` needs."""
+    _presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Other defaults: for another name of the algorithm, for "atari" envs, and for "her"."""
 
     envs: int = setting(16, "Envs that are live at once.", 1, 65_536, alias="n_envs")
     groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)

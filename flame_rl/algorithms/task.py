@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from gymnasium import spaces
 from torch import nn
 
+from flame_rl.algorithms.experience import Preprocessing
 from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
@@ -16,7 +17,7 @@ from flame_rl.connectors import HideKeys, Pipelines
 from flame_rl.connectors.pipelines import Choice, customize
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer
-from flame_rl.data.ring import check_room
+from flame_rl.data.replay import check_room
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
@@ -82,6 +83,9 @@ class Task:
         self._spec = spec(settings.critic_keys)
         self._for_actor = self._spec.preprocessor()
         self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
+        self._preprocessing = Preprocessing(
+            self._spec, self._for_actor, self._for_critic, self.device
+        )
 
     def make_actor(
         self,
@@ -172,7 +176,7 @@ class Task:
         It must not read a tensor's value in Python. A float that it is given may come as a tensor.
         """
         has_memory = isinstance(self._settings, MemorySettings) and self._settings.memory != "none"
-        obstacle = "the sequences of a memory vary in length" * has_memory
+        obstacle = "the sequences of a memory vary in length" if has_memory else ""
         self._steps.append(Step(function, self.device, self._compiles, obstacle))
         return self._steps[-1]
 
@@ -184,9 +188,7 @@ class Task:
                 "that makes the actor or the Q network."
             )
         more, self._for_replay = self._for_replay, (None, None)
-        return ReplayBuffer(
-            self._settings, self._spec, self._for_actor, self._for_critic, self.device, *more
-        )
+        return ReplayBuffer(self._settings, self._preprocessing, *more)
 
     def _unsuited(self, needed: str) -> InputError:
         return InputError(

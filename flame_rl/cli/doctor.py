@@ -7,7 +7,7 @@ from flame_rl.cli.options import Address, Backend
 
 def doctor(backend: Backend = None, address: Address = None) -> None:
     """Check that each node can run functions and episodes, and say how to fix what cannot."""
-    from flame_rl import diagnosis
+    from flame_rl.launch import diagnosis
 
     healthy = True
     for node, findings in diagnosis.examine(backend, address).items():

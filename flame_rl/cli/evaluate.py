@@ -41,7 +41,7 @@ def evaluate(
 
     agents = policies.read(checkpoints.choose(run, checkpoint)).get("agents", {})
     given = options.keywords(assignments, wrappers=wrappers or None)
-    env, settings = env_of(run.expanduser(), env, given, allow_imports, "eval_env")
+    env, settings = env_of(run.expanduser(), env, given, allow_imports, "eval_env", checkpoint)
     if video:
         prepare(env, video)
     policy = _players(run, checkpoint, agents, allow_imports)

@@ -7,7 +7,7 @@ import typer
 
 import flame_rl
 from flame_rl.cli import options
-from flame_rl.imports import require_extra
+from flame_rl.naming.imports import require_extra
 
 
 def export(

@@ -23,7 +23,7 @@ _CODE = [
 def sections(algorithm: str) -> dict[str, list[tuple[str, str]]]:
     kind = algorithms.find_algorithm(algorithm).Settings
     shared = {field.name for field in dataclasses.fields(Settings)}
-    rows = _describe(kind(**algorithms.PRESETS.get(algorithm.lower(), {})), _variants(kind))
+    rows = _describe(kind(**kind._presets.get(algorithm.lower(), {})), _variants(kind))
     return {
         "Settings for --set": sorted(rows, key=lambda row: row[0].partition("=")[0] in shared),
         "Settings of any run": _CODE + _describe(RunSettings(), {}),
@@ -49,7 +49,8 @@ def _describe(defaults: Any, variants: dict[str, dict[str, Any]]) -> list[tuple[
     rows, kind = [], type(defaults)
     for name in (field.name for field in dataclasses.fields(kind)):
         meaning = details_of(kind, name).get("meaning", "")
-        meaning += " It may be a schedule." * details_of(kind, name).get("scheduled", False)
+        if details_of(kind, name).get("scheduled"):
+            meaning += " It may be a schedule."
         others = [f"{_shown(v[name])} for {words}" for words, v in variants.items() if name in v]
         meaning += f" ({'; '.join(others)})" if others else ""
         meaning += "".join(f" Also: {a}." for a, of in aliases_of(kind).items() if of == name)

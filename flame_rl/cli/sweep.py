@@ -45,7 +45,7 @@ def sweep(
     address: options.Address = None,
 ) -> None:
     """Train over seeds, a grid or a search, with a run on each executor."""
-    from flame_rl import calls
+    from flame_rl.naming import calls
     from flame_rl.training.parsing import by_name
 
     for text in (text for text in vary or () if not all(text.partition("="))):

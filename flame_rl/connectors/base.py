@@ -6,7 +6,6 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from flame_rl.data.batch import Batch
 from flame_rl.data.episode import Episode
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Space, Tree, trees
@@ -81,20 +80,6 @@ class StepReader(Protocol):
 
     def read(self, column: str, back: int) -> Tree:
         """A column `back` steps ago, or at the episode's start if that is later."""
-
-
-class BatchStepReader:
-    """Some rows of a batch, as a StepReader."""
-
-    def __init__(self, batch: Batch, rows: Array) -> None:
-        self._table, self._rows = batch.table, rows
-        self.elapsed = batch.elapsed[rows]
-
-    def read(self, column: str, back: int) -> Tree:
-        rows = self._rows - np.minimum(self.elapsed, back) if back else self._rows
-        if column == "rewards":  # As the policy saw them, whatever was done to them since.
-            return self._table["extras"]["env_reward"][rows]
-        return trees.take(self._table[column], rows)
 
 
 class CopyingReader:

@@ -107,7 +107,8 @@ class NormalizeObservations(ObservationConnector):
             if not needs_normalizing(leaf):
                 return None
             number = len(self.state) // 2
-            self._wide += [number] * (leaf.dtype.itemsize > 4 or leaf.dtype.kind != "f")
+            if leaf.dtype.itemsize > 4 or leaf.dtype.kind != "f":
+                self._wide.append(number)
             self.state[f"mean{number}"] = np.zeros(leaf.shape)
             self.state[f"variance{number}"] = np.ones(leaf.shape)
             return number

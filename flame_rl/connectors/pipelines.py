@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -160,6 +160,9 @@ class Preprocessor:
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
         self.learns_from_moments = not any(map(_is_own, chain))
         """Whether `absorb` does all that `update` would."""
+        self.normalizers = {
+            i: x for i, x in enumerate(chain) if isinstance(x, NormalizeObservations)
+        }
         self.lookback = sum(connector.lookback for connector in chain)
         self._masks = [(i, c) for i, c in enumerate(chain) if isinstance(c, ActionMask)]
         self.has_masks = bool(self._masks)
@@ -192,14 +195,13 @@ class Preprocessor:
     def moments(self, source: StepReader) -> dict[int, list[Moments]]:
         """What `update` would tell each normalizer, for `absorb` to take in another process."""
         return {
-            index: connector._measure(Steps(source, self._chain[:index], 0))
-            for index, connector in enumerate(self._chain)
-            if isinstance(connector, NormalizeObservations) and len(source.elapsed)
+            index: normalizer._measure(Steps(source, self._chain[:index], 0))
+            for index, normalizer in self.normalizers.items()
         }
 
     def absorb(self, moments: dict[int, list[Moments]]) -> None:
         for index, measured in moments.items():
-            cast(NormalizeObservations, self._chain[index])._absorb(measured)
+            self.normalizers[index]._absorb(measured)
 
     def state_dict(self) -> dict[str, Array]:
         state = {}

@@ -1,8 +1,9 @@
 """Connectors as text, such as `FrameStack(4)` or `my_module:Blur(radius=2)`."""
 
-from flame_rl import calls, connectors, imports
+from flame_rl import connectors
 from flame_rl.connectors.base import Connector
 from flame_rl.errors import InputError
+from flame_rl.naming import calls, imports
 from flame_sdk.internal import suggest
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from flame_rl.data.episode import Episode
 from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces.trees import ranges
 
 
 @dataclass(eq=False, repr=False)
@@ -52,9 +53,10 @@ class Batch(Sequence[Episode]):
 
     def returns(self) -> Array:
         """The sum of each piece's own rewards."""
-        pieces = np.repeat(np.arange(len(self)), self.lengths)
-        sums = np.bincount(pieces, self.table["rewards"][self.step_rows], len(self))
-        return sums.astype(np.float64, copy=False)  # With no steps at all, they are integers.
+        return trees.sums(self.table["rewards"][self.step_rows], self.lengths)
+
+    def to_batch(self) -> "Batch":
+        return self
 
     def select(self, pieces: Array) -> "Batch":
         sizes = (self.lookbacks + self.lengths + 1)[pieces]
@@ -137,12 +139,6 @@ class Batch(Sequence[Episode]):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
 
 
-def ranges(starts: Array, lengths: Array) -> Array:
-    """`arange(start, start + length)` for each pair, joined."""
-    ends = np.cumsum(lengths)
-    return np.repeat(starts + lengths - ends, lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]
-
-
 class Episodes(Sequence[Episode]):
     """The episodes of several batches, whose spaces may differ, one batch after another."""
 
@@ -176,7 +172,6 @@ class BatchBuilder:
 
     def __init__(self) -> None:
         self._seeds: list[int] = []
-        self._resumed: list[tuple[Array, Array, Array]] = []
         self._steps: list[tuple[Array, Table]] = []
         self._finals: list[tuple[Array, Table]] = []
         self._endings: list[tuple[Array, Array]] = []
@@ -185,10 +180,6 @@ class BatchBuilder:
         """Starts a piece for each seed, and returns their numbers."""
         self._seeds.extend(seeds)
         return np.arange(len(self._seeds) - len(seeds), len(self._seeds))
-
-    def resume(self, pieces: Array, starts: Array, lookbacks: Array) -> None:
-        """Says that these pieces continue earlier ones. Their first rows are their lookback."""
-        self._resumed.append((pieces, starts, lookbacks))
 
     def add(self, pieces: Array, step: Table) -> None:
         self._steps.append((pieces, step))
@@ -211,21 +202,11 @@ class BatchBuilder:
         pieces, table = _join(blocks)
         # NumPy sorts 16-bit integers in linear time.
         order = np.argsort(pieces.astype(np.min_scalar_type(count)), kind="stable")
-        starts, lookbacks = np.zeros((2, count), np.int64)
-        for resumed, start, lookback in self._resumed:
-            starts[resumed], lookbacks[resumed] = start, lookback
-        terminated, truncated = trees.take(
-            trees.concatenate(self._endings), np.argsort(blocks[1][0])
-        )
-        return Batch(
-            trees.tree_map(lambda column: column.take(order, axis=0), table),
-            lookbacks,
-            np.bincount(pieces, minlength=count) - lookbacks - 1,
-            starts,
-            np.array(self._seeds, np.int64),
-            terminated,
-            truncated,
-        )
+        endings = trees.take(trees.concatenate(self._endings), np.argsort(blocks[1][0]))
+        table = trees.tree_map(lambda column: column.take(order, axis=0), table)
+        lengths = np.bincount(pieces, minlength=count) - 1
+        lookbacks, starts = np.zeros((2, count), np.int64)
+        return Batch(table, lookbacks, lengths, starts, np.array(self._seeds, np.int64), *endings)
 
 
 def _join(records: Sequence[tuple[Array, Table]]) -> tuple[Array, Table]:

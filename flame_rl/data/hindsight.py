@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.data.batch import Batch
-from flame_rl.data.replay import ReplaySample
-from flame_rl.data.ring import RingBuffer, check_room
+from flame_rl.data.replay import ReplaySample, ReplayStorage, check_room
 from flame_rl.spaces import Array, Tree, trees
 
 GoalScorer = Callable[[Tree, Tree, dict[str, Array]], tuple[Array, Array | None]]
@@ -31,7 +30,7 @@ class Hindsight:
     """`count` other goals for each step in a ring, with returns of up to `n` rewards."""
 
     def __init__(
-        self, ring: RingBuffer, count: int, n: int, gamma: float, score: GoalScorer
+        self, ring: ReplayStorage, count: int, n: int, gamma: float, score: GoalScorer
     ) -> None:
         self._ring, self._count, self._n, self._gamma, self._score = ring, count, n, gamma, score
         row = {name: np.zeros((1, count), dtype) for name, dtype in _COLUMNS.items()}

@@ -68,7 +68,7 @@ class RecordingChecker:
             table["rewards"] = _fit(_REWARDS, recording.rewards, steps, "reward")
             check_finite(table["rewards"], "reward")
         except InvalidValue as invalid:
-            step = f", at step {recording.start + invalid.row}" * bool(invalid.row >= 0)
+            step = f", at step {recording.start + invalid.row}" if invalid.row >= 0 else ""
             remedy = _REMEDY if invalid.row < 0 else "Correct it, or leave that episode out."
             raise InputError(f"In {recording.place}{step}: {invalid}. {remedy}") from None
         for name in ("actions", "rewards"):  # A final observation has a row of its own.

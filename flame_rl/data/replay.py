@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from flame_rl.data.batch import Batch, Table
-from flame_rl.data.ring import RingBuffer
-from flame_rl.spaces import Array
+from flame_rl.data.sum_tree import SumTree
+from flame_rl.errors import InputError
+from flame_rl.spaces import Array, Tree, trees
+from flame_sdk.internal import usable_memory
 
+_LINKS = {"following": np.int64, "preceding": np.int64, "elapsed": np.int64, "terminal": bool}
 _LEAST_PRIORITY = 1e-4
 _SHARE_OF_LARGEST = 0.9
 """A sequence's priority mixes its largest error and its mean (Kapturowski et al., 2019)."""
@@ -30,7 +33,7 @@ class ReplaySample:
     weights: Array
     """[count]: importance weights, the largest of which is 1."""
     goals: Array | None = None
-    """[count], with hindsight: as a RingStepReader takes them."""
+    """[count], with hindsight: as a ReplayStepReader takes them."""
 
 
 def phase(seeds: Array, length: int) -> Array:
@@ -39,17 +42,24 @@ def phase(seeds: Array, length: int) -> Array:
 
 
 class ReplayStorage:
-    """Draws sequences of steps from a RingBuffer, with their n-step returns.
+    """A ring of the latest steps, from which sequences are drawn with their n-step returns.
+
+    Its preallocated columns have a row for each observation. Episodes arrive in interleaved
+    pieces, so each row links to the rows before and after it in its episode, or to itself where
+    there is none. The oldest rows are overwritten first, which takes an episode away from its
+    start: a link forwards always holds, and one backwards may not.
 
     A step is a sequence of length 1. Sequences start at an episode's first step and at every
     `length`-th, from a phase of its own. So steps are about equally likely, and none is a step that
     gradients never cross.
 
     Args:
+        example: One row of the columns to keep. Every kept info key is added to them.
         lookback: How many earlier steps connectors read. A step that has lost them is not drawn.
         length: Steps in a sequence.
         exponent: Probabilities go as this power of the errors. 0 is uniform.
-        pinned: Episodes that stay. They are drawn uniformly, and apart from the others.
+        pinned: Episodes for the rows after `capacity`, which are never overwritten, nor saved.
+            They are drawn uniformly, and apart from the others.
 
     Attributes:
         pinned_starts: The rows at which the pinned episodes' sequences start.
@@ -64,16 +74,20 @@ class ReplayStorage:
         exponent: float = 0,
         pinned: Batch | None = None,
     ) -> None:
-        self.ring = RingBuffer(capacity, example, pinned)
-        self.pinned_starts = np.zeros(0, np.int64)
+        links = {name: np.zeros(1, dtype) for name, dtype in _LINKS.items()}
+        check_room(capacity, (example, links))
+        self.capacity, self._example = capacity, example
+        self.lookback, self.length, self.exponent = lookback, length, exponent
+        self.rows = capacity + (len(pinned.elapsed) if pinned else 0)
+        self.table = trees.zeros_like(example | links, self.rows) | {"infos": {}}
         if pinned:
-            elapsed = pinned.elapsed[pinned.step_rows]
-            phases = np.repeat(phase(np.arange(len(pinned)), length), pinned.lengths)
-            is_start = (elapsed == 0) | (elapsed % length == phases)
-            self.pinned_starts = capacity + pinned.step_rows[is_start]
-        self._lookback, self._length, self._exponent = lookback, length, exponent
-        self._priorities = SumTree(capacity)
-        self._highest = 1.0
+            self._pin(pinned)
+        self._priorities, self._highest, self._written = SumTree(capacity), 1.0, 0
+        self._open: dict[int, int] = {}
+        """For the seed of each unfinished episode, when its last row was written."""
+
+    def __len__(self) -> int:
+        return min(self._written, self.capacity)
 
     @property
     def is_empty(self) -> bool:
@@ -83,14 +97,13 @@ class ReplayStorage:
         """Returns the rows written, and their episodes' seeds."""
         if not batch.steps:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        rows, seeds, bereft = self.ring.add(batch.nonempty(), self._lookback)
-        table = self.ring.table
-        elapsed = table["elapsed"][rows]
-        in_phase = (elapsed == 0) | (elapsed % self._length == phase(seeds, self._length))
-        starts = (table["following"][rows] != rows) & in_phase
+        rows, seeds, orphans = self._write(batch.nonempty())
+        elapsed = self.table["elapsed"][rows]
+        in_phase = (elapsed == 0) | (elapsed % self.length == phase(seeds, self.length))
+        starts = (self.table["following"][rows] != rows) & in_phase
         self._priorities.set(rows, starts * self._highest)
-        if self._lookback:
-            touched = np.concatenate([rows, bereft])
+        if self.lookback:
+            touched = np.concatenate([rows, orphans])
             self._priorities.set(touched[self._readable(touched, 0) < 0], 0.0)
         return rows, seeds
 
@@ -120,8 +133,8 @@ class ReplayStorage:
 
     def sample_at(self, firsts: Array, n: int, gamma: float, weights: Array) -> ReplaySample:
         """The sequences that start at these rows."""
-        table, length = self.ring.table, self._length
-        window = self.ring.walk(firsts, length + n - 1)
+        table, length = self.table, self.length
+        window = self.walk(firsts, length + n - 1)
         is_step = window[1:] != window[:-1]
         rewards = table["rewards"][window[:-1]] * is_step
         returns = sum(gamma**k * rewards[k : k + length] for k in range(n))
@@ -134,7 +147,7 @@ class ReplayStorage:
         [count] of those before the start are real. The first real one is repeated before them."""
         lengths = self._readable(sample.window[0], steps)
         back = np.minimum(np.arange(steps, -1, -1)[:, None], lengths)
-        return np.take_along_axis(self.ring.walk_back(sample.window[0], steps), back, 0), lengths
+        return np.take_along_axis(self.walk_back(sample.window[0], steps), back, 0), lengths
 
     def update_priorities(self, sample: ReplaySample, errors: Array) -> None:
         """`errors` has one for each real step."""
@@ -143,66 +156,163 @@ class ReplayStorage:
         means = sizes.sum(axis=0) / sample.real.sum(axis=0)
         mixed = _SHARE_OF_LARGEST * sizes.max(axis=0) + (1 - _SHARE_OF_LARGEST) * means
         if np.isfinite(mixed).all():  # Else the weights are lost too, which the trainer reports.
-            is_in_ring = sample.window[0] < self.ring.capacity
-            priorities = (mixed[is_in_ring] + _LEAST_PRIORITY) ** self._exponent
+            is_in_ring = sample.window[0] < self.capacity
+            priorities = (mixed[is_in_ring] + _LEAST_PRIORITY) ** self.exponent
             self._priorities.set(sample.window[0, is_in_ring], priorities)
             self._highest = max(self._highest, float(priorities.max()))
 
+    def walk(self, rows: Array, steps: int) -> Array:
+        """[steps + 1, n]: these rows and those after them. An episode's last row is repeated."""
+        window, following = [rows], self.table["following"]
+        for _ in range(steps):
+            window.append(following[window[-1]])
+        return np.array(window)
+
+    def walk_back(self, rows: Array, steps: int) -> Array:
+        """[steps + 1, n]: these rows and those before them. The earliest one left is repeated."""
+        window = [rows]
+        for _ in range(steps):
+            earlier = self.table["preceding"][window[-1]]
+            is_linked = self.table["following"][earlier] == window[-1]
+            window.append(np.where(is_linked, earlier, window[-1]))
+        return np.array(window)
+
     def state_dict(self) -> dict[str, Any]:
-        priorities = self._priorities.leaves[: len(self.ring)]
-        return self.ring.state_dict() | {"priorities": priorities, "highest": self._highest}
+        return {
+            "table": trees.take(self.table, slice(len(self))),
+            "written": self._written,
+            "open": np.array(list(self._open.items()), np.int64),
+            "priorities": self._priorities.leaves[: len(self)],
+            "highest": self._highest,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.ring.load_state_dict(state)
-        self._priorities.set(np.arange(len(self.ring)), state["priorities"])
+        self._written, self._open = state["written"], dict(state["open"].tolist())
+        table = dict(state["table"])
+        self._put_infos(slice(len(self)), table.pop("infos"))
+        trees.put({name: self.table[name] for name in table}, slice(len(self)), table)
+        self._priorities.set(np.arange(len(self)), state["priorities"])
         self._highest = state["highest"]
 
+    def _write(self, batch: Batch) -> tuple[Array, Array, Array]:
+        """Returns the rows written, their episodes' seeds, and the rows whose lookback has
+        been overwritten."""
+        sizes = batch.lengths + 1
+        source, firsts = (
+            trees.ranges(batch.final_rows - batch.lengths, sizes),
+            np.cumsum(sizes) - sizes,
+        )
+        lasts = firsts + batch.lengths
+        # A piece that continues from another starts in the row of that one's final observation.
+        joints = np.array(list(map(self._joint, batch.seeds.tolist(), batch.starts.tolist())))
+        is_new = np.ones(len(source), bool)
+        is_new[firsts] = joints < 0
+        times = self._written - 1 + np.cumsum(is_new)
+        times[~is_new] = joints[joints >= 0]
+        rows = times % self.capacity
+
+        following, preceding = np.roll(rows, -1), np.roll(rows, 1)
+        following[lasts] = rows[lasts]
+        earlier = self.table["preceding"][rows[firsts]]
+        preceding[firsts] = np.where(joints < 0, rows[firsts], earlier)
+        terminal = np.zeros(len(rows), bool)
+        terminal[lasts] = batch.terminated
+
+        self._written += int(is_new.sum())
+        kept = times >= self._written - self.capacity
+        orphans = self.walk(rows[kept & is_new], self.lookback)[1:].reshape(-1)
+        rows, source = rows[kept], source[kept]
+        values = trees.tree_map(lambda _, column: column[source], self._example, batch.table)
+        values |= {"following": following[kept], "preceding": preceding[kept]}
+        values |= {"elapsed": batch.elapsed[source], "terminal": terminal[kept]}
+        trees.put({name: self.table[name] for name in values}, rows, values)
+        self._put_infos(rows, trees.take(batch.table["infos"], source))
+
+        cut = ~(batch.terminated | batch.truncated)
+        self._open.update(zip(batch.seeds[cut].tolist(), times[lasts][cut].tolist(), strict=True))
+        while self._open and not self._holds(self._open[seed := next(iter(self._open))]):
+            del self._open[seed]
+        return rows, np.repeat(batch.seeds, sizes)[kept], orphans
+
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
-        share = self._priorities.total / len(self.ring)
-        if not self._exponent and share > 0.1:  # Priorities are 0 or 1, and the tree is slower.
-            rows = rng.integers(len(self.ring), size=int((count + 16) * 1.25 / share))
+        share = self._priorities.total / len(self)
+        if not self.exponent and share > 0.1:  # Priorities are 0 or 1, and the tree is slower.
+            rows = rng.integers(len(self), size=int((count + 16) * 1.25 / share))
             if len(rows := rows[self._priorities.leaves[rows] > 0]) >= count:
                 return rows[:count]
         return self._priorities.draw(count, rng)
 
     def _readable(self, rows: Array, most: int) -> Array:
         """How many steps before each row connectors can still work on. Negative: not even it."""
-        past = self.ring.walk_back(rows, most + self._lookback)
+        past = self.walk_back(rows, most + self.lookback)
         left = (past[1:] != past[:-1]).sum(axis=0)
-        is_whole = left == self.ring.table["elapsed"][rows]
-        return np.minimum(np.where(is_whole, left, left - self._lookback), most)  # type: ignore[no-any-return]
+        is_whole = left == self.table["elapsed"][rows]
+        return np.minimum(np.where(is_whole, left, left - self.lookback), most)  # type: ignore[no-any-return]
+
+    def _pin(self, batch: Batch) -> None:
+        rows = np.arange(self.capacity, self.rows)
+        following, preceding, terminal = rows + 1, rows - 1, np.zeros(len(rows), bool)
+        following[batch.final_rows] -= 1
+        preceding[np.append(0, batch.final_rows[:-1] + 1)] += 1
+        terminal[batch.final_rows] = batch.terminated
+        values = trees.tree_map(lambda _, column: column, self._example, batch.table)
+        values |= {"following": following, "preceding": preceding}
+        values |= {"elapsed": batch.elapsed, "terminal": terminal}
+        trees.put({name: self.table[name] for name in values}, slice(self.capacity, None), values)
+        self._put_infos(rows, batch.table["infos"])
+        elapsed = batch.elapsed[batch.step_rows]
+        phases = np.repeat(phase(np.arange(len(batch)), self.length), batch.lengths)
+        is_start = (elapsed == 0) | (elapsed % self.length == phases)
+        self.pinned_starts = self.capacity + batch.step_rows[is_start]
+
+    def _holds(self, time: int) -> bool:
+        return time >= max(0, self._written - self.capacity)
+
+    def _joint(self, seed: int, start: int) -> int:
+        """When the row was written that a piece continues from, or -1."""
+        time = self._open.pop(seed, -1)
+        meets = start and self._holds(time) and self.table["elapsed"][time % self.capacity] == start
+        return time if meets else -1
+
+    def _put_infos(self, rows: Array | slice, infos: dict[str, Array]) -> None:
+        if infos.keys() - self.table["infos"].keys():
+            check_room(self.capacity, (self.table, infos))
+        trees.put_infos(self.table["infos"], self.rows, rows, infos)
 
 
-_FAN_OUT = 16
-"""A wide tree has few levels, and each level costs a few calls of NumPy."""
+class ReplayStepReader:
+    """Some rows of a ReplayStorage, as a StepReader for connectors.
+
+    Args:
+        goals: For each, the row whose achieved goal stands in for its desired goal, or -1.
+    """
+
+    def __init__(
+        self, storage: ReplayStorage, rows: Array, lookback: int, goals: Array | None = None
+    ) -> None:
+        self._table, self._rows, self._goals = (
+            storage.table,
+            storage.walk_back(rows, lookback),
+            goals,
+        )
+        self.elapsed = storage.table["elapsed"][rows]
+
+    def read(self, column: str, back: int) -> Tree:
+        values = self._table["extras"]["env_reward"] if column == "rewards" else self._table[column]
+        found = trees.tree_map(lambda leaf: leaf.take(self._rows[back], axis=0), values)
+        if self._goals is not None and column == "observations":
+            relabelled = self._goals >= 0
+            goals = trees.take(values["achieved_goal"], self._goals[relabelled])
+            trees.put(found["desired_goal"], relabelled, goals)
+        return found
 
 
-class SumTree:
-    """Sums are always made afresh from their parts, so they depend on the leaves alone."""
-
-    def __init__(self, size: int) -> None:
-        self._levels: list[Array] = []
-        while size > 1 or not self._levels:
-            size = -(-size // _FAN_OUT)
-            self._levels.append(np.zeros((size, _FAN_OUT)))
-        self.leaves = self._levels[0].reshape(-1)
-
-    @property
-    def total(self) -> float:
-        return float(self._levels[-1].sum())
-
-    def set(self, rows: Array, priorities: Array | float) -> None:
-        self.leaves[rows] = priorities
-        for below, above in zip(self._levels, self._levels[1:], strict=False):
-            rows = rows // _FAN_OUT
-            if len(rows) > len(below):
-                rows = np.arange(len(below))
-            above.reshape(-1)[rows] = below.take(rows, axis=0).sum(axis=1)
-
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """A new number picks each branch, so rounding never leads to a row of priority 0."""
-        rows = np.zeros(count, np.int64)
-        for level in reversed(self._levels):
-            sums = level.take(rows, axis=0).cumsum(axis=1)
-            rows = rows * _FAN_OUT + (sums > rng.random((count, 1)) * sums[:, -1:]).argmax(axis=1)
-        return rows
+def check_room(capacity: int, columns: Tree) -> None:
+    row = trees.row_bytes(columns) + np.float64().itemsize  # With its priority.
+    if 2 * row * capacity > (room := usable_memory()):
+        raise InputError(
+            f"A replay capacity of {capacity:,} steps needs {row * capacity / 1e9:,.1f} GB, at "
+            f"{row:,} bytes a step, and as much again while a checkpoint is read or written. This "
+            f"machine has {room / 1e9:,.1f} GB. Lower capacity to under {room // (2 * row):,}, or "
+            "have the env give smaller observations."
+        )

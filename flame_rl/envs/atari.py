@@ -68,8 +68,10 @@ class AtariGame(gymnasium.Env):
         self.action_space = self._games[0].single_action_space
         self.connectors = [f"FrameStack({frames!r})"]
         """Those that a policy for it has by default."""
-        self.connectors += ["ClipRewards()"] * bool(clip_rewards)
-        self.connectors += ["EndAtLostLife()"] * bool(end_at_lost_life)
+        if clip_rewards:
+            self.connectors.append("ClipRewards()")
+        if end_at_lost_life:
+            self.connectors.append("EndAtLostLife()")
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

@@ -5,19 +5,15 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import gymnasium
 import numpy as np
 
-from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.spec import EnvCall, EnvSpec
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Space, Tree
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker, check_finite
-
-REPRODUCED_VERSIONS = ("1.2", "1.3", "1.4")
-"""The versions of Gymnasium that the batched engines have been compared with."""
 
 
 class StepResult(NamedTuple):
@@ -32,22 +28,24 @@ class StepResult(NamedTuple):
     """Rows whose env failed and was rebuilt. Their values mean nothing, and they need a reset."""
     whole_infos: Sequence[Any] = ()
     """If the envs give any: each row's `info`, at least where its episode has ended."""
+    reward_terms: Mapping[str, Array] = {}
+    """From a BatchedEnv: what the rewards are the sum of."""
 
 
 class Engine(abc.ABC):
     """Steps a group of envs, each in a slot, and checks what they return against their spaces.
 
-    A subclass is built as `Engine(spec, size)`, and has `_reset` and `_step`.
+    A subclass is built as `Engine(spec, size, seed)`, and has `_reset` and `_step`.
     """
 
     kind: str
     """Names it in a run's first line."""
-    is_batched = True
-    """Whether it stands in for the envs, so that there is none to call or to hand to a loop."""
     size_matters = False
     """Whether a slot's bits may depend on how many slots there are."""
     gives_infos = False
     """Whether a batched one also gives the keys of `info` that the spec names."""
+    reset_infos: Sequence[Any] = ({},)
+    """Of the latest reset, whole, if the envs give any."""
     is_seedable = True
     """Whether any slot can be reset at any time, and then follows from its seed alone."""
 
@@ -67,33 +65,42 @@ class Engine(abc.ABC):
         """The env's own time limit, or 0 if none is known."""
         self.cap = 0
         """The step at which any episode is truncated, or 0."""
-        self.upcoming: Callable[[int], list[int]] = lambda count: []
-        """Gives the seeds that later resets will have, for an engine that can work ahead."""
+        self.calls: Sequence[EnvCall] = ()
+        """All that `run.call_envs` has asked for so far."""
         self.seeds = np.zeros(size, np.int64)
         self.elapsed = np.zeros(size, np.int64)
         self.applied = np.zeros(size, np.int64)
-        """How many of `run.call_envs`'s calls each slot has had."""
+        """How many of those each slot has had."""
 
     @classmethod
     def reproduces(cls, spec: EnvSpec) -> bool:
-        """Whether this engine would do just as that env does."""
-        return spec.is_plain and is_reproduced_version()
+        """For one that stands in for stock envs: whether it is meant for this one."""
+        return True
 
     @classmethod
     def difference(cls, spec: EnvSpec) -> str:
-        """For an engine that tries itself against a variant of its env: how they differ, or ""."""
+        """How it was seen to differ from that env, or ""."""
         return ""
 
     @classmethod
-    def mirror(cls, spec: EnvSpec, env: Any, slots: int, episodes: int) -> Self | None:
-        """An engine that gives a user's loop all that `env` would, bit for bit, with its `info`."""
+    def mirror(cls, spec: EnvSpec, slots: int) -> Self | None:
+        """One that gives a user's loop all that the env would, bit for bit, with its `info`."""
         return None
+
+    def catch_up(self, count: int) -> None:  # noqa: B027
+        """Makes the first `count` calls now, if one object holds all the envs."""
+
+    def set_params(self, params: dict[str, Any]) -> None:  # noqa: B027
+        """Changes a BatchedEnv's parameters."""
+
+    def share_generator(self, rng: np.random.Generator | None) -> None:  # noqa: B027
+        """Has a BatchedEnv draw for all slots from this, or with None, from each episode's seed."""
 
     def can_reset(self, slots: Array) -> Array:
         """Which of these slots can start an episode now. Any other must sit out the next step."""
         return np.ones(len(slots), bool)
 
-    def reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
+    def reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         """Starts an episode in each slot, and returns the observations and kept infos."""
         self.seeds[slots], self.elapsed[slots] = seeds, 0
         try:
@@ -104,15 +111,19 @@ class Engine(abc.ABC):
         return observations, infos
 
     def step(self, slots: Array, actions: Tree) -> StepResult:
-        elapsed = self.elapsed[slots] = self.elapsed[slots] + 1
+        rows = slots if len(slots) < len(self.elapsed) else slice(None)  # A slice is quicker.
+        self.elapsed[rows] += 1
         try:
             outcome = self._step(slots, actions)
             self.observations.check(outcome.observations)
-            check_finite(outcome.rewards, "reward")
+            if not np.isfinite(outcome.rewards).all():
+                for name, term in outcome.reward_terms.items():
+                    check_finite(term, f"the reward term {name!r}")
+                check_finite(outcome.rewards, "reward")
         except InvalidValue as invalid:
             raise self.blame(slots[invalid.row], invalid) from None
         if self.cap:
-            outcome.truncated[elapsed >= self.cap] = True
+            outcome.truncated[self.elapsed[rows] >= self.cap] = True
         return outcome
 
     def out_of_time(self, slots: Array) -> Array:
@@ -139,14 +150,10 @@ class Engine(abc.ABC):
         """Frees whatever garbage collection would not."""
 
     @abc.abstractmethod
-    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]: ...
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]: ...
 
     @abc.abstractmethod
     def _step(self, slots: Array, actions: Tree) -> StepResult: ...
-
-
-def is_reproduced_version() -> bool:
-    return ".".join(gymnasium.__version__.split(".")[:2]) in REPRODUCED_VERSIONS
 
 
 @contextlib.contextmanager

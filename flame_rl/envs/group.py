@@ -20,6 +20,8 @@ class EnvGroup:
         make: Builds an env in place of `spec.make`.
     """
 
+    size_matters, is_seedable = False, True
+
     def __init__(
         self, spec: EnvSpec, size: int, key: Sequence[int], make: Callable[[], Any] | None = None
     ) -> None:
@@ -43,14 +45,17 @@ class EnvGroup:
             self.close()
             raise
 
-    def catch_up(self, slot: int, count: int | None = None) -> None:
+    def make_calls(self, slot: int, count: int | None = None) -> None:
         """Makes the calls that a slot's env has missed, or those among the first `count`."""
         for call in self.calls[self.applied[slot] : count]:
-            if self._in_subprocesses:
-                self.envs[slot].call_method(*call)
-            else:
-                call_method(self.envs[slot], *call)
+            self._call(slot, call)
             self.applied[slot] += 1
+
+    def _call(self, slot: int, call: EnvCall) -> None:
+        if self._in_subprocesses:
+            self.envs[slot].call_method(*call)
+        else:
+            call_method(self.envs[slot], *call)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
         """`function(env)` for the first slot, in the process that holds that env."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.envs.engine import Engine, StepResult
+from flame_rl.envs.env_batch import REWARD_TERMS
 from flame_rl.envs.games import has_agents
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.spec import EnvSpec
@@ -33,10 +34,11 @@ class GymnasiumEngine(EnvGroup, Engine):
         EnvGroup.__init__(self, spec, size, [seed])
         self.info_keys = spec.info_keys
         self._info_shapes: dict[str, tuple[int, ...]] = {}
-        self.reset_infos: list[Any] = []
-        """Of the latest reset, whole."""
         self.handled: set[int] = set()
         """The slots whose env a user's loop has had in its hands."""
+        self.params: dict[str, Any] = {}
+        self.slot_params: list[dict[str, Any]] = [{}] * size
+        """Those that each slot's env has been given."""
         try:
             if has_agents(first := self.envs[0]):
                 raise ManyAgentsError(f"{spec.name} has many agents. Give it to train or evaluate.")
@@ -47,19 +49,30 @@ class GymnasiumEngine(EnvGroup, Engine):
             self.close()
             raise
 
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Each env takes them at its next reset, so that an episode can be replayed."""
+        self.params = params
+
+    def update_env(self, slot: int) -> None:
+        """Gives a slot's env the calls and the parameters that it lacks."""
+        if self.calls:
+            self.make_calls(slot)
+        if self.slot_params[slot] != self.params:
+            self._call(slot, ("set_env_params", [], self.params))
+            self.slot_params[slot] = self.params
+
     def prepare(self, slot: int, seed: int) -> None:
         """Does what must come before a slot's reset."""
-        if self.calls:
-            self.catch_up(slot)
+        self.update_env(slot)
         self._seeders[slot].seed(seed)
 
     def keep(self, infos: Sequence[Any]) -> dict[str, Array]:
         """A column for each kept key of these infos."""
         return keep_infos(infos, self.info_keys, self._info_shapes)
 
-    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         observations, infos = self.observations.zeros(len(slots)), []
-        for row, (slot, seed) in enumerate(zip(slots.tolist(), seeds, strict=True)):
+        for row, (slot, seed) in enumerate(zip(slots.tolist(), seeds.tolist(), strict=True)):
             self.prepare(slot, seed)
             try:
                 observation, info = unpack_reset(self.envs[slot].reset(seed=seed))
@@ -88,14 +101,9 @@ class GymnasiumEngine(EnvGroup, Engine):
                 write(observations, row, result[0])
             results.append(result)
         _, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        columns = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
         return StepResult(
-            observations,
-            self.keep(infos),
-            np.array(rewards, np.float64),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            failed,
-            infos,
+            observations, self.keep(infos), *columns, failed, infos, reward_terms_in(infos)
         )
 
     def locate(self, error: Exception, slot: int) -> Exception:
@@ -112,6 +120,13 @@ class GymnasiumEngine(EnvGroup, Engine):
             return self.blame(slot, _old_step(4))  # A wrapper met it first.
         error.add_note(f"In {self.name}, at {self.moment(slot)}.")
         return error
+
+
+def reward_terms_in(infos: Sequence[Any]) -> dict[str, Array]:
+    """A column for each term that the single copies of a BatchedEnv have given."""
+    given = [info[REWARD_TERMS] for info in infos if REWARD_TERMS in info]
+    names = dict.fromkeys(name for terms in given for name in terms)
+    return {name: np.array([terms.get(name, 0.0) for terms in given]) for name in names}
 
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:
@@ -135,7 +150,8 @@ def unpack_step(result: Any) -> tuple[Any, float, bool, bool, Any]:
 
 
 def _old_step(count: int) -> InvalidValue:
+    hint = "; the old Gym's `done` is now two flags" if count == 4 else ""
     return InvalidValue(
         f"step returned {count} value(s), not the five (observation, reward, terminated, "
-        "truncated, info)" + "; the old Gym's `done` is now two flags" * (count == 4)
+        f"truncated, info){hint}"
     )

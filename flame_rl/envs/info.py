@@ -32,6 +32,15 @@ class EnvInfo:
     """Those that a policy for it has by default, as text."""
     is_seedable: bool = True
     """Whether each episode follows from a seed of its own, as all but some vector envs' do."""
+    params: dict[str, Any] | None = None
+    """For a BatchedEnv: its parameters, with the values of those that are numbers."""
+    setup_params: tuple[str, ...] = ()
+    """Those that only its `setup` was seen to read."""
+    flaws: tuple[str, ...] = ()
+    """What would keep a BatchedEnv from recovering exactly."""
+    game_length: float = 0.0
+    """For a game, once some have been played at random: their mean length."""
+    game_terminates: bool = False
     agents: dict[str, "EnvInfo"] = field(default_factory=dict)
     """For a game. The other fields are then those of the first agent."""
     images: ImageRule = "auto"

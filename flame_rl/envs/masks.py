@@ -80,7 +80,8 @@ def in_members(env: Any) -> list[Mask]:
     for name in member_names(env) if choices else ():
         member = functools.partial(Mask, "info", name, True)
         if (layer := _holder(env, name)) is None:
-            found += [member("needs arguments", is_doubtful=True)] * ("mask" in name)
+            if "mask" in name:
+                found.append(member("needs arguments", is_doubtful=True))
             continue
         try:
             value = _read(layer, name)

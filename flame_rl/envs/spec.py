@@ -14,12 +14,14 @@ from typing import Any, Self
 import gymnasium
 from gymnasium.envs import registration
 
-from flame_rl import imports
 from flame_rl.envs import masks
+from flame_rl.envs.batched import BatchedEnv
+from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import as_game, has_agents
 from flame_rl.envs.wrappers import BlankKeys, find_wrapper, parse_wrappers
 from flame_rl.errors import InputError
-from flame_rl.imports import require_extra
+from flame_rl.naming import imports
+from flame_rl.naming.imports import require_extra
 from flame_rl.spaces import check_supported, with_blanks
 from flame_sdk.internal import suggest
 
@@ -69,12 +71,18 @@ class EnvSpec:
         if self.engine == "vector" and is_atari(env):
             raise InputError(f'{env} has its own vector envs, so leave out engine="vector".')
         found = _no_single_env if is_brax(env) else _find(env) if isinstance(env, str) else env
+        inner = found.func if isinstance(found, functools.partial) else found
+        self.is_batched = isinstance(inner, type) and issubclass(inner, BatchedEnv)
+        if self.is_batched and self.engine == "vector":
+            raise InputError(f'{self.name} is a BatchedEnv, so leave out engine="vector".')
         if isinstance(found, registration.EnvSpec):
             self.registration, self.entry_point = self._portable(found), str(found.entry_point)
         else:
             self._build = found
             ours = self._vector_arguments(1, 0) if self.engine == "vector" else {}
             _check_arguments(found, self.kwargs | ours, self.name)
+        if self.is_batched:  # That only checks its parameters.
+            self.build()
 
     @property
     def needs_subprocess(self) -> bool:
@@ -94,14 +102,17 @@ class EnvSpec:
         vars(changed := copy.copy(self)).update(settings)
         return changed
 
-    def make(self) -> Any:
-        """A new Gymnasium env, or for a PettingZoo env a Game."""
-        env: Any
+    def build(self) -> Any:
+        """What the env's registration, class or function gives."""
         with self._building() as kwargs:
             if self.registration:  # Engines check more than Gymnasium's checker, at every step.
-                env = gymnasium.make(self.registration, **{"disable_env_checker": True} | kwargs)
-            else:
-                env = self._build(**kwargs)
+                return gymnasium.make(self.registration, **{"disable_env_checker": True} | kwargs)
+            return self._build(**kwargs)
+
+    def make(self) -> Any:
+        """A new Gymnasium env, or for a PettingZoo env a Game."""
+        env = self.build()
+        env = SingleEnv(env) if isinstance(env, BatchedEnv) else env
         env = self._wrap(env, [*self._registered_wrappers, *self.wrappers])
         if has_agents(env):
             return as_game(env)

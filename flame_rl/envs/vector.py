@@ -1,5 +1,6 @@
 """The public vector env: same-step resets over any engine."""
 
+import contextlib
 import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -80,7 +81,6 @@ class VectorEnv:
         if self._closed:
             raise InputError("This VectorEnv is closed. Make a new one.")
         self._seeds = EpisodeSeeds(check_seed(seed), Purpose.TRAINING, range(2**62))
-        self._engine.upcoming = self._seeds.peek
         self._left[:] = self._budget
         slots = np.arange(self.size)
         self._observations, self._infos = self._engine.reset(slots, self._seeds.take(self.size))
@@ -121,7 +121,7 @@ class VectorEnv:
 
     def _accept(self, actions: Tree, slots: Array) -> Tree:
         checker = self._engine.actions
-        accepted = checker.zeros(len(slots))
+        accepted, rows = checker.zeros(len(slots)), range(len(slots))
         try:
             given = trees.tree_map(lambda _, leaf: _as_array(leaf), accepted, actions)
             sizes = {len(leaf) for leaf in trees.leaves(given)}
@@ -133,12 +133,10 @@ class VectorEnv:
                 f"axis of each array, not {actions!r:.80}."
             )
         try:
-            if all(trees.leaves(trees.tree_map(_fits_whole, accepted, given))):
-                with np.errstate(over="ignore"):
-                    trees.put(accepted, slice(None), trees.take(given, slots))
-            else:
-                for row, slot in enumerate(slots):
-                    checker.write(accepted, row, trees.take(given, slot))
+            with contextlib.suppress(InvalidValue), np.errstate(over="ignore"):
+                accepted, rows = checker.cast(trees.take(given, slots), len(slots)), range(0)
+            for row in rows:  # As for whole numbers that come as floats, or to find a fault.
+                checker.write(accepted, row, trees.take(given, slots[row]))
             checker.check(accepted)
         except InvalidValue as invalid:
             slot = slots[invalid.row]
@@ -157,12 +155,6 @@ class VectorEnv:
             return torch.tensor(leaf, dtype=dtype, device=self._device)
 
         return trees.tree_map(convert, tree)
-
-
-def _fits_whole(column: Array, given: Array) -> bool:
-    """Whether every row can be taken without a look at its values."""
-    fits = np.can_cast(given.dtype, column.dtype) or given.dtype.kind == column.dtype.kind == "f"
-    return fits and given.shape[1:] == column.shape[1:]
 
 
 def _as_array(leaf: Any) -> Array:

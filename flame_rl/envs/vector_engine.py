@@ -10,6 +10,7 @@ import numpy as np
 
 from flame_rl.envs.engine import Engine, StepResult
 from flame_rl.envs.spec import EnvSpec, close_env
+from flame_rl.envs.wrappers import call_method
 from flame_rl.errors import ContractError, InputError
 from flame_rl.spaces import Array, Tree, check_supported, trees, with_blanks
 from flame_rl.spaces.checks import InvalidValue, keep_infos
@@ -63,20 +64,25 @@ class VectorEngine(Engine):
             return super().can_reset(slots)
         return self._is_fresh[slots]
 
+    def catch_up(self, count: int) -> None:
+        for call in self.calls[self.applied[0] : count]:
+            call_method(self._env, *call)
+            self.applied += 1
+
     def apply(self, function: Callable[[Any], Any]) -> Any:
         return function(self._env)
 
     def close(self) -> None:
         close_env(self._env)
 
-    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         mask = np.isin(self._all, slots)
         if self._seed_form and (mask.all() or not self._has_begun):
             self._restart(self._all >= 0, self._seed_form(self.seeds, self._all >= 0))
         elif self._seed_form:
             self._restart(mask, self._seed_form(self.seeds, mask))
         elif not self._has_begun or (mask.all() and not self._is_fresh.all()):
-            self._restart(self._all >= 0, seeds[0])
+            self._restart(self._all >= 0, int(seeds[0]))
         elif (stale := mask & ~self._is_fresh).any():
             if self._mode != DISABLED:
                 raise InputError(f"{self.name} cannot reset only some slots, as this needs.")
@@ -161,22 +167,13 @@ class VectorEngine(Engine):
 
     def _as_batch(self, given: Any) -> Tree:
         """A copy, since the env may write to its arrays again."""
-
-        def fill(column: Array, values: Any) -> None:
-            if column.shape[1:] == (0,):
-                return
-            if (values := np.asarray(values)).shape != column.shape:
-                raise ValueError(f"an array has shape {values.shape}, and not {column.shape}")
-            np.copyto(column, values, "same_kind")
-
         try:
-            trees.tree_map(fill, batch := self.observations.zeros(len(self._all)), given)
-        except (ValueError, TypeError, LookupError) as error:
+            return self.observations.cast(given, len(self._all))
+        except InvalidValue as error:
             raise ContractError(
                 f"{self.name}'s observations do not fit its single_observation_space: {error}. "
                 "Give NumPy arrays with a row for each slot, through a wrapper if need be."
             ) from None
-        return batch
 
     def _column(self, values: Any) -> Array:
         if (column := np.asarray(values)).size != len(self._all) or column.dtype.kind not in "biuf":

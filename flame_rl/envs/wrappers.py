@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from flame_rl import calls, imports
 from flame_rl.envs.games import Game
 from flame_rl.errors import InputError
+from flame_rl.naming import calls, imports
 from flame_rl.spaces import with_blanks
 from flame_sdk.internal import suggest
 
@@ -58,7 +58,9 @@ def find_wrapper(wrapper: Any, is_vector: bool) -> Callable[[Any], Any]:
     if not isinstance(wrapper, str):
         return imports.find_function("A wrapper", wrapper, "env")  # type: ignore[no-any-return]
     name, (args, kwargs) = calls.name_in(wrapper), calls.arguments_in(wrapper) or ((), {})
-    module = imports.import_module("gymnasium.wrappers" + ".vector" * is_vector)
+    module = imports.import_module(
+        "gymnasium.wrappers.vector" if is_vector else "gymnasium.wrappers"
+    )
     if ":" not in name and not inspect.isclass(getattr(module, name, None)):
         hint = suggest(name, filter(str.isidentifier, dir(module)))
         hint = hint if hint.startswith("Did you mean") else "Name any other as module:Class."
@@ -120,10 +122,16 @@ def _wraps(env: Any) -> bool:
 
 
 def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls a method of the env, or of the outermost of its wrappers that has it."""
-    for layer in (layers := layers_of(env)):
+    """Calls a method of the env, or of the outermost of its wrappers that has it.
+
+    Gymnasium's sync and async vector envs pass it on to each of their envs.
+    """
+    layers, (args, kwargs) = layers_of(env), copy.deepcopy((args, kwargs))
+    for layer in layers:
         if name in dir(layer):
-            return getattr(layer, name)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+            return getattr(layer, name)(*args, **kwargs)
+    if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv):
+        return layers[-1].call(name, *args, **kwargs)
     known = [key for key in dir(layers[-1]) if key[0] != "_"]
     raise InputError(f"{type(layers[-1]).__name__} has no method {name!r}. {suggest(name, known)}")
 

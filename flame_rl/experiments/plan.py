@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flame_rl import calls
-from flame_rl.assembly import load_algorithm
 from flame_rl.errors import InputError
-from flame_rl.storage import tensors
+from flame_rl.launch.assembly import load_algorithm
+from flame_rl.naming import calls
+from flame_rl.storage import migrations, tensors
 from flame_rl.storage.files import SWEEP, write_atomically
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded
@@ -143,7 +143,7 @@ class SweepPlan:
             for key, axis in self.axes.items()
         }
         fields = {name: getattr(self, name) for name in ("seeds", "trials", "objective")}
-        record = {"format": tensors.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
+        record = {"format": migrations.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
         return record | {"reports": self.reports, "proposals": self.proposals, "data": self.data}
 
     def save(self, folder: Path, **results: Any) -> None:
@@ -167,7 +167,7 @@ class SweepPlan:
             )
         self.axes = {key: self.axes[key] for key in stored["vary"]}  # Their order names the trials.
         self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
-        self.reports, self.data = stored["reports"] | self.reports, stored.get("data", {})
+        self.reports, self.data = stored["reports"] | self.reports, stored["data"]
 
     def check_data(self, folder: Path, name: str, holds: str) -> None:
         if (held := self.data.setdefault(name, holds)) != holds:
@@ -208,6 +208,7 @@ def _read(folder: Path) -> dict[str, Any]:
     tensors.check_format(folder / SWEEP, stored.get("format"))
     for key in (key for key, kind in kinds.items() if not isinstance(stored.get(key, ...), kind)):
         raise tensors.DamagedError(folder / SWEEP, f"it has no {key}")
+    migrations.upgrade_sweep(stored)
     return stored
 
 

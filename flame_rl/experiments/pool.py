@@ -22,8 +22,8 @@ from flame_rl.storage.files import CONFIG, holding, write_atomically
 from flame_rl.storage.run_folder import read_metrics
 from flame_rl.storage.tensorboard import TensorBoardWriter
 from flame_rl.storage.tracking import TRACKERS, Trackers
+from flame_rl.training.executors import Executors
 from flame_rl.training.progress import ProgressDisplay
-from flame_rl.training.sources import WorkerPool
 from flame_sdk import ExecutorLostError, ObjectFuture, ObjectRef, get_object
 from flame_sdk.internal import suggest
 
@@ -67,7 +67,7 @@ class TrialPool(contextlib.ExitStack):
         self,
         plan: SweepPlan,
         folder: Path,
-        workers: WorkerPool,
+        workers: Executors,
         display: ProgressDisplay,
         budget: float,
     ) -> None:

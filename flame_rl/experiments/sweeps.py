@@ -18,16 +18,16 @@ from flame_rl.experiments.comparison import compare
 from flame_rl.experiments.plan import DEFAULT_SEEDS, SweepPlan
 from flame_rl.experiments.pool import Trial, TrialPool, forget_scores
 from flame_rl.experiments.trial import RECORD
-from flame_rl.imports import require_extra
+from flame_rl.naming.imports import require_extra
 from flame_rl.storage.files import CONFIG, SWEEP, holding
 from flame_rl.training.config import RunConfig
+from flame_rl.training.executors import Executors
 from flame_rl.training.interrupts import unwinding_on_sigterm
 from flame_rl.training.progress import ProgressDisplay
 from flame_rl.training.run_groups import shown
-from flame_rl.training.sources import WorkerPool
 from flame_sdk import Runner
 
-_TRAINER_NEEDS = ("safetensors", "tomli-w", "torch")
+_TRAINER_NEEDS = ("filelock", "safetensors", "tomli-w", "torch")
 _WINNER = "winner"
 
 log = logging.getLogger("flame")
@@ -89,7 +89,7 @@ def sweep(
             raise InputError(f"{folder} holds a run. Give the sweep a folder of its own.")
         is_new = not (folder / SWEEP).exists()
         useful = plan.most_at_once if is_new or plan.seeds else 256
-        pool = stack.enter_context(contextlib.closing(WorkerPool(where, useful, needs)))
+        pool = stack.enter_context(contextlib.closing(Executors(where, useful, needs)))
         pool.preload("flame_rl.algorithms.api")
         plan.parse_values()
         plan.seeds = plan.seeds or is_new * DEFAULT_SEEDS
@@ -121,7 +121,7 @@ def _requirements(plan: SweepPlan) -> list[str]:
     return [*_TRAINER_NEEDS, *{need: None for env in envs for need in requirements(env)}]
 
 
-def _run(plan: SweepPlan, folder: Path, workers: WorkerPool, display: ProgressDisplay) -> Sweep:
+def _run(plan: SweepPlan, folder: Path, workers: Executors, display: ProgressDisplay) -> Sweep:
     seeds, count = range(plan.first_seed, plan.first_seed + (plan.seeds or 0)), plan.trials
     what = (
         f"{count} trials, and the winner on {len(seeds)} fresh seeds"

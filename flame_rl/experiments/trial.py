@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import tomli_w
 
-from flame_rl.launch import launch
+from flame_rl.launch.start import launch
 from flame_rl.storage import checkpoints, tensorboard
 from flame_rl.storage.files import CONFIG, write_atomically
 from flame_rl.storage.run_folder import read_config, read_metrics

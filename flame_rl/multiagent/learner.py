@@ -6,34 +6,35 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from flame_rl import imports
 from flame_rl.errors import InputError
 from flame_rl.multiagent.league import League, LeagueSettings
 from flame_rl.multiagent.mapping import AgentMapping, by_spaces
 from flame_rl.multiagent.pool import RANDOM, PolicyPool
 from flame_rl.multiagent.remote import LearnerExecutors
+from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.rollout.request import ActingPolicies, Matchup, PolicyWeights, RolloutResult
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import trees
 from flame_rl.storage import checkpoints, policies
-from flame_rl.storage.tensors import FORMAT
+from flame_rl.storage.migrations import FORMAT
 from flame_rl.training.config import RunSettings
-from flame_rl.training.learner import Learner, Update, steps_of
+from flame_rl.training.learner import PolicyLearner, steps_of
 from flame_rl.training.parsing import parse, parse_settings
-from flame_rl.training.sources import WorkerPool
+from flame_rl.training.protocols import Update
+from flame_rl.training.run_envs import RunEnvs
 
 
 class MultiAgentLearner:
-    """What the Trainer drives in place of a Learner, for a game. Call `start` or `resume` first."""
+    """The Learner of a game, with a PolicyLearner for each trained policy."""
 
     def __init__(
-        self, build: Callable[..., Learner], device: Any, workers: WorkerPool, given: RunSettings
+        self, build: Callable[..., PolicyLearner], device: Any, envs: RunEnvs, given: RunSettings
     ) -> None:
         remote = (
-            LearnerExecutors(workers, given.learners, given.learner_gpu) if given.learners else None
+            LearnerExecutors(envs, given.learners, given.learner_gpu) if given.learners else None
         )
-        pool = PolicyPool(build, device, workers, remote)
+        pool = PolicyPool(build, device, envs, remote)
         self._pool, self._given, self._iteration = pool, given, 0
         self._trained: list[str] = []
         self._league = None
@@ -126,7 +127,7 @@ class MultiAgentLearner:
             self._pool.enable(parse("trained", name, str))
         self._trained = list(map(str, names))
 
-    def players(self, iteration: int, episodes: int = 0) -> ActingPolicies:
+    def acting(self, iteration: int, episodes: int = 0) -> ActingPolicies:
         """Who plays the games after `iteration`, or that many `episodes` of evaluation."""
         league, count = self._league, self._pool.settings.episodes_per_iteration
         if episodes:
@@ -146,24 +147,24 @@ class MultiAgentLearner:
         # Two policies that sample nothing would play one game over and over.
         return ActingPolicies(weights, matchups, always_sample=bool(league))
 
-    def save_players(self, players: ActingPolicies) -> Any:
+    def save_acting(self, acting: ActingPolicies) -> Any:
         """With all of each policy, since a callback may yet change or remove it."""
-        names = {name for matchup in players.matchups for name in matchup.policies.values()}
-        policies = {name: self._pool.save_version(players.policies[name]) for name in sorted(names)}
-        return {"policies": policies, "matchups": [tuple(each) for each in players.matchups]}
+        names = {name for matchup in acting.matchups for name in matchup.policies.values()}
+        policies = {name: self._pool.save_version(acting.policies[name]) for name in sorted(names)}
+        return {"policies": policies, "matchups": [tuple(each) for each in acting.matchups]}
 
-    def load_players(self, saved: Any) -> ActingPolicies:
+    def load_acting(self, saved: Any) -> ActingPolicies:
         policies = {name: self._pool.load_version(x) for name, x in saved["policies"].items()}
         matchups = [Matchup(*each) for each in saved["matchups"]]
         return ActingPolicies(policies, matchups, always_sample=bool(self._league))
 
     def learn(
-        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+        self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
     ) -> Update:
         self._iteration, batches, pending = iteration, [], {}
         for name in self._trained:
             if (steps := steps_of(results, name)) and (learning := self._pool[name].learning):
-                batches.append(steps[0])
+                batches.append(steps[0].to_batch())
                 pending[name] = learning.begin("update", *steps, iteration, progress)
         metrics: dict[str, Any] = {}
         for (name, finish), batch in zip(pending.items(), batches, strict=True):
@@ -172,7 +173,7 @@ class MultiAgentLearner:
         if self._league:
             scores, cut = trees.concatenate([(each.agent_returns, each.cut) for each in results])
             with self._isolated(Purpose.LEARNING):
-                metrics |= self._league.advance(players.matchups, scores, cut, iteration)
+                metrics |= self._league.advance(acting.matchups, scores, cut, iteration)
         return metrics, batches
 
     def policy_file(self) -> dict[str, Any]:
@@ -200,7 +201,7 @@ class MultiAgentLearner:
 
     def notes(self) -> list[str]:
         learner = self._pool[self._trained[0]].learning
-        return learner.notes() if isinstance(learner, Learner) else []
+        return learner.notes() if isinstance(learner, PolicyLearner) else []
 
     def policy_names(self) -> list[str]:
         return list(self._pool.members)

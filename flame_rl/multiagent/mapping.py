@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl import imports
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
-from flame_rl.imports import find_function
+from flame_rl.naming import imports
+from flame_rl.naming.imports import find_function
 from flame_rl.spaces import mismatch
 from flame_sdk.internal import suggest
 

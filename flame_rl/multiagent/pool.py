@@ -20,8 +20,8 @@ from flame_rl.rollout.request import PolicyWeights
 from flame_rl.seeding import Purpose, derive
 from flame_rl.spaces import mismatch
 from flame_rl.storage import checkpoints, policies
-from flame_rl.training.learner import Learner
-from flame_rl.training.sources import WorkerPool
+from flame_rl.training.learner import PolicyLearner
+from flame_rl.training.run_envs import RunEnvs
 from flame_sdk.internal import suggest
 
 RANDOM = "random"
@@ -38,7 +38,7 @@ class PoolEntry:
     frozen_weights: Weights
     is_ours: bool = True
     """Whether it has this run's network and connectors."""
-    learning: Learner | RemoteLearner | None = None
+    learning: PolicyLearner | RemoteLearner | None = None
 
     @property
     def weights(self) -> Weights:
@@ -52,20 +52,20 @@ class PolicyPool:
     """All of a run's policies, by name.
 
     Args:
-        build: Makes a Learner from an agent's EnvInfo, a seed and a device.
+        build: Makes a PolicyLearner from an agent's EnvInfo, a seed and a device.
         executors: Where learners run, or None for the driver.
     """
 
     def __init__(
         self,
-        build: Callable[..., Learner],
+        build: Callable[..., PolicyLearner],
         device: Any,
-        workers: WorkerPool,
+        envs: RunEnvs,
         executors: LearnerExecutors | None,
     ) -> None:
-        self.agents = workers.envs["train"].agents
-        self.settings = workers.settings
-        self.seed = workers.seed
+        self.agents = envs.infos["train"].agents
+        self.settings = envs.settings
+        self.seed = envs.seed
         self._build, self._device, self._executors = build, device, executors
         self.members: dict[str, PoolEntry] = {}
         self._blanks: dict[str, PoolEntry] = {}
@@ -175,7 +175,7 @@ class PolicyPool:
             )
         return first if agent is None else str(agent)
 
-    def _learner(self, name: str, agent: str) -> tuple[Callable[[], Learner], Learner]:
+    def _learner(self, name: str, agent: str) -> tuple[Callable[[], PolicyLearner], PolicyLearner]:
         """What builds the policy's learner on its device, and one that is built in the driver."""
         env = self.agents[agent]
         seed = derive(self.seed, Purpose.LEARNING, zlib.crc32(name.encode()))
@@ -188,7 +188,7 @@ class PolicyPool:
         learner.check_network()
         return dataclasses.replace(self._blank(agent, learner), frozen_weights=learner.weights)
 
-    def _blank(self, agent: str, learner: Learner | None = None) -> PoolEntry:
+    def _blank(self, agent: str, learner: PolicyLearner | None = None) -> PoolEntry:
         """With no weights. All of our policies for one agent share its spec."""
         if agent not in self._blanks:
             spec = (learner or self._learner("", agent)[1]).spec

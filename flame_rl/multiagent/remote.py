@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from flame_rl.policy.distributions import Weights
-from flame_rl.training.learner import Learner
-from flame_rl.training.sources import WorkerPool
+from flame_rl.training.learner import PolicyLearner
+from flame_rl.training.run_envs import RunEnvs
 from flame_sdk import ObjectRef, ResourceRequirement
 from flame_sdk.internal import copy_object
 
@@ -23,9 +23,9 @@ _numbers = itertools.count()
 class LearnerExecutors:
     """Executors that serve learners and nothing else. Each learner keeps to one of them."""
 
-    def __init__(self, workers: WorkerPool, executors: int, gpu: float) -> None:
-        workers.provide_torch()
-        self._workers = workers
+    def __init__(self, envs: RunEnvs, executors: int, gpu: float) -> None:
+        envs.provide_torch()
+        workers = self._workers = envs.executors
         self.put = workers.runner.put_object
         needs = ResourceRequirement(gpu=gpu)
         self._service = workers.runner.service(LearnerService(), False, executors, needs)
@@ -43,7 +43,10 @@ class RemoteLearner:
     """A learner on an executor. It starts as a copy of `learner`, which `build` remakes there."""
 
     def __init__(
-        self, learner: Learner, build: Callable[[], Learner], executors: LearnerExecutors
+        self,
+        learner: PolicyLearner,
+        build: Callable[[], PolicyLearner],
+        executors: LearnerExecutors,
     ) -> None:
         self._executors, self._key, self._build = executors, next(_numbers), executors.put(build)
         self._done = 0
@@ -87,7 +90,7 @@ class RemoteLearner:
 class LearnerService:
     """The service on a learners' executor."""
 
-    _kept: dict[int, tuple[Learner, int]] = dataclasses.field(default_factory=dict)
+    _kept: dict[int, tuple[PolicyLearner, int]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self, live: set[int], key: int, goal: int, refs: Sequence[ObjectRef], with_state: bool

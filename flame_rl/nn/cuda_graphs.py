@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from flame_rl.nn.step import Program
-from flame_rl.nn.tracing import NotStatic
+from flame_rl.nn.tracing import NotStatic, Program
 
 _WARM_UPS = 3
 

@@ -17,9 +17,7 @@ from flame_rl.errors import ContractError, InputError
 from flame_rl.seeding import isolated
 
 if TYPE_CHECKING:
-    from flame_rl.nn.tracing import Trace
-
-Program = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    from flame_rl.nn.tracing import Program, Trace
 
 _MOST_SHAPES = 8
 _TRACED_AGAIN_AT = (1000, 100_000)
@@ -159,11 +157,11 @@ def _check_compiler() -> None:
         )
 
 
-def _interpreted(trace: "Trace") -> Program:
+def _interpreted(trace: "Trace") -> "Program":
     return _as_program(trace.graph, trace.state)
 
 
-def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> Program:
+def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> "Program":
     device = "cuda" if any(tensor.is_cuda for tensor in state) else "cpu"
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -173,7 +171,7 @@ def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> Program:
     return run
 
 
-def _compiled(trace: "Trace", tensors: list[Tensor]) -> Program:
+def _compiled(trace: "Trace", tensors: list[Tensor]) -> "Program":
     import torch._inductor.config
 
     trace.check_unaliased()

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from flame_rl.errors import ContractError
 
+Program = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _CACHED_MODES = ("training", "_mode")
 

@@ -111,7 +111,3 @@ class FunctionPolicy(BatchedPolicy):
         step = {"observations": observations, "infos": infos, "actions": actions, "extras": {}}
         history.push(step)
         return step
-
-
-def build_policy(spec: PolicySpec, device: str) -> BatchedPolicy:
-    return FunctionPolicy(spec) if isinstance(spec, FunctionSpec) else BatchedPolicy(spec, device)

@@ -63,7 +63,8 @@ class PolicyBatch:
         """Starts an agent's episode, and returns the number of its piece."""
         piece = int(self._builder.open([seed])[0])
         self._agents.append(agent_number)
-        self.kept += [piece] * is_kept
+        if is_kept:
+            self.kept.append(piece)
         return piece
 
     def act(self, episodes: Sequence[AgentEpisode]) -> list[Any]:
@@ -162,7 +163,7 @@ class GameCollector:
     def play(self) -> RolloutResult:
         for slot in range(self._request.slots):
             with isolated(0) if self._group.calls else contextlib.nullcontext():
-                self._group.catch_up(slot)  # Only the first request here makes a call.
+                self._group.make_calls(slot)  # Only the first request here makes a call.
             self._start(slot)
         while self._live:
             actions = self._act()
@@ -187,7 +188,8 @@ class GameCollector:
 
     def _start(self, slot: int) -> None:
         episode = self._seeds.taken
-        if not (seeds := self._seeds.take(1)):
+        seeds = self._seeds.take(1).tolist()
+        if not seeds:
             self._live.pop(slot, None)
             return
         game = self._live[slot] = _LiveGame(self._group.envs[slot], episode, seeds[0])

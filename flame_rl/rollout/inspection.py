@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from flame_rl import imports
-from flame_rl.envs import masks
-from flame_rl.envs.engines import find_engine, open_engine, why_no_engine
+from flame_rl.envs import batched_trial, masks
+from flame_rl.envs.batched_engine import BatchedEngine
+from flame_rl.envs.engine import Engine
+from flame_rl.envs.engines import find_engine
+from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import Game, View
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
@@ -18,10 +21,12 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import EnvSpec, atari_advice
 from flame_rl.envs.subprocess_env import EnvFailure
 from flame_rl.envs.vector_engine import VectorEngine
-from flame_rl.envs.wrappers import blanks_of, unsaved_state
+from flame_rl.envs.wrappers import blanks_of, layers_of, unsaved_state
 from flame_rl.errors import ContractError
+from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
+from flame_rl.seeding import EpisodeSeeds, Purpose
 from flame_rl.spaces import ActionLayout, Space, check_supported, plain, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 
@@ -29,31 +34,51 @@ _TRIAL_STEPS = 8
 _ATARI = "flame_rl.envs.atari:"
 
 
-def inspect_env(spec: EnvSpec, seed: int, episode_seed: int) -> EnvInfo:
-    """From one reset."""
-    size = 2 if spec.engine == "vector" and not spec.one_env else 1
+def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
+    """From one reset, and for a BatchedEnv a few steps."""
+    (kind, difference), size = find_engine(spec), 1
+    if kind is BatchedEngine:
+        size = batched_trial.SIZE
+    elif spec.engine == "vector" and not spec.one_env:
+        size = 2
+    seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1).repeat(size)
     try:
-        engine = open_engine(spec, size, seed)
+        engine = (kind if issubclass(kind, Engine) else GymnasiumEngine)(spec, size, seed)
     except ManyAgentsError:
-        return _inspect_game(spec, episode_seed)
-    both, found = (engine.observation_space, engine.action_space), []
+        return _inspect_game(spec, int(seeds[0]), (kind if issubclass(kind, Game) else Game).kind)
+    both = engine.observation_space, engine.action_space
     more: dict[str, Any] = {"limit": engine.limit}
     with contextlib.closing(engine):
-        first = trees.take(engine.reset(np.arange(size), [episode_seed] * size)[0], slice(1))
-        if isinstance(engine, GymnasiumEngine | VectorEngine):
-            found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
-            more["warnings"] = tuple(engine.apply(unsaved_state))
+        first = trees.take(engine.reset(np.arange(size), seeds)[0], slice(1))
+        found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
         if isinstance(engine, VectorEngine):
             found += engine.apply(_masks_in_methods) if all(x.problem for x in found) else ()
             more |= {"is_seedable": engine.is_seedable, "blanks": engine.blanks}
-            more |= {"warnings": more["warnings"] + engine.warnings, "notes": engine.notes}
+            more |= {"warnings": (*engine.apply(unsaved_state), *engine.warnings)}
+            more |= {"notes": engine.notes}
         if isinstance(engine, GymnasiumEngine):
-            if all(mask.problem for mask in found):
-                found += engine.apply(masks.in_members)
-            more |= {"blanks": engine.apply(blanks_of), "notes": tuple(_notes(spec))}
+            found += engine.apply(masks.in_members) if all(x.problem for x in found) else ()
+            more |= {"blanks": engine.apply(blanks_of), "params": engine.apply(_params_of)}
+            more |= {"warnings": tuple(engine.apply(unsaved_state))}
+            more |= {"notes": tuple(_notes(spec, difference, more["params"] is not None))}
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
-    return _describe(*both, found, first, engine.kind, **more)
+    info = _describe(*both, found, first, engine.kind, **more)
+    if type(engine) is not BatchedEngine:
+        return info
+    trial = batched_trial.BatchedTrial(spec.build, functools.partial(_any_actions, info))
+    findings: Any = {"flaws": tuple(trial.flaws), "setup_params": trial.setup_params}
+    return dataclasses.replace(info, params=_numbers_in(engine.batch.env.params), **findings)
+
+
+def _params_of(env: Any) -> dict[str, Any] | None:
+    inner = layers_of(env)[-1]
+    return _numbers_in(inner.params) if isinstance(inner, SingleEnv) else None
+
+
+def _numbers_in(params: dict[str, Any]) -> dict[str, Any]:
+    """Any other value may be large, or of a class that the driver lacks."""
+    return {name: x if isinstance(x, int | float) else None for name, x in params.items()}
 
 
 def _masks_in_methods(env: Any) -> list[masks.Mask]:
@@ -67,16 +92,20 @@ def _masks_in_methods(env: Any) -> list[masks.Mask]:
     return [x._replace(problem=x.problem or 'is out of reach with engine="vector"') for x in found]
 
 
-def _notes(spec: EnvSpec) -> Iterator[str]:
+def _notes(spec: EnvSpec, difference: str, is_batched: bool) -> Iterator[str]:
     if spec.registration and spec.registration.namespace == "ALE":
         yield atari_advice(spec.registration.id)
-    if difference := why_no_engine(spec):
+    if difference:
         yield f"{spec.name} takes its own step, and not the batched engine's: {difference}."
+    if is_batched and spec.engine == "auto":
+        yield (
+            f"{spec.name} is stepped one env at a time, which is slower. For whole batches, give "
+            "the BatchedEnv's class itself, without wrappers, step_timeout or env_retries."
+        )
 
 
-def _inspect_game(spec: EnvSpec, seed: int) -> EnvInfo:
+def _inspect_game(spec: EnvSpec, seed: int, kind: str) -> EnvInfo:
     """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
-    kind = (find_engine(spec) or Game).kind
 
     def describe(name: str, view: View | None, info: Any) -> EnvInfo:
         seen, acts = game.observation_space(name), game.action_space(name)
@@ -130,3 +159,9 @@ def _any_action(agent: EnvInfo, view: View, seed: int) -> Any:
     policy = Policy(random_policy_spec(agent), {})
     policy.reset(seed)
     return policy.act(view[0], info=view[1])
+
+
+def _any_actions(env: EnvInfo, observations: Any) -> Any:
+    policy = Policy(random_policy_spec(env), {})
+    policy.reset(0)
+    return policy.act_batch(observations)

@@ -15,14 +15,12 @@ import gymnasium
 import numpy as np
 
 from flame_rl.envs.engine import Engine
-from flame_rl.envs.engines import find_engine
+from flame_rl.envs.env_batch import REWARD_TERMS
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, unpack_reset, unpack_step
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.envs.subprocess_env import EnvFailure, SubprocessEnv
 from flame_rl.errors import ContractError
-from flame_rl.rollout.request import RolloutRequest
-from flame_rl.seeding import EpisodeSeeds
-from flame_rl.spaces import Array
+from flame_rl.spaces import Array, Tree, trees
 
 
 class EnvProxy:
@@ -161,22 +159,20 @@ class LoopPolicy:
         """Does nothing: each episode starts with a fresh policy."""
 
 
-_Start = tuple[Array, dict[str, Any]]
+_Start = tuple[Any, dict[str, Any]]
 
 
 class MirroredEnv(LoopEnv):
     """A LoopEnv that gives an EngineMirror's answers, until the loop needs the real env."""
 
-    def __init__(
-        self, engine: GymnasiumEngine, slot: int, seed: int, start: _Start, twin: int
-    ) -> None:
-        self._start, self._twin_slot = start, twin
+    def __init__(self, engine: GymnasiumEngine, slot: int, seed: int, start: _Start) -> None:
+        self._start = start
         self._taken: list[Any] = []
         """The actions that the engine has answered."""
-        self._ahead: tuple[Any, ...] | None = None
+        self._answer: tuple[Any, ...] | None = None
         self._was_reset = self._is_real = False
         self._awaits_action = False
-        """Whether the engine's slot is where this env is, in an episode that has not terminated."""
+        """Whether the engine's slot is where this env is, in an episode that has not ended."""
         super().__init__(engine, slot, seed)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -188,13 +184,13 @@ class MirroredEnv(LoopEnv):
         return self._start
 
     def step(self, action: Any) -> Any:
-        ahead, self._ahead = self._ahead, None
-        if not ahead or not (action is ahead[0] or _is_same_array(action, ahead[0])):
+        answer, self._answer = self._answer, None
+        if not answer or not (action is answer[0] or _is_same(action, answer[0])):
             return super().step(action)
-        self._taken.append(ahead[0])
+        self._taken.append(answer[0])
         self._steps += 1
-        last = self._last = ahead[1:]
-        self._awaits_action = not last[2]
+        last = self._last = answer[1:]
+        self._awaits_action = not (last[2] or last[3])
         return last
 
     def _take_env(self) -> None:
@@ -204,7 +200,7 @@ class MirroredEnv(LoopEnv):
     def env(self) -> Any:
         super()._take_env()
         env = self._engine.envs[self._slot]
-        self._is_real, self._awaits_action, self._ahead = True, False, None
+        self._is_real, self._awaits_action, self._answer = True, False, None
         self._engine.handled.add(self._slot)
         if self._was_reset:
             env.reset(seed=self._own_seed)
@@ -214,69 +210,70 @@ class MirroredEnv(LoopEnv):
 
 
 class EngineMirror:
-    """Steps a batched engine, `twin`, ahead of a group's loops, to answer their `env.step`.
+    """Steps a batched engine ahead of a group's loops, to answer their `env.step`."""
 
-    Given a slot of it for each of the request's episodes, it resets them all at once.
-    """
-
-    def __init__(self, twin: Engine, engine: GymnasiumEngine, request: RolloutRequest) -> None:
-        self._twin, self._engine, twin.cap = twin, engine, engine.cap
-        self._starts: list[_Start] = []
-        if (count := len(request.episodes)) <= len(twin.seeds):
-            seeds = EpisodeSeeds(request.seed, request.purpose, request.episodes).take(count)
-            self._starts = self._reset(np.arange(count), seeds)
+    def __init__(self, batched: Engine, engine: GymnasiumEngine) -> None:
+        self._batched, self._engine, batched.cap = batched, engine, engine.cap
+        batched.set_params(engine.params)
 
     @classmethod
-    def open(cls, spec: EnvSpec, engine: GymnasiumEngine, request: RolloutRequest) -> Self | None:
-        """None unless a batched engine can give just what these envs would."""
-        untouched = [env for slot, env in enumerate(engine.envs) if slot not in engine.handled]
-        kind = find_engine(spec) if untouched and not engine.calls else None
-        twin = kind and kind.mirror(spec, untouched[0], len(engine.envs), len(request.episodes))
-        return cls(twin, engine, request) if twin else None
+    def open(cls, spec: EnvSpec, engine: GymnasiumEngine, kind: type[Engine]) -> Self | None:
+        """None unless an engine of that kind can give just what these envs would."""
+        if engine.calls or len(engine.handled) == len(engine.envs):
+            return None
+        batched = kind.mirror(spec, len(engine.envs))
+        return cls(batched, engine) if batched else None
 
-    def env(self, slot: int, seed: int, piece: int) -> LoopEnv:
-        if slot in self._engine.handled:  # An earlier loop may have changed it for good.
-            return LoopEnv(self._engine, slot, seed)
-        if self._starts:
-            return MirroredEnv(self._engine, slot, seed, self._starts[piece], piece)
-        return MirroredEnv(self._engine, slot, seed, self._reset(np.array([slot]), [seed])[0], slot)
+    def envs(self, slots: list[int], seeds: list[int]) -> list[LoopEnv]:
+        observations, infos = self._batched.reset(np.array(slots), np.array(seeds))
+        firsts = self._engine.observations.split(observations)
+        starts = zip(firsts, _by_row(infos, len(seeds)), strict=True)
+        return [
+            # An earlier loop may have changed its env for good.
+            LoopEnv(self._engine, slot, seed)
+            if slot in self._engine.handled
+            else MirroredEnv(self._engine, slot, seed, start)
+            for slot, seed, start in zip(slots, seeds, starts, strict=True)
+        ]
 
-    def step(self, envs: list[Any], actions: Array) -> None:
+    def step(self, envs: list[Any], actions: Tree) -> None:
         rows = [
             row for row, env in enumerate(envs) if type(env) is MirroredEnv and env._awaits_action
         ]
         if not rows:
             return
-        actions = actions[rows]
-        outcome = self._twin.step(np.array([envs[row]._twin_slot for row in rows]), actions)
-        # Gymnasium's CartPole deals in Python's numbers, and its MuJoCo tasks in NumPy's.
-        plain = actions.ndim == 1
-        aheads = zip(
-            actions.tolist() if plain else actions,
-            outcome.observations,
-            outcome.rewards.tolist() if plain else outcome.rewards,
+        actions = trees.take(actions, np.array(rows))
+        outcome = self._batched.step(np.array([envs[row]._slot for row in rows]), actions)
+        infos = _by_row(outcome.infos, len(rows))
+        if outcome.reward_terms:
+            infos = [{REWARD_TERMS: terms} for terms in _by_row(outcome.reward_terms, len(rows))]
+        answers = zip(
+            self._engine.actions.split(actions),
+            self._engine.observations.split(outcome.observations),
+            # Gymnasium's MuJoCo tasks deal in NumPy's numbers, and other envs in Python's.
+            outcome.rewards if self._batched.gives_infos else outcome.rewards.tolist(),
             outcome.terminated.tolist(),
             outcome.truncated.tolist(),
-            _by_row(outcome.infos, len(rows)),
+            infos,
             strict=True,
         )
-        for row, ahead in zip(rows, aheads, strict=True):
-            env = envs[row]
-            env._ahead, env._awaits_action = ahead, False
-
-    def _reset(self, slots: Array, seeds: list[int]) -> list[_Start]:
-        observations, infos = self._twin.reset(slots, seeds)
-        return list(zip(observations, _by_row(infos, len(seeds)), strict=True))
+        for row, answer in zip(rows, answers, strict=True):
+            envs[row]._answer, envs[row]._awaits_action = answer, False
 
 
-def _by_row(columns: dict[str, Array], count: int) -> list[dict[str, Any]]:
+def _by_row(columns: Mapping[str, Array], count: int) -> list[dict[str, Any]]:
     if not columns:
         return [{} for _ in range(count)]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _is_same_array(given: Any, expected: Any) -> bool:
-    if not (type(given) is type(expected) is np.ndarray):
+def _is_same(given: Any, expected: Any) -> bool:
+    if type(given) is not type(expected):
         return False
-    alike = (given.shape, given.dtype) == (expected.shape, expected.dtype)
-    return alike and given.tobytes() == expected.tobytes()
+    if type(given) is np.ndarray:
+        is_alike = (given.shape, given.dtype) == (expected.shape, expected.dtype)
+        return is_alike and given.tobytes() == expected.tobytes()
+    if isinstance(given, dict | tuple):
+        ours, theirs = (dict(trees.named_leaves(action, "")) for action in (given, expected))
+        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
+    return bool(given == expected)

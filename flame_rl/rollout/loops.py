@@ -1,6 +1,8 @@
 """Runs the user's own `collect_episode` for a whole group at once, each call as a greenlet."""
 
-from collections.abc import Callable
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import greenlet
@@ -8,15 +10,16 @@ import numpy as np
 
 from flame_rl.data.batch import BatchBuilder
 from flame_rl.data.episode import Episode
-from flame_rl.envs.gymnasium_engine import GymnasiumEngine
+from flame_rl.envs.engine import Engine
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine, reward_terms_in
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng
-from flame_rl.rollout import alignment, success
+from flame_rl.rollout import alignment
+from flame_rl.rollout.collectors import cannot_act, success_flags, success_in
 from flame_rl.rollout.loop_env import EngineMirror, EnvProxy, LoopEnv, LoopPolicy
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
-from flame_rl.rollout.vector import cannot_act
 from flame_rl.seeding import EpisodeSeeds
 from flame_rl.spaces import Array, Tree, trees
 from flame_rl.spaces.checks import InvalidValue
@@ -45,23 +48,25 @@ class LoopCollector:
         self,
         loop: Loop,
         spec: EnvSpec,
+        stand_in: type[Engine],
         engine: GymnasiumEngine,
         policy: BatchedPolicy,
         request: RolloutRequest,
         rng: Rng,
     ) -> None:
-        self._loop, self._engine, self._batched, self._rng = loop, engine, policy, rng
+        self._loop, self._engine, self._policy, self._rng = loop, engine, policy, rng
         self._seeds = EpisodeSeeds(request.seed, request.purpose, request.episodes)
         engine.cap = request.max_steps
-        self._mirror = EngineMirror.open(spec, engine, request)
+        self._mirror = EngineMirror.open(spec, engine, stand_in)
         self._builder = BatchBuilder()
         self._history = policy.history(request.slots)
         self._masked = "action_mask" in policy.preprocessor.info_keys
         self._calls: list[_Call] = []
         self._live: list[Any] = [None] * request.slots
         self._pieces = np.zeros(request.slots, np.int64)
+        self._reward_terms: dict[str, float] = defaultdict(float)
 
-    def play_episodes(self) -> RolloutResult:
+    def play(self) -> RolloutResult:
         try:
             observations = self._advance(self._live.copy())
             while self._live:
@@ -86,7 +91,7 @@ class LoopCollector:
                     "and stop when episode.done, or raise max_episode_steps",
                     int(history.elapsed.argmax()),
                 )
-            step = self._batched.act(history, observations, infos, self._rng)
+            step = self._policy.act(history, observations, infos, self._rng)
         except InvalidValue as invalid:
             engine.elapsed[live[invalid.row].slot] = history.elapsed[invalid.row]
             raise cannot_act(engine, live[invalid.row].slot, invalid) from None
@@ -107,25 +112,28 @@ class LoopCollector:
         """Runs each loop on to its next `act`, and returns the observations that they wait on."""
         live, write = self._live, self._engine.observations.write
         observations = self._engine.observations.zeros(len(live))
-        acted, changed = live.copy(), False
-        for row, (call, action) in enumerate(zip(acted, actions, strict=True)):
-            try:
+        acted, free = live.copy(), []
+        with self._locating():
+            for row, (call, action) in enumerate(zip(acted, actions, strict=True)):
+                self._row = row
                 value = call.greenlet.switch(action) if call else None
-                if not call or call.greenlet.dead:
-                    value, changed = self._replace(row, value), True
-                    if not live[row]:
-                        continue
-                write(observations, row, value)
-            except InvalidValue as invalid:
-                invalid.row = row
-                raise self._bad_observation(invalid, live[row]) from None
-            except Exception as error:
-                if live[row] and not hasattr(error, "__notes__"):
-                    error.add_note(f"In the episode with seed {live[row].seed}.")
-                raise
+                if call and not call.greenlet.dead:
+                    write(observations, row, value)
+                    continue
+                if call:
+                    call.episode = alignment.as_episode(value, call.seed)
+                free.append(row)
+                live[row] = None
+            slots = [acted[row].slot if acted[row] else row for row in free]
+            for row, env in zip(free, self._new_envs(slots), strict=False):
+                self._row = row
+                write(observations, row, self._begin(row, env))
+        lasts = [call.env._last for call in acted if call]
+        for name, term in reward_terms_in([last[4] for last in lasts]).items():
+            self._reward_terms[name] += term.sum()
         if self._history.steps:
-            self._history.reward(np.array([call.env._last[1] for call in acted], np.float64))
-        if changed:
+            self._history.reward(np.array([last[1] for last in lasts], np.float64))
+        if free:
             kept = np.array([row for row, call in enumerate(live) if call], np.int64)
             self._live = [call for call in live if call]
             self._pieces = np.array([call.piece for call in self._live], np.int64)
@@ -134,19 +142,29 @@ class LoopCollector:
                 return trees.take(observations, kept)
         return observations
 
-    def _replace(self, row: int, returned: Any) -> Any:
-        """Takes a finished call's episode, and runs the next call, if any, to its first `act`."""
-        slot = row
-        if old := self._live[row]:
-            old.episode, slot = alignment.as_episode(returned, old.seed), old.slot
-        self._live[row] = None
-        if not (seeds := self._seeds.take(1)):
-            return None
-        piece = int(self._builder.open(seeds)[0])
-        if self._mirror:
-            env = self._mirror.env(slot, seeds[0], piece)
-        else:
-            env = LoopEnv(self._engine, slot, seeds[0])
+    @contextlib.contextmanager
+    def _locating(self) -> Iterator[None]:
+        """Says which episode an error came from."""
+        try:
+            yield
+        except InvalidValue as invalid:
+            invalid.row = self._row
+            raise self._bad_observation(invalid, self._live[self._row]) from None
+        except Exception as error:
+            if self._live[self._row] and not hasattr(error, "__notes__"):
+                error.add_note(f"In the episode with seed {self._live[self._row].seed}.")
+            raise
+
+    def _new_envs(self, slots: list[int]) -> list[LoopEnv]:
+        """For as many of these slots as there are episodes left."""
+        seeds = self._seeds.take(len(slots)).tolist() if slots else []
+        if self._mirror and seeds:
+            return self._mirror.envs(slots[: len(seeds)], seeds)
+        return [LoopEnv(self._engine, *pair) for pair in zip(slots, seeds, strict=False)]
+
+    def _begin(self, row: int, env: LoopEnv) -> Any:
+        """Runs a new call of the loop to its first `act`."""
+        piece = int(self._builder.open([env._own_seed])[0])
         call = self._live[row] = _Call(self._loop, env, piece, self._masked)
         self._calls.append(call)
         self._history.elapsed[row] = 0
@@ -182,7 +200,8 @@ class LoopCollector:
                 raise alignment.lost_ending(call.seed, call.env._steps)
         if failed.any():
             batch = batch.without_last_step(failed)
-        told = {piece: success.success_in(call.env._last[4]) for piece, call in enumerate(calls)}
-        flags = success.as_flags(told, len(calls))
+        told = {piece: success_in(call.env._last[4]) for piece, call in enumerate(calls)}
         statistics = batch.steps, batch.returns(), batch.lengths, failed
-        return RolloutResult({SOLE_POLICY: batch}, *statistics, successes=flags)
+        result = RolloutResult({SOLE_POLICY: batch}, *statistics, reward_terms=self._reward_terms)
+        result.successes = success_flags(told, len(calls))
+        return result

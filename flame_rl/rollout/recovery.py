@@ -1,15 +1,19 @@
-"""Rebuilds unfinished episodes from their seeds and actions, so that no env is ever pickled."""
+"""Brings new envs to where a group's last rollout ended, so that no env is ever pickled.
+
+A BatchedEnv takes its arrays back. Any other env replays each unfinished episode's actions.
+"""
 
 import zlib
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from flame_rl.data.batch import Batch
+from flame_rl.data.rollout import Rollout
+from flame_rl.envs.batched_engine import BatchedEngine
 from flame_rl.envs.engine import Engine
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine
-from flame_rl.rollout.request import RolloutRequest, RolloutState
+from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult, RolloutState
 from flame_rl.spaces import Array, Tree, trees
 
 
@@ -30,6 +34,8 @@ class ActionLog:
 
     def attach(self, state: Any) -> RolloutState:
         """The state as `replay` and checkpoints take it: with each episode's actions so far."""
+        if "digests" not in (state or ()):
+            return state  # type: ignore[no-any-return]
         lengths = self._lengths(state)
 
         def from_start(*parts: Array) -> Array:
@@ -40,6 +46,8 @@ class ActionLog:
 
     def detach(self, state: RolloutState) -> RolloutState:
         """Takes the actions out of a checkpoint's state."""
+        if "actions" not in state:
+            return state
         lengths = self._lengths(state)
         width, rest = lengths.max(), dict(state)
         logged = rest.pop("actions")
@@ -59,44 +67,68 @@ def _shifted(rows: Array, offsets: Array, width: int) -> Array:
     return moved
 
 
-def record(
-    engine: Engine,
-    batch: Batch,
-    pieces: Array,
-    is_open: Array,
-    before: RolloutState | None,
-    request: RolloutRequest,
-) -> RolloutState:
-    """What `replay` reads, but for actions. `pieces` is each slot's last one in the batch."""
-    starts, lengths = batch.starts[pieces], batch.lengths[pieces]
-    slots = np.flatnonzero(is_open & (starts + lengths <= request.replay_limit))
-    firsts = (batch.final_rows[pieces] - lengths)[slots]
-    observations = trees.leaves(batch.table["observations"])
-    digests = np.zeros((len(pieces), len(observations)), np.int64)
-    if before:
-        digests = before["digests"] * (starts > 0)[:, None]
-    _digest(digests, slots, observations, firsts, firsts + lengths[slots])
-    return {"seeds": batch.seeds[pieces], "digests": digests, "applied": engine.applied}
+def record(engine: Engine, request: RolloutRequest, result: RolloutResult, lasts: Array) -> None:
+    """Adds to a rollout's result what `restore` reads. `lasts` is each slot's last piece."""
+    state, before = cast(RolloutState, result.state), request.state or {}
+    rollout = cast(Rollout, result.batches[SOLE_POLICY])
+    if isinstance(engine, BatchedEngine):
+        state["env"] = engine.state_dict()
+        return
+    steps, pieces = rollout.steps_by_time, rollout.pieces
+    observations = trees.leaves(steps["observations"])
+    digests = np.zeros((len(lasts), len(observations)), np.int64)
+    digests += before.get("digests", 0) * (pieces.starts[lasts] > 0)[:, None]
+    replayable = state["open"] & (state["elapsed"] <= request.replay_limit)
+    for slot in np.flatnonzero(replayable).tolist():
+        first = pieces.firsts[lasts[slot]]
+        _digest(digests, slot, [leaf[first:, slot] for leaf in observations])
+    state |= {"digests": digests, "applied": engine.applied}
+    if isinstance(engine, GymnasiumEngine):
+        state["params"] = list(engine.slot_params)
+    else:  # All its envs get a call at once, so replay needs the count as of each rollout.
+        rollouts = -(-state["elapsed"][replayable].max(initial=1) // request.horizon)
+        state["call_counts"] = [*before.get("call_counts", ()), len(engine.calls)][-rollouts:]
+    result.actions = steps["actions"]
 
 
-def replay(engine: Engine, state: RolloutState, limit: int) -> int:
-    """Brings an engine to where the state says. Closes, and counts, the episodes that differ."""
+def lacks_actions(state: RolloutState | None) -> bool:
+    return state is not None and "digests" in state and "actions" not in state
+
+
+def restore(engine: Engine, request: RolloutRequest) -> int:
+    """Brings an engine to the request's state. Closes, and counts, the episodes that are lost."""
+    state = request.state or {}
+    if isinstance(engine, BatchedEngine):
+        engine.load_state_dict(state.get("env"))
+    elif "digests" in state:
+        return _replay(engine, state, request)
+    elif "open" in state:  # They began in a BatchedEnv, which this group has had to leave.
+        lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
+        return 0 if engine.calls else lost
+    return 0
+
+
+def _replay(engine: Engine, state: RolloutState, request: RolloutRequest) -> int:
     engine.cap = 0  # These episodes were not truncated.
-    slots = np.flatnonzero(state["open"] & (state["elapsed"] <= limit))
+    slots = np.flatnonzero(state["open"] & (state["elapsed"] <= request.replay_limit))
     rebuilt = np.zeros_like(state["open"])
     digests, elapsed = np.zeros_like(state["digests"]), state["elapsed"]
     observations = engine.observations.zeros(len(rebuilt))
     going = slots[:0]
     # The longest starts first, so that all arrive together: a vector env steps every slot.
     for left in range(elapsed[slots].max(initial=0) if engine.is_seedable else 0, 0, -1):
-        if len(starting := slots[elapsed[slots] == left]):
+        rollouts_left = -(-left // request.horizon)
+        if rollouts_left <= len(state.get("call_counts", ())):
+            engine.catch_up(state["call_counts"][-rollouts_left])
+        starting = slots[elapsed[slots] == left]
+        if len(starting):
             trees.put(observations, starting, _reset(engine, state, starting))
             going = np.union1d(going, starting)
         if len(going):
-            _digest(digests, going, trees.leaves(observations), going, going + 1)
-            outcome = engine.step(
-                going, trees.take(state["actions"], (going, elapsed[going] - left))
-            )
+            for slot in going.tolist():
+                _digest(digests, slot, trees.leaves(trees.take(observations, slot)))
+            actions = trees.take(state["actions"], (going, elapsed[going] - left))
+            outcome = engine.step(going, actions)
             trees.put(observations, going, outcome.observations)
             ended = outcome.terminated | outcome.truncated
             ended[list(outcome.failed)] = True
@@ -111,25 +143,19 @@ def replay(engine: Engine, state: RolloutState, limit: int) -> int:
 
 
 def _reset(engine: Engine, state: RolloutState, slots: Array) -> Tree:
-    seeds = state["seeds"][slots].tolist()
     if not isinstance(engine, GymnasiumEngine):
-        return engine.reset(slots, seeds)[0]
-    # Each env gets the calls that it had had when its episode began, and no later one.
-    for slot in slots:
-        engine.catch_up(slot, state["applied"][slot])
-    calls, engine.calls = engine.calls, ()
-    try:
-        return engine.reset(slots, seeds)[0]
-    finally:
-        engine.calls = calls
+        return engine.reset(slots, state["seeds"][slots])[0]
+    # Each env gets the calls and the parameters that it had when its episode began.
+    calls, observations = engine.calls, []
+    for slot in slots.tolist():
+        engine.calls = calls[: state["applied"][slot]]
+        engine.params = state["params"][slot] if "params" in state else {}
+        observations.append(engine.reset(np.array([slot]), state["seeds"][[slot]])[0])
+    engine.calls = calls
+    return trees.concatenate(observations)
 
 
-def _digest(digests: Array, slots: Array, leaves: list[Array], starts: Array, stops: Array) -> None:
-    """Feeds rows of observations to each slot's running checksums, one for each leaf."""
-    spans = list(zip(starts.tolist(), stops.tolist(), strict=True))
+def _digest(digests: Array, slot: int, leaves: list[Array]) -> None:
+    """Feeds observations to a slot's running checksums, one for each leaf."""
     for index, leaf in enumerate(leaves):
-        data, sums = np.ascontiguousarray(leaf), digests[slots, index].tolist()
-        digests[slots, index] = [
-            zlib.crc32(data[start:stop].data, so_far)
-            for (start, stop), so_far in zip(spans, sums, strict=True)
-        ]
+        digests[slot, index] = zlib.crc32(leaf.tobytes(), digests[slot, index])

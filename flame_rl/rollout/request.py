@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from flame_rl.data.batch import Batch
+from flame_rl.data.rollout import Rollout
 from flame_rl.envs.spec import EnvCall
 from flame_rl.policy.distributions import Weights
 from flame_rl.policy.spec import PolicySpec
@@ -19,6 +18,9 @@ SOLE_POLICY = ""
 
 RECENT_EPISODES = 20
 """`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
+
+CHUNKS = 8
+"""Whole episodes outside training are shared out in at least this many requests, where they can."""
 
 RolloutState = dict[str, Any]
 """The state of one group's unfinished episodes between two rollouts, as arrays and numbers."""
@@ -55,6 +57,17 @@ class ActingPolicies(NamedTuple):
     """Whether actions are sampled in evaluation too."""
 
 
+class Curriculum(NamedTuple):
+    """What a run's callbacks have changed in its envs."""
+
+    params: dict[str, Any] = {}  # noqa: RUF012
+    """From `run.set_env_params`."""
+    calls: Sequence[EnvCall] = ()
+    """From `run.call_envs`."""
+    skipped: int = 0
+    """How many calls come before those. They were sent earlier, so that no request grows."""
+
+
 @dataclass(frozen=True)
 class RolloutRequest:
     """One rollout of one group. It fixes every bit of the result."""
@@ -87,7 +100,7 @@ class RolloutRequest:
     """All of the run's policies. A worker forgets any other."""
     watched_keys: tuple[str, ...] = ()
     """Keys of `info` that would be a mask, which it is an error for an unmasked policy to meet."""
-    env_calls: Sequence[EnvCall] = ()
+    curriculum: Curriculum = Curriculum()  # noqa: RUF009
     state: RolloutState | None = None
 
 
@@ -105,7 +118,7 @@ class EpisodeStats(NamedTuple):
 class RolloutResult:
     """One group's steps, and the statistics of the episodes that ended in them."""
 
-    batches: dict[str, Batch]
+    batches: dict[str, Batch | Rollout]
     """By policy. One that took no step has none."""
     steps: int
     returns: Array
@@ -115,7 +128,7 @@ class RolloutResult:
     """Which of those ended only because their env failed."""
     state: RolloutState | None = None
     actions: Tree = None
-    """With `state`, for the group's ActionLog: [slots, horizon]."""
+    """With `state`, for the group's ActionLog: [horizon, slots]."""
     restarted: int = 0
     """How many unfinished episodes could not be rebuilt by replay."""
     failures: int = 0
@@ -127,19 +140,6 @@ class RolloutResult:
     """From games: each agent's return in each, or NaN where it took no part."""
     successes: Array | None = None
     """Beside `returns`, if the env has told of any of those episodes whether it succeeded."""
-    stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(0, 0.0, 0, []))
-
-    def sum_episodes(self) -> None:
-        counted = ~(self.cut | np.isnan(self.returns))
-        returns, lengths = self.returns[counted], self.lengths[counted]
-        latest = zip(*(x[-RECENT_EPISODES:].tolist() for x in (returns, lengths)), strict=True)
-        self.stats = EpisodeStats(len(returns), float(returns.sum()), int(lengths.sum()), [*latest])
-
-
-def successes_of(results: Sequence[RolloutResult]) -> Array | None:
-    """For each episode that ended in these. None if the env has told of none."""
-    if all(result.successes is None for result in results):
-        return None
-    return np.concatenate(
-        [np.zeros(len(x.cut), bool) if x.successes is None else x.successes for x in results]
-    )
+    reward_terms: Mapping[str, float] = field(default_factory=dict)
+    """From a BatchedEnv: each one's sum over the steps."""
+    stats: EpisodeStats = EpisodeStats(0, 0.0, 0, [])  # noqa: RUF009

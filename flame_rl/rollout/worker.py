@@ -11,25 +11,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flame_rl.connectors.base import BatchStepReader
+from flame_rl.data.rollout import step_reader
 from flame_rl.envs import goals
+from flame_rl.envs.batched_engine import BatchedEngine
 from flame_rl.envs.engine import mujoco_untimed
-from flame_rl.envs.engines import find_engine, open_engine
+from flame_rl.envs.engines import find_engine
 from flame_rl.envs.group import EnvGroup
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import FORM
 from flame_rl.envs.spec import EnvCall, EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
-from flame_rl.policy.function import build_policy
+from flame_rl.policy.function import FunctionPolicy, FunctionSpec
 from flame_rl.rollout import recovery
+from flame_rl.rollout.collectors import EpisodeCollector, RolloutCollector
 from flame_rl.rollout.games import GameCollector
 from flame_rl.rollout.inspection import inspect_env
 from flame_rl.rollout.loops import Loop, LoopCollector
-from flame_rl.rollout.request import SOLE_POLICY, InlinePolicy, RolloutRequest, RolloutResult
-from flame_rl.rollout.vector import PopulationCollector, VectorCollector
-from flame_rl.seeding import EpisodeSeeds, Purpose, derive, isolated
+from flame_rl.rollout.population import PopulationCollector
+from flame_rl.rollout.request import (
+    CHUNKS,
+    RECENT_EPISODES,
+    SOLE_POLICY,
+    Curriculum,
+    EpisodeStats,
+    InlinePolicy,
+    RolloutRequest,
+    RolloutResult,
+)
+from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import leaves
 from flame_sdk import ObjectRef, get_object
 
@@ -52,12 +64,18 @@ class _CachedPolicy(NamedTuple):
 
 
 class RolloutWorker:
-    """Collects rollouts on one executor, with the collector that each request calls for."""
+    """Collects rollouts on one executor, with the collector that each request calls for.
+
+    A method returns None to be asked again in full: with the calls that its Curriculum skips, and
+    with the actions to replay in its state.
+    """
 
     def __init__(self, envs: dict[str, EnvSpec], loop: Loop | None, device: str = "cpu") -> None:
         self._envs, self._loop, self._device = envs, loop, device
         self._live: dict[Hashable, _LiveEnvs] = {}
         self._policies: dict[str, _CachedPolicy] = {}
+        self._engines: dict[Hashable, tuple[EnvSpec, Any]] = {}
+        self._calls: list[EnvCall] = []
 
     def __call__(self, method: str, *args: Any) -> Any:
         """A callable service runs on every executor, where an instance would have only one."""
@@ -71,38 +89,37 @@ class RolloutWorker:
         _close(self._live)
 
     def inspect(self, env: str, seed: int) -> EnvInfo:
-        (episode_seed,) = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1)
         with isolated(derive(seed, Purpose.PROBE)):
             if self._envs[env].one_env:
                 self.close()
-            return inspect_env(self._envs[env], seed, episode_seed)
+            return inspect_env(self._envs[env], seed)
 
     def is_repeatable(self, request: RolloutRequest) -> bool:
         """Whether one env, given the same seeds and actions twice, does the same."""
         results: list[Any] = [self.collect(request) for _ in range(2)]
         self.close()
-        ours, theirs = (
-            leaves(tuple((b.table["observations"], b.table["rewards"]) for b in r.batches.values()))
-            for r in results
-        )
-        return any(r.failures for r in results) or all(map(np.array_equal, ours, theirs))
+        tables = ([part.to_batch().table for part in x.batches.values()] for x in results)
+        ours, theirs = (leaves(tuple((t["observations"], t["rewards"]) for t in x)) for x in tables)
+        return any(x.failures for x in results) or all(map(np.array_equal, ours, theirs))
 
-    def score_goals(self, seed: int, calls: list[EnvCall], *rows: Any) -> Any:
-        """As a GoalScorer, by an env that has had these calls and never steps."""
-        spec = self._envs["train"]
+    def score_goals(self, curriculum: Curriculum, seed: int, *rows: Any) -> Any:
+        """As a GoalScorer, by an env that has followed the curriculum and never steps."""
+        spec, calls = self._envs["train"], self._all_calls(curriculum)
+        if calls is None:
+            return None
         name = None if spec.one_env else "goals"
         with isolated(derive(seed, Purpose.PROBE)):
             live = self._live.get(name)
             if live and (live.built_for[0] != "train" or live.engine.applied[0] > len(calls)):
                 self._live.pop(name).engine.close()
             if name not in self._live:
-                engine = open_engine(spec.replace(engine="gymnasium"), 1, seed)
-                self._live[name] = _LiveEnvs(engine, ("train",))
-                engine.reset(np.arange(1), [seed % 2**31])
+                self._live[name] = _LiveEnvs(GymnasiumEngine(spec, 1, seed), ("train",))
+                self._live[name].engine.reset(np.arange(1), np.array([seed % 2**31]))
             live = self._live[name]
-            if live.engine.applied[0] < len(calls):
+            if live.engine.applied[0] < len(calls) or curriculum.params:
                 live.engine.calls, live.position = calls, None
-                live.engine.catch_up(0)
+                live.engine.set_params(curriculum.params)
+                live.engine.update_env(0)
             space = live.engine.observation_space["desired_goal"]
             scores = live.engine.apply(functools.partial(goals.score_goals, space, *rows))
         if isinstance(scores, Exception):
@@ -111,24 +128,25 @@ class RolloutWorker:
 
     def collect_each(self, requests: list[RolloutRequest] | bytes) -> list[RolloutResult | None]:
         """All the groups of one executor. The requests may come pickled."""
-        return list(
-            map(self.collect, pickle.loads(requests) if isinstance(requests, bytes) else requests)
-        )
+        unpickled = pickle.loads(requests) if isinstance(requests, bytes) else requests
+        return [self.collect(request) for request in unpickled]
 
     def collect(self, request: RolloutRequest) -> RolloutResult | None:
-        """One rollout. None asks for the request again, with the actions to replay in its state."""
-        start, key = time.perf_counter(), (request.seed, request.purpose, request.group)
-        key_now, policies = (*key, request.iteration), self._load_policies(request)
-        live, restarted = self._open_envs(request, policies), 0
-        in_place, live.position = live.position == (request.group, request.iteration), None
-        if request.state and not in_place:
-            if "actions" not in request.state:
+        start, calls = time.perf_counter(), self._all_calls(request.curriculum)
+        if calls is None:
+            return None
+        key = request.seed, request.purpose, request.group, request.iteration
+        policies = self._load_policies(request)
+        live, restarted = self._open_envs(request, policies, len(calls)), 0
+        engine, is_in_place = live.engine, live.position == (request.group, request.iteration)
+        engine.calls, live.position = calls, None
+        if not (is_in_place or request.matchups):
+            if recovery.lacks_actions(request.state):
                 return None
-            with isolated(derive(*key_now, 1)):
-                restarted = recovery.replay(live.engine, request.state, request.replay_limit)
-        rng = np.random.default_rng([*key_now, 1])
-        with isolated(derive(*key_now)), mujoco_untimed():
-            result = self._play(live.engine, policies, request, rng)
+            with isolated(derive(*key, 1)):
+                restarted = recovery.restore(engine, request)
+        with isolated(derive(*key)), mujoco_untimed():
+            result = self._play(engine, policies, request, np.random.default_rng([*key, 1]))
             if request.purpose == Purpose.TRAINING:
                 _summarize(result, policies, has_steps=not request.returns_only)
         if result.state and request.purpose == Purpose.TRAINING:
@@ -136,10 +154,18 @@ class RolloutWorker:
         self._refuse_late_masks(request, result, policies)
         batches = {} if request.returns_only else result.batches
         result.batches = {name: batch.nonempty() for name, batch in batches.items() if batch.steps}
-        result.restarted, result.failures = restarted, live.engine.take_failures()
+        result.restarted = restarted
+        result.failures = engine.take_failures() if self._envs[request.env].env_retries else 0
         result.executor = os.environ.get("FLAME_EXECUTOR", "")
         result.seconds = time.perf_counter() - start
         return result
+
+    def _all_calls(self, curriculum: Curriculum) -> list[EnvCall] | None:
+        known, count = len(self._calls), curriculum.skipped + len(curriculum.calls)
+        if curriculum.skipped > known:
+            return None
+        self._calls += curriculum.calls[known - curriculum.skipped :]
+        return self._calls if count == len(self._calls) else self._calls[:count]
 
     def _play(
         self, engine: Any, policies: dict[str, BatchedPolicy], request: RolloutRequest, rng: Rng
@@ -147,76 +173,99 @@ class RolloutWorker:
         spec = self._envs[request.env]
         if request.matchups:
             return GameCollector(spec, engine, policies, request, rng).play()
+        engine.catch_up(len(engine.calls))
+        engine.set_params(request.curriculum.params)
+        engine.share_generator(rng.spawn(1)[0] if rng and request.horizon else None)
         policy, rng = policies[SOLE_POLICY], None if request.deterministic else rng
         if self._loop and request.own_loop:
-            return LoopCollector(self._loop, spec, engine, policy, request, rng).play_episodes()
-        if request.directions:
-            return PopulationCollector(engine, policy, request).play_episodes()
-        collector = VectorCollector(engine, policy, request, rng)
-        return collector.play_fragment() if request.horizon else collector.play_episodes()
+            stand_in = self._engine_for(request.env, (), ())[1]
+            return LoopCollector(self._loop, spec, stand_in, engine, policy, request, rng).play()
+        if request.horizon:
+            return RolloutCollector(engine, policy, request, rng).play()
+        collector = PopulationCollector if request.directions else EpisodeCollector
+        result = collector(engine, policy, request, rng).play()
+        if request.purpose == Purpose.TRAINING and isinstance(engine, BatchedEngine):
+            result.state = {"env": engine.state_dict()}  # It may outlast an episode.
+        return result
 
     def _refuse_late_masks(
         self, request: RolloutRequest, result: RolloutResult, policies: dict[str, BatchedPolicy]
     ) -> None:
-        unmasked = (batch for name, batch in result.batches.items() if policies[name].is_unmasked)
-        for key in (k for b in unmasked for k in request.watched_keys if k in b.table["infos"]):
-            raise ContractError(
-                f"{self._envs[request.env].name} gave info[{key!r}] at a step, but not at its "
-                f"first reset, so the policy does not obey it. {FORM}"
-            )
+        for name, batch in result.batches.items():
+            for key in request.watched_keys if policies[name].is_unmasked else ():
+                if key in batch.table["infos"]:
+                    raise ContractError(
+                        f"{self._envs[request.env].name} gave info[{key!r}] at a step, but not at "
+                        f"its first reset, so the policy does not obey it. {FORM}"
+                    )
 
     def _load_policies(self, request: RolloutRequest) -> dict[str, BatchedPolicy]:
         """A policy is fetched when it first acts here, and again only once it has changed."""
         cache, names = self._policies, request.policy_names
         cache = self._policies = {name: cache[name] for name in names if name in cache}
         for name, ref in request.policies.items():
-            if not (old := cache.get(name)) or old.ref_key != ref.key:
+            old = cache.get(name)
+            if not old or old.ref_key != ref.key:
                 pickled, weights = _fetch(ref)
-                is_same = old and old.pickled_spec == pickled
-                policy = old.policy if old and is_same else None
-                policy = policy or build_policy(pickle.loads(pickled), self._device)
+                policy = old.policy if old and old.pickled_spec == pickled else self._build(pickled)
                 cache[name] = _CachedPolicy(ref.key, pickled, weights, policy)
             cache[name].policy.load(cache[name].weights)
         return {name: cache[name].policy for name in request.policies}
 
-    def _open_envs(self, request: RolloutRequest, policies: dict[str, BatchedPolicy]) -> _LiveEnvs:
+    def _build(self, pickled_spec: bytes) -> BatchedPolicy:
+        spec = pickle.loads(pickled_spec)
+        is_function = isinstance(spec, FunctionSpec)
+        return FunctionPolicy(spec) if is_function else BatchedPolicy(spec, self._device)
+
+    def _engine_for(
+        self, env: str, mask_keys: tuple[str, ...], watched_keys: tuple[str, ...]
+    ) -> tuple[EnvSpec, Any]:
+        """The env with these keys of `info` kept, and the quickest class that can step it."""
+        key = env, mask_keys, watched_keys
+        if key not in self._engines:
+            kept = tuple(dict.fromkeys(self._envs[env].info_keys + mask_keys + watched_keys))
+            spec = self._envs[env].replace(info_keys=kept, mask_keys=mask_keys)
+            self._engines[key] = spec, find_engine(spec)[0]
+        return self._engines[key]
+
+    def _choose_engine(
+        self, request: RolloutRequest, mask_keys: tuple[str, ...], calls: int
+    ) -> tuple[EnvSpec, Any]:
+        spec, kind = self._engine_for(request.env, mask_keys, request.watched_keys)
+        if request.own_loop and spec.engine == "vector":
+            raise InputError('collect= needs single envs, so leave out engine="vector".')
+        needs_real_envs = calls and not (spec.is_batched or spec.engine == "vector")
+        # Episodes that single envs began can go on only there.
+        is_mid_episode = issubclass(kind, BatchedEngine) and "digests" in (request.state or ())
+        if request.own_loop or needs_real_envs or is_mid_episode:
+            return spec, GymnasiumEngine
+        return spec, kind
+
+    def _open_envs(
+        self, request: RolloutRequest, policies: dict[str, BatchedPolicy], calls: int
+    ) -> _LiveEnvs:
         """In training each group has envs of its own. Whole games and other requests share some."""
-        spec, needs_envs = self._envs[request.env], request.own_loop or request.env_calls
-        needed = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
-        kept = tuple(dict.fromkeys(spec.info_keys + needed + request.watched_keys))
-        built_for = request.env, kept, needed
-        is_own = request.purpose == Purpose.TRAINING and not spec.one_env
-        name = (0 if request.matchups else request.group) if is_own else None
-        if live := self._live.get(name):
-            spare = len(live.engine.applied) - request.slots
-            fits = spare == 0 if getattr(live.engine, "size_matters", False) else spare >= 0
-            fits &= live.built_for == built_for and not (needs_envs and live.engine.is_batched)
-            # A call made on an env cannot be taken back, so replay needs envs without later ones.
-            must_replay = request.horizon and live.position != (request.group, request.iteration)
-            is_ahead = live.engine.applied.max() > len(request.env_calls)  # As `overlap` can be.
-            # Nor can the history of envs that no seed resets.
-            is_stale = not getattr(live.engine, "is_seedable", True) and (
-                must_replay or not request.horizon
-            )
-            if not fits or is_ahead or is_stale or (must_replay and request.env_calls):
-                self._live.pop(name).engine.close()
-        if name not in self._live:
-            if needs_envs and spec.engine == "vector":
-                raise InputError(
-                    'collect= and call_envs need single envs, so leave out engine="vector".'
-                )
-            wanted = "gymnasium" if needs_envs else spec.engine
-            spec = spec.replace(info_keys=kept, mask_keys=needed, engine=wanted)
-            key = request.seed, Purpose.BUILDING
-            if request.matchups:
-                engine: Any = EnvGroup(spec, request.slots, key, find_engine(spec))
-            else:
-                seed = derive(*key, is_own * (request.group + 1))
-                if spec.engine == "vector":  # This may be the only seed that it follows.
-                    seed = derive(seed, request.purpose, request.group, request.iteration)
-                engine = open_engine(spec, request.slots, seed)
-            self._live[name] = _LiveEnvs(engine, built_for)
-        self._live[name].engine.calls = request.env_calls
+        mask_keys = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
+        spec, kind = self._choose_engine(request, mask_keys, calls)
+        built_for = request.env, spec.info_keys, mask_keys, kind
+        name: Hashable = None
+        key = request.seed, Purpose.BUILDING
+        seed = derive(*key, 0)
+        if request.purpose == Purpose.TRAINING and (not spec.one_env or kind is BatchedEngine):
+            name, seed = 0 if request.matchups else request.group, derive(*key, request.group + 1)
+        elif kind is BatchedEngine:  # What `setup` draws must differ between chunks of episodes.
+            name = request.env, request.purpose, request.group % CHUNKS
+            seed = derive(*key, request.purpose, request.group % CHUNKS)
+        if spec.engine == "vector":  # This may be the only seed that it follows.
+            seed = derive(seed, request.purpose, request.group, request.iteration)
+        live = self._live.get(name)
+        if live and not (live.built_for == built_for and _can_serve(live, request, calls)):
+            self._live.pop(name).engine.close()
+        if name not in self._live and request.matchups:
+            stand_in = None if kind is GymnasiumEngine else kind
+            self._live[name] = _LiveEnvs(EnvGroup(spec, request.slots, key, stand_in), built_for)
+        elif name not in self._live:
+            self._live[name] = _LiveEnvs(kind(spec, request.slots, seed), built_for)
         return self._live[name]
 
 
@@ -224,12 +273,32 @@ def _fetch(ref: ObjectRef | InlinePolicy) -> Any:
     return pickle.loads(ref.pickled) if isinstance(ref, InlinePolicy) else get_object(ref)
 
 
+def _can_serve(live: _LiveEnvs, request: RolloutRequest, calls: int) -> bool:
+    """Whether these envs would give the bits that new ones do."""
+    engine = live.engine
+    spare = len(engine.applied) - request.slots
+    if spare < 0 or (spare and engine.size_matters):
+        return False
+    if live.position == (request.group, request.iteration):
+        return True
+    # Neither a call can be taken back, nor the history of envs that no seed resets.
+    if engine.applied.max() > calls or not engine.is_seedable:  # With `overlap`, they may be ahead.
+        return False
+    return not ((request.horizon or request.state) and (calls or request.curriculum.params))
+
+
 def _summarize(result: RolloutResult, policies: dict[str, BatchedPolicy], has_steps: bool) -> None:
     """Sums on the executor what the driver would otherwise sum for every group in turn."""
-    result.sum_episodes()
+    counted = ~(result.cut | np.isnan(result.returns))
+    returns, lengths = result.returns[counted], result.lengths[counted]
+    latest = zip(*(x[-RECENT_EPISODES:].tolist() for x in (returns, lengths)), strict=True)
+    result.stats = EpisodeStats(len(returns), float(returns.sum()), int(lengths.sum()), [*latest])
     for name, batch in result.batches.items():
-        if (preprocessor := policies[name].preprocessor).learns_from_moments or not has_steps:
-            result.moments[name] = preprocessor.moments(BatchStepReader(batch, batch.step_rows))
+        preprocessor = policies[name].preprocessor
+        if preprocessor.learns_from_moments or not has_steps:
+            lookback = preprocessor.lookback if preprocessor.normalizers else 0
+            reader = step_reader(batch, lookback)
+            result.moments[name] = preprocessor.moments(reader) if batch.steps else {}
 
 
 def _close(live: dict[Hashable, _LiveEnvs]) -> None:

@@ -42,6 +42,10 @@ class SpaceChecker:
         else:
             _write(batch, row, value, self._name)
 
+    def cast(self, given: Any, rows: int) -> Tree:
+        """A copy of a whole batch of arrays, in the space's dtypes. It does not read the values."""
+        return _cast(self._tree, given, rows, self._name)
+
     def with_tuples(self, value: Any) -> Any:
         """With a tuple for each Tuple space, for which Gymnasium allows a list or an array."""
         return _with_tuples(self._tree, value)
@@ -72,6 +76,15 @@ def check_finite(column: Array, name: str) -> None:
         raise InvalidValue(
             f"{name}{index} is {'NaN' if np.isnan(column[at]) else 'infinite'}", at[0]
         )
+
+
+def described(value: Any) -> str:
+    """Words for what was given in place of an array of the right form."""
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)} values"
+    return f"{value!r:.60}"
 
 
 def as_reward(value: Any) -> float:
@@ -183,6 +196,28 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
         if batch.dtype.kind != "f" and array.dtype != batch.dtype and (batch[row] != array).any():
             problem = f"{path} is {value!s:.60}, which its space's {batch.dtype} cannot hold"
             raise InvalidValue(problem, row)
+
+
+def _cast(space: Tree, given: Any, rows: int, path: str) -> Tree:
+    if isinstance(space, dict):
+        for key in space.keys() - (given.keys() if isinstance(given, Mapping) else ()):
+            raise InvalidValue(f"{path} is not a dict with the key {key!r}")
+        return {key: _cast(x, given[key], rows, f"{path}[{key!r}]") for key, x in space.items()}
+    if isinstance(space, tuple):
+        if not _is_sequence(given, len(space)):
+            raise InvalidValue(f"{path} is not a tuple of {len(space)}")
+        return tuple(_cast(x, given[i], rows, f"{path}[{i}]") for i, x in enumerate(space))
+    shape = (rows, *space.shape)
+    if space.shape == (0,):  # A blank, which stands for a value of any kind.
+        return np.zeros(shape, space.dtype)
+    array = _numbers(given)
+    if (
+        array is None
+        or array.shape != shape
+        or not np.can_cast(array.dtype, space.dtype, "same_kind")
+    ):
+        raise InvalidValue(f"{path} is {described(given)}, not {space.dtype} with shape {shape}")
+    return array.astype(space.dtype, order="C")
 
 
 def _split(space: Tree, batch: Tree, rows: int) -> list[Any]:

@@ -87,3 +87,15 @@ def put_infos(infos: dict[str, Array], size: int, rows: Any, new: dict[str, Arra
         column = infos[key] if key in infos else zeros_like(values, size)
         infos[key] = column.astype(np.result_type(column, values), copy=False)
         infos[key][rows] = values
+
+
+def ranges(starts: Array, lengths: Array, stride: int = 1) -> Array:
+    """`lengths[i]` rows from `starts[i]` on, `stride` apart, joined over all i."""
+    offsets = starts - stride * (np.cumsum(lengths) - lengths)
+    return np.repeat(offsets, lengths) + np.arange(0, stride * lengths.sum(), stride)  # type: ignore[no-any-return]
+
+
+def sums(values: Array, lengths: Array) -> Array:
+    """Of each stretch of `lengths` values, added from left to right."""
+    totals = np.bincount(np.repeat(np.arange(len(lengths)), lengths), values, len(lengths))
+    return totals.astype(np.float64, copy=False)  # With no values at all, they are integers.

@@ -2,14 +2,11 @@
 
 import contextlib
 import errno
-import fcntl
 import logging
 import os
 import tempfile
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from flame_rl.errors import InputError
 from flame_sdk import FlameError, FlameErrorCode
@@ -17,11 +14,6 @@ from flame_sdk import FlameError, FlameErrorCode
 MARKER = ".flame"
 """The lock, and what keeps a folder out of the code that is sent to executors."""
 CONFIG, SHARDS, SWEEP = "config.toml", "episodes-*.safetensors", "sweep.json"
-
-MOVED = {"flame_rl.algorithms.dqn:R2D2": "r2d2", "flame_rl.algorithms.sac:RNNSAC": "rnnsac"}
-"""Code of ours that a stored run may name, and its name today."""
-
-_locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 log = logging.getLogger("flame")
 
@@ -78,33 +70,24 @@ def holding(folder: Path) -> Iterator[None]:
                         path.rmdir()
 
 
-def _lock(folder: Path) -> IO[bytes]:
+def _lock(folder: Path) -> contextlib.AbstractContextManager[object]:
     """The kernel frees the lock when its holder closes it or dies."""
+    import filelock  # Executors and deployed policies import this module, and lock nothing.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / MARKER).open("ab", buffering=0)
+        (folder / MARKER).touch()
     except OSError as error:
         raise InputError(f"Cannot use {folder}: {error.strerror}. Choose another folder.") from None
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
+        return filelock.FileLock(folder / MARKER, 0, preserve_lock_file=True).acquire()
+    except filelock.Timeout:
         raise InputError(
             f"Another process is writing to {folder}. Wait for it, or choose another folder."
         ) from None
     except OSError as error:  # Such as Lustre, when mounted without locking.
         log.warning("Cannot lock %s (%s). Keep other writers out of it.", folder, error.strerror)
-    _locks.add(lock)
-    return lock
-
-
-def _drop_inherited_locks() -> None:
-    """A forked child shares its parent's locks, and would hold them after the parent is killed."""
-    for lock in _locks:
-        lock.close()
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
+        return contextlib.nullcontext()
 
 
 def check_name(path: Path, *suffixes: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from flame_rl.data.episode import Episode
 from flame_rl.data.recordings import Recording
 from flame_rl.errors import InputError
-from flame_rl.imports import require_extra
+from flame_rl.naming.imports import require_extra
 from flame_rl.spaces import trees
 
 PREFIX = "minari:"

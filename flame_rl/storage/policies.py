@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flame_rl import imports
 from flame_rl.connectors import Pipelines, text
 from flame_rl.connectors.pipelines import KINDS, Choice, customize
 from flame_rl.errors import InputError
+from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
 from flame_rl.spaces import Space, space_from_data, space_to_data
-from flame_rl.spaces.images import BY_SHAPE, ImageRule
 from flame_rl.storage import checkpoints, tensors
 from flame_sdk.internal import suggest
 
@@ -85,13 +84,8 @@ def rebuild(
     elif stored["kind"] != "own" and network is not None:
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
     built = NetworkSpec(**stored | {"builder": network})
-    return PolicySpec(
-        *spaces_of(data), defaults, pipelines, images_of(data), data["info_keys"], built
-    )
-
-
-def images_of(data: dict[str, Any]) -> ImageRule:
-    return data.get("images", BY_SHAPE)  # type: ignore[no-any-return]
+    images, info_keys = data["images"], data["info_keys"]
+    return PolicySpec(*spaces_of(data), defaults, pipelines, images, info_keys, built)
 
 
 def spaces_of(data: dict[str, Any]) -> Spaces:
@@ -143,7 +137,7 @@ def check_connectors(data: dict[str, Any], pipelines: Pipelines, source: Path) -
     )
     if len(stored) != len(given) or not all(map(text.same, stored, given)):
         normalizes = {any("NormalizeObservations" in x for x in each) for each in (stored, given)}
-        names = "normalize_observations and " * (len(normalizes) == 2) + "connectors="
+        names = "normalize_observations and connectors=" if len(normalizes) == 2 else "connectors="
         raise InputError(
             f"The policy in {source} has the connectors {', '.join(stored)}, but these would be "
             f"{', '.join(given)}. Pass {names} as in its training."

@@ -18,8 +18,8 @@ from typing import IO, Any
 import tomli_w
 
 from flame_rl.errors import InputError
-from flame_rl.storage import checkpoints, tensorboard, tensors
-from flame_rl.storage.files import CONFIG, MOVED, SWEEP, cannot_write, holding, write_atomically
+from flame_rl.storage import checkpoints, migrations, tensorboard, tensors
+from flame_rl.storage.files import CONFIG, SWEEP, cannot_write, holding, write_atomically
 from flame_rl.storage.tracking import TRACKED_ID, Trackers
 from flame_sdk.internal import __version__
 
@@ -67,7 +67,7 @@ class RunFolder:
             )
 
     def write_config(self, record: dict[str, Any]) -> None:
-        config = {"format": tensors.FORMAT, **record, "versions": versions()}
+        config = {"format": migrations.FORMAT, **record, "versions": versions()}
         write_atomically(self.path / CONFIG, tomli_w.dumps(config).encode())
         try:
             (self.path / checkpoints.FOLDER).mkdir(exist_ok=True)
@@ -157,7 +157,9 @@ def read_config(folder: Path) -> dict[str, Any]:
         if not isinstance(config.get(key, kind()), kind):
             wanted = "text in quotes" if kind is str else "a table"
             raise InputError(f"In {path}, {key} is {config[key]!r:.60}. It must be {wanted}.")
-    return config | {"algorithm": MOVED.get(config["algorithm"], config["algorithm"])}
+    algorithm = config["algorithm"] = migrations.upgrade_algorithm(config["algorithm"])
+    migrations.upgrade_settings(config["settings"], algorithm, config["env"], config["format"])
+    return config
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -10,8 +10,7 @@ import numpy as np
 from flame_rl.errors import InputError
 from flame_rl.spaces import Array
 from flame_rl.storage.files import write_atomically
-
-FORMAT = 3
+from flame_rl.storage.migrations import FORMAT, upgrade_content
 
 
 class DamagedError(InputError):
@@ -38,7 +37,9 @@ def read(path: Path) -> dict[str, Any]:
     header, tensors = _open(path, with_tensors=True)
     if header.get("checksum") != _checksum(str(header.get("content")), tensors):
         raise DamagedError(path, "its checksum is wrong")
-    return _unpack(json.loads(header["content"]), tensors)  # type: ignore[no-any-return]
+    content: dict[str, Any] = _unpack(json.loads(header["content"]), tensors)
+    upgrade_content(content, header["format"])
+    return content
 
 
 def read_summary(path: Path) -> Any:

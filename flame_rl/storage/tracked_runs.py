@@ -1,8 +1,18 @@
-"""A run folder's twin in MLflow or in Weights & Biases. Their own variables say where that is."""
+"""A tracker's process, which mirrors run folders in MLflow or in Weights & Biases.
+
+The trackers' own environment variables say where to.
+"""
 
 import abc
+import io
+import json
+import logging
 import os
+import queue
 import re
+import signal
+import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +24,10 @@ from flame_rl.storage.tracking import TRACKED_ID
 _PROJECT = "flame-rl"
 _MOST_PARAMS, _MOST_METRICS, _LONGEST_PARAM = 100, 1000, 500
 """In one of MLflow's requests."""
+_POLL_SECONDS, _RETRY_SECONDS, _LAST_SECONDS = 2.0, 30.0, 30.0
+"""The last is for each folder that is left once the driver has ended."""
+
+log = logging.getLogger("flame")
 
 
 class TrackedRun(abc.ABC):
@@ -119,3 +133,60 @@ TRACKED_RUNS = {"mlflow": MLflowRun, "wandb": WandbRun}
 def _allowed(key: str) -> str:
     """As MLflow's names may be: of some characters, and no path that leads elsewhere."""
     return re.sub(r"[^\w. /-]|^[/.]|/$|(?<=/)[/.]", "_", key)[:240] or "_"
+
+
+class _Follower:
+    """The tracker's process."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._has_failed = name, False
+        self._folders: queue.SimpleQueue[Path | None] = queue.SimpleQueue()
+        self._alive_at = time.monotonic()
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while folder := self._folders.get():
+            self._follow(folder)
+            self._alive_at = time.monotonic()
+
+    def _follow(self, folder: Path) -> None:
+        tracked, due = None, 0.0
+        while True:
+            is_last = not self._folders.empty()
+            if is_last or time.monotonic() >= due:
+                try:
+                    tracked = tracked or TRACKED_RUNS[self._name](folder)
+                    tracked.catch_up()
+                    if is_last:
+                        tracked.finish()
+                    due = time.monotonic() + _POLL_SECONDS
+                except Exception as error:
+                    self._warn(f"failed: {' '.join(str(error).split()):.300}")
+                    due = time.monotonic() + _RETRY_SECONDS
+            if is_last:
+                return
+            time.sleep(0.05)
+
+    def _listen(self) -> None:
+        for line in iter(lambda: io.FileIO(0, closefd=False).readline().strip(), b""):
+            self._folders.put(Path(json.loads(line)))
+        self._folders.put(None)
+        self._alive_at = time.monotonic()
+        while time.monotonic() - self._alive_at < _LAST_SECONDS:
+            time.sleep(0.5)
+        self._warn(f"has not finished within {_LAST_SECONDS:g} s")
+        os.killpg(0, signal.SIGKILL)
+
+    def _warn(self, what: str) -> None:
+        if not self._has_failed:
+            log.warning(
+                "The tracker %s %s. Training does not depend on it. metrics.jsonl has every row, "
+                "and `flame resume` sends those that are missing.",
+                *(self._name, what.rstrip(".")),
+            )
+        self._has_failed = True
+
+
+if __name__ == "__main__":
+    os.dup2(2, 1)  # The driver's own output may be JSON.
+    _Follower(sys.argv[1]).run()

@@ -10,20 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flame_rl import algorithms, calls, imports
+from flame_rl import algorithms
 from flame_rl.algorithms.settings import LearningOptions, Settings, setting
 from flame_rl.connectors import text
 from flame_rl.connectors.base import Connector
 from flame_rl.envs.wrappers import parse_wrappers
 from flame_rl.errors import InputError
-from flame_rl.imports import find_function, require_extra
-from flame_rl.spaces.images import BY_SHAPE, RULES
+from flame_rl.naming import calls, imports
+from flame_rl.naming.imports import find_function, require_extra
+from flame_rl.spaces.images import RULES
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.parsing import parse, parse_settings, without_aliases
 from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
 
-DEFAULT_STEPS, DEFAULT_GRADIENT_STEPS = 1_000_000, 20_000
 LIMITS = ("steps", "iterations", "stop_return")
 CODE = ("algorithm", "env", "eval_env", "collect", "network", "connectors", "callbacks")
 DATA = ("data", "demos")
@@ -36,8 +36,6 @@ MAY_CHANGE = (
     *("act_device", "act_gpu", *TRACKERS),
 )
 """What may differ when a run is resumed."""
-BEFORE_FORMAT_3 = {"images": BY_SHAPE, "masks": "action_mask"}
-"""The guesses of the runs that were stored before these were settings."""
 _NAMELESS = {"<lambda>", "<partial>"}
 
 
@@ -95,15 +93,6 @@ class RunConfig:
         own = {key: value for key, value in keywords.items() if key in ARGUMENTS}
         return cls(**own, settings={k: v for k, v in keywords.items() if k not in own})
 
-    def with_defaults(self, kind: type[Settings]) -> "RunConfig":
-        from flame_rl.algorithms.offline import OfflineSettings
-
-        usual = DEFAULT_GRADIENT_STEPS if issubclass(kind, OfflineSettings) else DEFAULT_STEPS
-        steps = self.steps or (None if self.iterations else usual)
-        return dataclasses.replace(
-            self, seed=self.seed or 0, steps=steps, device=self.device or "cpu"
-        )
-
     def given(self) -> dict[str, Any]:
         """The inverse of `of`."""
         return {k: v for k in ARGUMENTS if (v := getattr(self, k)) is not None} | self.settings
@@ -111,7 +100,7 @@ class RunConfig:
     def parsed(self, kind: type[Settings]) -> "RunConfig":
         """With each setting under its own name, as a value of its own type."""
         config = RunConfig.of(without_aliases(kind, self.given()))
-        own, rest = config._split(kind)
+        own, rest = config.split(kind)
         others = [*ARGUMENTS, *FLAGS_ONLY, *_names(RunSettings)]
         data = {k: _data_spec(k, x) for k in DATA if (x := rest.pop(k, None)) is not None}
         own, rest = parse_settings(kind, own, others), parse_settings(RunSettings, rest)
@@ -124,15 +113,11 @@ class RunConfig:
         rest |= {"scale": parse_scale(rest["scale"])} if "scale" in rest else {}
         return dataclasses.replace(config, settings=own | plain(rest) | data)
 
-    def algorithm_settings(self, kind: type[Settings], **defaults: Any) -> Settings:
-        """Those given win over `defaults`, and those over the algorithm's preset."""
-        preset = algorithms.PRESETS.get(algorithms.name_of(self.algorithm), {})
-        return kind(**preset | defaults | self._split(kind)[0])
-
     def run_settings(self, kind: type[Settings]) -> "RunSettings":
-        return RunSettings(**parse_settings(RunSettings, self._split(kind)[1]))
+        return RunSettings(**parse_settings(RunSettings, self.split(kind)[1]))
 
-    def _split(self, kind: type[Settings]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def split(self, kind: type[Settings]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings that are the algorithm's, and those that are RunSettings."""
         ours = _names(RunSettings) - _names(kind)
         rest = {name: value for name, value in self.settings.items() if name in ours}
         return {name: value for name, value in self.settings.items() if name not in ours}, rest
@@ -190,8 +175,11 @@ class RunConfig:
             if not (isinstance(self.settings.get(name), DataSpec) and name in stored)
         ]
         if changes:
-            accept = " If nothing that matters has changed, put the new fingerprint in config.toml."
-            remedy = accept * any("fingerprint" in change for change in changes)
+            remedy = ""
+            if any("fingerprint" in change for change in changes):
+                remedy = (
+                    " If nothing that matters has changed, put the new fingerprint in config.toml."
+                )
             raise InputError(
                 f"The run in {folder} has other settings: {'; '.join(changes)}. Resume without the "
                 f"change, or start a new run from its policy with init= (--init).{remedy}"
@@ -289,8 +277,9 @@ class RunSettings(LearningOptions):
     learner_gpu: float = setting(0.0, "The share of a GPU that each of those reserves.", 0, 1)
 
     def __post_init__(self) -> None:
-        for name in ["tensorboard"] * self.tensorboard + self.trackers:
-            require_extra(name, f"{name}=true", name)
+        for name in ("tensorboard", *TRACKERS):
+            if getattr(self, name):
+                require_extra(name, f"{name}=true", name)
         object.__setattr__(self, "scale", parse_scale(self.scale))
         rule = functools.partial(parse, "images", kind=Literal[RULES])
         is_table = isinstance(self.images, Mapping)
@@ -330,13 +319,6 @@ def parse_scale(value: Any) -> Any:
         return parse("scale", value, int, 1, 1024)
     except InputError as error:
         raise InputError(f'{error} Or give "auto".') from None
-
-
-def with_run_settings(
-    settings: dict[str, Any], guesses: dict[str, Any], kind: type
-) -> dict[str, Any]:
-    """Fills in some RunSettings, unless the algorithm has settings of those names."""
-    return {name: value for name, value in guesses.items() if name not in _names(kind)} | settings
 
 
 def _names(kind: type) -> set[str]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from flame_rl import algorithms
 from flame_rl.errors import InputError
-from flame_rl.storage.tensors import FORMAT, check_format
-from flame_rl.training.config import BEFORE_FORMAT_3, FLAGS_ONLY, is_unrecorded, with_run_settings
+from flame_rl.storage import migrations
+from flame_rl.storage.tensors import check_format
+from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
 from flame_rl.training.parsing import by_name, without_aliases
 
 _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
@@ -18,19 +19,19 @@ _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?
 def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     """Keywords for `train`: the file's, at its top or under [settings], and over them `given`."""
     table = _read(path)
-    check_format(path, format := table.pop("format", FORMAT))
+    check_format(path, format := table.pop("format", migrations.FORMAT))
     table.pop("versions", None)
     if not isinstance(nested := table.pop("settings", {}), dict):
         raise InputError(f"In {path}, settings must be a table, headed [settings].")
     stored = by_name([*table.items(), *nested.items()])
-    theirs, ours = (
-        algorithms.name_of(d.get("algorithm", given["algorithm"])) for d in (stored, given)
-    )
+    theirs = ours = algorithms.name_of(given["algorithm"])
+    if "algorithm" in stored:
+        theirs = algorithms.name_of(migrations.upgrade_algorithm(str(stored["algorithm"])))
     if theirs != ours:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
     stored, given = without_aliases(kind, stored), without_aliases(kind, given)
-    stored = with_run_settings(stored, BEFORE_FORMAT_3 if format < 3 else {}, kind)
+    migrations.upgrade_settings(stored, ours, str(stored.get("env")), format)
     if given.keys() & {"steps", "iterations"}:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():
@@ -47,9 +48,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        text = path.read_text(encoding="utf-8-sig")
         return tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None

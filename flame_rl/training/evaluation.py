@@ -26,8 +26,9 @@ from flame_rl.rollout.request import (
 )
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array, mismatch
+from flame_rl.training.executors import Executors
 from flame_rl.training.parsing import parse, parse_settings
-from flame_rl.training.sources import WorkerPool
+from flame_rl.training.run_envs import RunEnvs
 from flame_sdk import FlameError
 from flame_sdk.internal import dumps, suggest
 
@@ -83,7 +84,7 @@ def play(
     loop: Loop | None = None,
     **fields: Any,
 ) -> Generator[RolloutResult, None, None]:
-    """Opens a WorkerPool for these episodes. `given` are settings, and `fields` go to requests."""
+    """Starts executors for these episodes. `given` are settings, and `fields` go to requests."""
     each_policy = list(policy.values()) if isinstance(policy, Mapping) else [policy]
     if not all(isinstance(x, Policy | None) or _is_function(x) for x in each_policy):
         raise InputError(
@@ -108,11 +109,12 @@ def play(
     if purpose == Purpose.DATASET and is_atari(env):  # Learning from the episodes will read it.
         values["info_keys"] = (*values.get("info_keys", ()), "lives")
     name = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto")).name
-    with contextlib.closing(WorkerPool(where, count, requirements(env))) as workers:
-        workers.serve({"train": env}, loop, Settings(**values), seed, given.get("wrappers", ()))
-        info = workers.envs["train"]
+    with contextlib.closing(Executors(where, count, requirements(env))) as executors:
+        wrappers = given.get("wrappers", ())
+        envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, wrappers)
+        info = envs.infos["train"]
         if any(isinstance(x, Policy) and x._spec.network.needs_torch for x in each_policy):
-            workers.provide_torch()
+            envs.provide_torch()
         if info.blanks and not fields.get("returns_only"):
             log.warning(
                 "Episodes hold no value for %s, whose space is not supported.",
@@ -123,13 +125,13 @@ def play(
                 "collect= plays one agent's episode, so leave it out for a PettingZoo env."
             )
         if info.agents:
-            players = game_players(info, policy, count, purpose == Purpose.EVALUATION)
+            acting = game_policies(info, policy, count, purpose == Purpose.EVALUATION)
         elif isinstance(policy, Mapping):
             raise InputError(f"{name} has one agent, so give it one policy, and not a dict.")
         else:
-            players = ActingPolicies({SOLE_POLICY: _weights(policy, info, name)})
+            acting = ActingPolicies({SOLE_POLICY: _weights(policy, info, name)})
         cut, fields["own_loop"] = 0, bool(loop)
-        for result in workers.episodes("train", players, count, purpose, **fields):
+        for result in envs.episodes("train", acting, count, purpose, **fields):
             cut += int(result.cut.sum())
             yield result
     if cut:
@@ -151,7 +153,7 @@ def _pack(function: Any, where: Mapping[str, Any]) -> Any:
         return InThisProcess(function)
 
 
-def game_players(
+def game_policies(
     env: EnvInfo, policy: Actors, count: int, only_given: bool = False
 ) -> ActingPolicies:
     """For `count` games. With `only_given`, agents that act at random are not in the returns."""

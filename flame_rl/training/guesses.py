@@ -27,7 +27,7 @@ class Guesses(NamedTuple):
 
 def examine(env: EnvInfo, acting: ActingPolicies, masks: str, notes: list[str]) -> Guesses:
     """Raises for a mask that cannot be obeyed. `masks` is that setting."""
-    found = Guesses([*notes, *env.notes], list(env.warnings))
+    found = Guesses([*notes, *env.notes], [*env.warnings, *env.flaws])
     # In a game, the first agent's connectors stand for all that are trained.
     spec = next(each.spec for each in acting.policies.values() if each.weights)
     for agent in env.agents.values() or [env]:
@@ -78,7 +78,8 @@ def _reading_note(name: str, box: spaces.Box, has_own_network: bool) -> str:
     if reading.kind == "table":
         return f"{start} a table of numbers, not an image. The setting images changes that."
     height, width = sides_of(box, reading.channels_last)
-    channels = f", channels {'last' if reading.channels_last else 'first'}" * (len(box.shape) > 2)
+    order = "last" if reading.channels_last else "first"
+    channels = f", channels {order}" if len(box.shape) > 2 else ""
     note = f"{start} {'an image' if reading.kind == 'image' else 'a board'} of {height} by {width}"
     is_coarse = reading.kind == "image" and min(height, width) < 36 and not has_own_network
     if is_coarse and not (height % 2 and width % 2):

@@ -19,11 +19,11 @@ from flame_rl.algorithms.offline import Dataset, OfflineSettings
 from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.algorithms.task import Task
 from flame_rl.connectors import LearnerConnector
-from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer
 from flame_rl.data.recordings import fingerprint
+from flame_rl.data.rollout import Rollouts, TableReader, join, step_reader
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.critics import ValueNormalizer
@@ -32,17 +32,15 @@ from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec
 from flame_rl.policy.torch_networks import load_weights, repeatable_convolutions, to_array
+from flame_rl.rollout.population import search_noise
 from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
-from flame_rl.rollout.vector import search_noise
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import mismatch, trees
 from flame_rl.storage import policies
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.training.attributes import NotData, from_state, to_state
+from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
-
-Update = tuple[dict[str, Any], list[Batch]]
-"""An update's metrics, and the batch of each policy, whose episodes callbacks see."""
 
 _ROWS_AT_ONCE = 4096
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
@@ -51,11 +49,8 @@ _NOT_INHERITED = ("connectors.learner.", "actor.spread", "actor.noise_std")
 log = logging.getLogger("flame")
 
 
-class Learner:
-    """Trains one policy: it runs an algorithm's updates, and holds all of that one's state.
-
-    The first group of methods is what the Trainer needs. A MultiAgentLearner has the same.
-    """
+class PolicyLearner:
+    """The Learner of one policy: it runs an algorithm's updates, and holds all of their state."""
 
     def __init__(
         self,
@@ -104,13 +99,12 @@ class Learner:
         )
         for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
             for preprocessor in dict.fromkeys([actor, critic]):
-                preprocessor.update(BatchStepReader(batch, part))
+                preprocessor.update(TableReader(batch, part))
         for connector in actor.pipelines.learner:
             _rewrite(connector, batch)
         return batch
 
     def start(self, init: Path | None) -> None:
-        """Begins a new run, from the networks of the run or policy at `init` if there is one."""
         if init:
             self.start_from(policies.read_start(init), init)
         self.check_network()
@@ -131,37 +125,33 @@ class Learner:
             )
         self.restore(checkpoint)
 
-    def players(self, iteration: int, episodes: int = 0) -> ActingPolicies:
-        """Who acts in the rollouts after `iteration`, or in that many `episodes` of evaluation."""
+    def acting(self, iteration: int, episodes: int = 0) -> ActingPolicies:
         return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, self.weights)})
 
     def learn(
-        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+        self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
     ) -> Update:
-        """`players` are those who acted in the results."""
-        if not (steps := steps_of(results, SOLE_POLICY)):
+        steps = steps_of(results, SOLE_POLICY)
+        if not steps:
             return {}, []
         return self.update(*steps, iteration, progress), [steps[0]]
 
-    def save_players(self, players: ActingPolicies) -> Any:
-        """As plain data, for the rollouts that are in flight at a checkpoint."""
-        return players.policies[SOLE_POLICY].weights
+    def save_acting(self, acting: ActingPolicies) -> Any:
+        return acting.policies[SOLE_POLICY].weights
 
-    def load_players(self, saved: Any) -> ActingPolicies:
+    def load_acting(self, saved: Any) -> ActingPolicies:
         return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, saved)})
 
-    def policy(self) -> Policy:
+    def policy(self, name: str | None = None) -> Policy:
         return Policy(self.spec, self.weights)
 
     def policy_names(self) -> list[str]:
         return []
 
     def policy_file(self) -> dict[str, Any]:
-        """What a policy file holds. Nothing in it is changed afterwards."""
         return {"blueprint": self.described, "weights": self.weights}
 
     def notes(self) -> list[str]:
-        """Lines for the start of a run."""
         notes = self._notes + self._network_notes()
         if self._task._compiles and not self._task._steps:
             notes.append("compile=true does nothing here, as the algorithm makes no gradient step.")
@@ -185,18 +175,19 @@ class Learner:
         return []
 
     def reports(self) -> dict[str, bytes]:
-        """More files for the run folder, by name."""
         return {}
 
     def update(
-        self, batch: Batch, moments: list[Any], iteration: int, progress: float
+        self, steps: Batch | Rollouts, moments: list[Any], iteration: int, progress: float
     ) -> dict[str, Any]:
         actor, critic = self._task._for_actor, self._task._for_critic
         with self._isolated(iteration):
-            rewritten = batch.copy() if actor.pipelines.learner else batch
+            rewritten = steps.to_batch().copy() if actor.pipelines.learner else steps
             for connector in actor.pipelines.learner:
-                _rewrite(connector, rewritten)
-            experience = Experience(rewritten, actor, critic, self._task.device)
+                _rewrite(connector, rewritten.to_batch())
+            experience = Experience(
+                rewritten, self._task._preprocessing, isinstance(steps, Rollouts)
+            )
             with self._precision():
                 metrics = self._algorithm.update(experience, progress)
             if own := self._actor.own_network:
@@ -208,7 +199,7 @@ class Learner:
                 actor.absorb(measured)
             for preprocessor in dict.fromkeys([actor, critic]):
                 if not (moments and preprocessor is actor):
-                    preprocessor.update(BatchStepReader(batch, batch.step_rows))
+                    preprocessor.update(step_reader(steps.to_batch(), 0))
             return self._accept(metrics, iteration)
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
@@ -333,7 +324,7 @@ class Learner:
                 f"The network of {source} has head={theirs.head!r}, and this algorithm's has "
                 f"{ours.head!r}. Start from a run of this algorithm, or leave init out."
             )
-        layers = ("hidden", "activation") * (theirs.kind != "own")
+        layers = () if theirs.kind == "own" else ("hidden", "activation")
         for name in ("kind", "memory", "memory_size", "standardizes_pixels", *layers):
             if getattr(theirs, name) != getattr(ours, name):
                 raise InputError(
@@ -352,11 +343,11 @@ class Learner:
         self.weights = self._read_weights()
 
 
-class PopulationLearner(Learner):
+class PopulationLearner(PolicyLearner):
     """Trains one policy by an evolution strategy, from the returns of candidates about it."""
 
     def learn(
-        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+        self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
     ) -> Update:
         settings = cast(PopulationSettings, self._settings)
         scores = [result.returns - settings.survival_bonus * result.lengths for result in results]
@@ -370,17 +361,16 @@ class PopulationLearner(Learner):
             return self._accept(metrics, iteration), []
 
 
-class OfflineLearner(Learner):
+class OfflineLearner(PolicyLearner):
     """Trains one policy from a dataset. A result's `steps` are the gradient steps to take."""
 
     def _build(self, algorithm: Any, data: Batch | None, _: GoalScorer | None) -> None:
         super()._build(algorithm, None, None)
-        task, settings = self._task, cast(OfflineSettings, self._settings)
-        views = task._spec, task._for_actor, task._for_critic, task.device
-        self._dataset = Dataset(settings, *views, cast(Batch, data))
+        settings = cast(OfflineSettings, self._settings)
+        self._dataset = Dataset(settings, self._task._preprocessing, cast(Batch, data))
 
     def learn(
-        self, results: list[RolloutResult], players: ActingPolicies, iteration: int, progress: float
+        self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
     ) -> Update:
         self._dataset._due = results[0].steps
         with self._isolated(iteration):
@@ -389,11 +379,11 @@ class OfflineLearner(Learner):
             return self._accept(metrics, iteration), []
 
 
-def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch, list[Any]] | None:
+def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch | Rollouts, list[Any]] | None:
     """A policy's steps in group order, and any moments that executors have summed of them."""
-    if not (parts := [result.batches[name] for result in results if name in result.batches]):
-        return None
-    return Batch.join(parts), [result.moments[name] for result in results if name in result.moments]
+    parts = [result.batches[name] for result in results if name in result.batches]
+    moments = [result.moments[name] for result in results if name in result.moments]
+    return (join(parts), moments) if parts else None
 
 
 def _rewrite(connector: LearnerConnector, batch: Batch) -> None:

@@ -97,7 +97,7 @@ def parse_settings(
             also = f" Its other name is {details['alias']}." if details.get("alias") else ""
             is_foreign = callable(value) or isinstance(value, Mapping) or str(value) == "auto"
             form = _AS_SCHEDULE if details.get("scheduled") else _OTHER_FORMS.get(name, "")
-            raise InputError(f"{error}{also}{form * is_foreign}") from None
+            raise InputError(f"{error}{also}{form if is_foreign else ''}") from None
     return parsed
 
 
@@ -190,8 +190,7 @@ def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     fits = number is not None and abs(number) <= sys.float_info.max and low <= number <= high
     if not fits or (kind is int and number != int(number)):
         span = f" from {low:g} to {high:g}" if high < math.inf else f", {low:g} or more"
-        raise InputError(
-            f"{name} must be a {'whole ' * (kind is int)}number{span * (low > -math.inf)}, "
-            f"not {value!r}."
-        )
+        wanted = "whole number" if kind is int else "number"
+        wanted += span if low > -math.inf else ""
+        raise InputError(f"{name} must be a {wanted}, not {value!r}.")
     return kind(number)

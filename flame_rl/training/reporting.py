@@ -1,26 +1,69 @@
-"""Turns an iteration's rollouts into metrics."""
+"""A run's counters, and the metrics that each iteration's rollouts add to them."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult, successes_of
+from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
 from flame_rl.spaces import Array
 from flame_rl.spaces.checks import flattened
-from flame_rl.training.run import TrainState, as_json
+from flame_rl.training.values import as_json
 
 _LONGEST_ARRAY = 16
+
+
+@dataclass
+class TrainState:
+    """A run's counters and records between two iterations. A checkpoint holds all of it."""
+
+    iteration: int = 0
+    env_steps: int = 0
+    episodes: int = 0
+    env_failures: int = 0
+    seconds: float = 0.0
+    recent: list[tuple[float, int]] = field(default_factory=list)
+    """The return and length of the episodes that the means are taken over."""
+    successes: list[bool] = field(default_factory=list)
+    """Whether each of those succeeded. It is empty until the env has told of one."""
+    cursors: dict[int, Any] = field(default_factory=dict)
+    """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
+    env_calls: list[Any] = field(default_factory=list)
+    env_params: dict[str, Any] = field(default_factory=dict)
+    """A change replaces the dict, since rollouts that are in flight keep theirs."""
+    state: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    stopped_under: list[Any] | None = None
+    """The limits that held when a callback or `stop_return` ended the run."""
+    unfinished: dict[str, Any] | None = None
+    """Between an iteration's update and its callbacks: its metrics so far, and its batches."""
+    next_rollouts: dict[str, Any] | None = None
+    """With `overlap`, as of the checkpoint: the fields of the RolloutPlan that is in flight."""
+
+    def progress(self, config: Any) -> float:
+        """How much of a RunConfig's budget is spent, from 0 to 1."""
+        spent = (self.env_steps, config.steps), (self.iteration, config.iterations)
+        return float(min(1.0, max(done / budget for done, budget in spent if budget)))
+
+    def is_finished(self, config: Any) -> bool:
+        was_stopped = self.stopped_under == [config.steps, config.iterations, config.stop_return]
+        return not self.unfinished and (was_stopped or self.progress(config) >= 1)
+
+    def is_due_to_stop(self, config: Any, pause_at: float) -> bool:
+        is_paused = not self.unfinished and self.progress(config) >= pause_at
+        return is_paused or self.is_finished(config)
 
 
 def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, Any]:
     """Counts an iteration's steps and episodes into the state, and gives its first metrics."""
     counts, returns, lengths, latest = zip(*(result.stats for result in results), strict=True)
-    state.env_steps += sum(result.steps for result in results)
-    state.episodes += (ended := sum(counts))
+    steps, ended = sum(result.steps for result in results), sum(counts)
+    state.env_steps += steps
+    state.episodes += ended
     rate = _success_rate(state, results)
     state.recent = list(itertools.chain(state.recent, *latest))[-RECENT_EPISODES:]
     means: Any = [None, None]
@@ -29,7 +72,20 @@ def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict
     elif state.recent:
         means = np.mean(state.recent, axis=0).tolist()
     counters = {name: getattr(state, name) for name in ("iteration", "env_steps", "episodes")}
-    return counters | {"return_mean": means[0], "length_mean": means[1]} | rate
+    terms: dict[str, float] = defaultdict(float)
+    for result in results:
+        for name, total in result.reward_terms.items():
+            terms[f"reward/{name}"] += float(total) / steps
+    return counters | {"return_mean": means[0], "length_mean": means[1]} | rate | terms
+
+
+def successes_of(results: Sequence[RolloutResult]) -> Array | None:
+    """For each episode that ended in these. None if the env has told of none."""
+    if all(result.successes is None for result in results):
+        return None
+    return np.concatenate(
+        [np.zeros(len(x.cut), bool) if x.successes is None else x.successes for x in results]
+    )
 
 
 def _success_rate(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, float]:
@@ -61,7 +117,8 @@ def as_row(metrics: dict[str, Any]) -> dict[str, Any]:
 
     The numbers in a nested dict also get keys of their own.
     """
-    if all(type(v) is int or (type(v) is float and math.isfinite(v)) for v in metrics.values()):
+    known = (value for value in metrics.values() if value is not None)
+    if all(type(value) in (int, float) and math.isfinite(value) for value in known):
         return metrics
     row = dict(as_json(metrics, "Metrics", parse_constant=lambda _: None))
     return row | {k: v for key in row for k, v in flattened(row[key], key) if _is_number(v)}
@@ -103,7 +160,8 @@ class InfoMetrics:
 
     def measure(self, results: Sequence[RolloutResult]) -> dict[str, float]:
         """Each key's mean over the steps, and over the last steps of the episodes that ended."""
-        batches = [batch for result in results for batch in result.batches.values()]
+        parts = (part for result in results for part in result.batches.values())
+        batches = [part.to_batch() for part in parts] if self._keys else []
         found: dict[str, list[Array]] = defaultdict(list)
         for batch in batches:
             self._seen = {*(self._seen or ()), *batch.table["infos"]}

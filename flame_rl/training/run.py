@@ -1,55 +1,18 @@
 """A run, as callbacks see it while it goes on and as `train` returns it."""
 
-import json
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flame_rl.envs.batched import checked_params
+from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
 from flame_rl.policy.policy import Policy
+from flame_rl.training.reporting import TrainState
+from flame_rl.training.values import as_json
 from flame_sdk.internal import suggest
-
-
-@dataclass
-class TrainState:
-    """A run's counters and records between two iterations. A checkpoint holds all of it."""
-
-    iteration: int = 0
-    env_steps: int = 0
-    episodes: int = 0
-    env_failures: int = 0
-    seconds: float = 0.0
-    recent: list[tuple[float, int]] = field(default_factory=list)
-    """The return and length of the episodes that the means are taken over."""
-    successes: list[bool] = field(default_factory=list)
-    """Whether each of those succeeded. It is empty until the env has told of one."""
-    cursors: dict[int, Any] = field(default_factory=dict)
-    """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
-    env_calls: list[Any] = field(default_factory=list)
-    state: dict[str, Any] = field(default_factory=dict)
-    best: dict[str, Any] | None = None
-    stopped_under: list[Any] | None = None
-    """The limits that held when a callback or `stop_return` ended the run."""
-    unfinished: dict[str, Any] | None = None
-    """Between an iteration's update and its callbacks: its metrics so far, and its batches."""
-
-    ahead: Any = None
-    """With `overlap`, as of the checkpoint: who acts in the next rollouts, and their env calls."""
-
-    def progress(self, config: Any) -> float:
-        """How much of a RunConfig's budget is spent, from 0 to 1."""
-        spent = (self.env_steps, config.steps), (self.iteration, config.iterations)
-        return float(min(1.0, max(done / budget for done, budget in spent if budget)))
-
-    def is_finished(self, config: Any) -> bool:
-        was_stopped = self.stopped_under == [config.steps, config.iterations, config.stop_return]
-        return not self.unfinished and (was_stopped or self.progress(config) >= 1)
-
-    def is_due_to_stop(self, config: Any, pause_at: float) -> bool:
-        is_paused = not self.unfinished and self.progress(config) >= pause_at
-        return is_paused or self.is_finished(config)
 
 
 class Run:
@@ -72,7 +35,9 @@ class Run:
         self.folder, self.settings, self.metrics = folder, settings, metrics
         self._state, self._learner = state, learner
         self._latest: tuple[int, Policy] | None = None
-        self._stop = self._is_training = False
+        self._stop = False
+        self._env: EnvInfo | None = None
+        """While it is training."""
 
     @property
     def policy(self) -> Policy:
@@ -123,10 +88,35 @@ class Run:
         """Ends the run after this iteration."""
         self._stop = True
 
+    @property
+    def env_params(self) -> dict[str, Any]:
+        """The run's `env_kwargs`, with what `set_env_params` has changed. This is a copy."""
+        return {**self.settings.env_kwargs, **copy.deepcopy(self._state.env_params)}
+
+    def set_env_params(self, **params: Any) -> None:
+        """Changes some of a BatchedEnv's `params`, to JSON values, from the next rollout on.
+
+        They are checkpointed, and hold in evaluation and in `flame eval` too.
+        """
+        env = self._training_env("set_env_params")
+        if env.params is None:
+            raise InputError(
+                "run.set_env_params is for a BatchedEnv. Give any other env a method that changes "
+                "it, and call that with run.call_envs."
+            )
+        params = checked_params("The env", env.params, as_json(params, "The env's parameters"))
+        for name in params.keys() & set(env.setup_params):
+            raise InputError(
+                f"The env reads its parameter {name} only in setup, which has run already. Read "
+                "it in reset, observe or step, where it is used."
+            )
+        self._state.env_params = self._state.env_params | params
+
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a method, with JSON arguments, on every training env just before its next reset.
 
-        The call is recorded, and made again on any env that is rebuilt after a crash or a resume.
+        A BatchedEnv or a vector env gets it before the next rollout. The call is recorded, and
+        made again on any env that is rebuilt after a crash or a resume.
         """
         if not isinstance(method, str):
             raise InputError(f"call_envs takes the name of a method, not {method!r:.60}.")
@@ -138,9 +128,14 @@ class Run:
     def _many_agents(self, member: str, changing: bool = True) -> Any:
         if not self._learner.policy_names():
             raise InputError(f"run.{member} is for a run on a PettingZoo env. This has run.policy.")
-        if changing and not self._is_training:
-            raise InputError(f"This run has ended. Call run.{member} from a callback.")
+        if changing:
+            self._training_env(member)
         return self._learner
+
+    def _training_env(self, member: str) -> EnvInfo:
+        if not self._env:
+            raise InputError(f"This run has ended. Call run.{member} from a callback.")
+        return self._env
 
 
 class _Policies(Mapping[str, Policy]):
@@ -165,19 +160,3 @@ class _Policies(Mapping[str, Policy]):
 
     def __repr__(self) -> str:
         return f"<Policies: {', '.join(self)}>"
-
-
-def as_json(value: Any, name: str, **reading: Any) -> Any:
-    """The value as it would come back from a checkpoint."""
-
-    def plain(part: Any) -> Any:
-        if not hasattr(part, "tolist"):
-            raise TypeError(f"{part!r:.60} is a {type(part).__name__}")
-        return part.tolist()
-
-    try:
-        return json.loads(json.dumps(value, default=plain), **reading)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{name} must be JSON values, so that they can be saved: {error}."
-        ) from None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flame_rl import imports
 from flame_rl.errors import InputError
+from flame_rl.naming import imports
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import CONFIG, SWEEP
 from flame_rl.storage.run_folder import METRICS, read_config, read_metrics
@@ -120,7 +120,8 @@ def _runs_in(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         path = Path(parent).resolve()
         is_run = CONFIG in files and (METRICS in files or path == folder)
-        found += [path] * is_run
+        if is_run:
+            found.append(path)
         folders[:] = () if is_run or path in seen else sorted(x for x in folders if x[0] != ".")
         seen.add(path)
-    return found or [folder] * (not (folder / SWEEP).exists())
+    return found if found or (folder / SWEEP).exists() else [folder]

@@ -10,7 +10,7 @@ import numpy as np
 from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.rollout.request import RECENT_EPISODES, ActingPolicies, RolloutResult, successes_of
+from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
@@ -18,45 +18,48 @@ from flame_rl.storage.run_folder import RunFolder
 from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.progress import ProgressDisplay
+from flame_rl.training.protocols import Learner, RolloutPlan, Source
 from flame_rl.training.reporting import (
     InfoMetrics,
     NumericMetrics,
+    TrainState,
     as_row,
     episode_metrics,
+    successes_of,
     timing_metrics,
 )
-from flame_rl.training.run import Run, TrainState, as_json
-from flame_rl.training.sources import NOT_REPEATABLE, RolloutSource, WorkerPool
+from flame_rl.training.run import Run
+from flame_rl.training.run_envs import NOT_REPEATABLE, RunEnvs
+from flame_rl.training.values import as_json
 from flame_sdk import FlameError
-
-_MEANS = ("return_mean", "length_mean", "success_rate")
 
 log = logging.getLogger("flame")
 
 
 class Trainer:
-    """Repeats `_iterate` until the run is finished, and checkpoints it on the way.
-
-    Args:
-        learner: A Learner, or a MultiAgentLearner.
-    """
+    """Repeats `_iterate` until the run is finished, and checkpoints it on the way."""
 
     def __init__(
         self,
         config: RunConfig,
         folder: RunFolder,
-        workers: WorkerPool,
-        source: RolloutSource,
-        learner: Any,
+        envs: RunEnvs,
+        source: Source,
+        learner: Learner,
         state: TrainState,
         overlaps: bool,
     ) -> None:
+        self._config, self._folder, self._settings = config, folder, envs.settings
+        self._envs, self._source, self._learner, self._state = envs, source, learner, state
+        envs.calls, envs.params = state.env_calls, state.env_params
+        self._tried = {*state.env_params, *(call[0] for call in state.env_calls)}
+        """The envs' parameters and methods that a callback has used."""
         self._overlaps, self._is_in_flight = overlaps, False
-        self._ahead = state.ahead and (learner.load_players(state.ahead[0]), state.ahead[1])
-        """With `overlap`, the next iteration's rollouts, as `_next_rollouts` gave them."""
-        self._config, self._folder, self._settings = config, folder, workers.settings
-        self._workers, self._source, self._learner, self._state = workers, source, learner, state
-        workers.env_calls = state.env_calls
+        self._next_plan = None
+        """With `overlap`, that of the next iteration's rollouts."""
+        if saved := state.next_rollouts:
+            acting = learner.load_acting(saved["acting"])
+            self._next_plan = RolloutPlan(acting, saved["calls"], saved["params"])
         rows = folder.open_metrics(state.iteration - bool(state.unfinished))
         self.run = Run(folder.path, self._settings, rows, state, learner)
         self._can_checkpoint = True
@@ -66,7 +69,7 @@ class Trainer:
 
     def train(self, display: ProgressDisplay, pause_at: float) -> None:
         """`pause_at` is the share of the budget after which it returns, to be resumed later."""
-        config, state, self.run._is_training = self._config, self._state, True
+        config, state, self.run._env = self._config, self._state, self._envs.infos["train"]
         self._began, self._pause_at = time.monotonic() - state.seconds, pause_at
         display.begin(state.env_steps, state.progress(config))
         with display, InterruptGuard() as self._interrupts:
@@ -74,7 +77,9 @@ class Trainer:
             try:
                 self._check_repeatable()
                 while not state.is_due_to_stop(config, pause_at):
-                    self._finish_iteration() if state.unfinished else self._iterate()
+                    if not state.unfinished:
+                        self._iterate()
+                    self._finish_iteration()
                     display.report(self.run.metrics[-1], state.progress(config))
                     if self._checkpoint_is_due() or state.is_due_to_stop(config, pause_at):
                         self._checkpoint()
@@ -84,14 +89,16 @@ class Trainer:
                 self._rescue(error)
                 raise
             finally:
-                self.run._is_training = False
+                self.run._env = None
 
     def _iterate(self) -> None:
         """Weights → rollouts on executors → update → metrics."""
         state, source, learner = self._state, self._source, self._learner
         progress, start = state.progress(self._config), time.perf_counter()
         with self._interrupts.allowed():
-            players = self._submit(self._ahead or self._next_rollouts())
+            plan = self._next_plan or self._plan()
+            if not self._is_in_flight:
+                source.submit(plan, state.iteration)
             results = source.result()
         collected, self._can_checkpoint = time.perf_counter(), False
         source.advance(results)
@@ -100,46 +107,37 @@ class Trainer:
         row |= self._info.measure(results)
         self._is_in_flight = False
         if self._overlaps:  # The next rollouts start now, with the weights from before this update.
-            self._ahead = self._next_rollouts()
+            self._next_plan = self._plan()
             if state.progress(self._config) < 1:
-                self._submit(self._ahead)
+                source.submit(self._next_plan, state.iteration)
+                self._is_in_flight = True
         if state.recent and not self._settings.eval_every:
             self._keep_if_best(row["return_mean"], state.iteration - 1)
-        losses, batches = learner.learn(results, players, state.iteration, progress)
+        losses, batches = learner.learn(results, plan.acting, state.iteration, progress)
         row |= losses | timing_metrics(results, collected - start)
         row |= {
             f"schedule/{k}": schedules.value_at(x, progress) for k, x in self._schedules.items()
         }
         row["learn_seconds"] = time.perf_counter() - collected
         state.unfinished, self._can_checkpoint = {"row": row, "batches": batches}, True
-        self._finish_iteration()
 
-    def _next_rollouts(self) -> tuple[ActingPolicies, int]:
-        """Who acts in them, and how many of `run.call_envs`'s calls their envs have had."""
-        return self._learner.players(self._state.iteration), len(self._state.env_calls)
-
-    def _submit(self, rollouts: tuple[ActingPolicies, int]) -> ActingPolicies:
-        players, calls = rollouts
-        if not self._is_in_flight:
-            self._source.submit(players, self._state.iteration, self._state.env_calls[:calls])
-        self._is_in_flight = True
-        return players
+    def _plan(self) -> RolloutPlan:
+        state = self._state
+        acting = self._learner.acting(state.iteration)
+        return RolloutPlan(acting, len(state.env_calls), state.env_params)
 
     def _finish_iteration(self) -> None:
         """Evaluation → callbacks → log. A run that was stopped in evaluation resumes here."""
         state, every, config = self._state, self._settings.eval_every, self._config
         assert state.unfinished
         row, batches = state.unfinished["row"], state.unfinished["batches"]
-        spent = state.progress(config) if self._source.is_offline else 0
+        spent = state.progress(config)
         is_due = every and (state.iteration % every == 0 or spent >= 1)
         # A search needs a score where it pauses. That one must not change how the run goes on.
         scores = self._evaluate() if is_due or (every and spent >= self._pause_at) else {}
-        if self._source.is_offline:  # Its only episodes are those of evaluation.
-            row |= {name: scores[f"eval_{name}"] for name in _MEANS if f"eval_{name}" in scores}
-            row |= {"gradient_steps": state.env_steps}
         state.unfinished, self._can_checkpoint = None, False
         state.seconds = time.monotonic() - self._began
-        row |= scores | {"seconds": state.seconds}
+        row |= self._source.metrics(scores) | scores | {"seconds": state.seconds}
         if scores and is_due:
             self._keep_if_best(scores["eval_return_mean"], state.iteration)
         if config.callbacks:
@@ -155,46 +153,58 @@ class Trainer:
         self._can_checkpoint = True
 
     def _evaluate(self) -> dict[str, float]:
-        env = "eval" if "eval" in self._workers.envs else "train"
+        env = "eval" if "eval" in self._envs.infos else "train"
         count = self._settings.eval_episodes
         how = {"deterministic": True, "returns_only": True}
         with self._interrupts.allowed():
             results = self._play(env, count, Purpose.EVALUATION, **how)
         returns = np.concatenate([result.returns for result in results])
-        if not len(returns := returns[~np.isnan(returns)]):  # No trained policy played.
+        returns, successes = returns[~np.isnan(returns)], successes_of(results)
+        if not len(returns):  # No trained policy played.
             return {}
-        rate = (
-            {} if (x := successes_of(results)) is None else {"eval_success_rate": x.mean().item()}
-        )
-        return (
-            self._failures(results)
-            | rate
-            | {
-                "eval_return_mean": float(returns.mean()),
-                "eval_return_std": float(returns.std()),
-                "eval_length_mean": sum(result.steps for result in results) / count,
-            }
-        )
+        scores = self._failures(results)
+        if successes is not None:
+            scores["eval_success_rate"] = successes.mean().item()
+        return scores | {
+            "eval_return_mean": float(returns.mean()),
+            "eval_return_std": float(returns.std()),
+            "eval_length_mean": sum(result.steps for result in results) / count,
+        }
 
     def _play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
-        players = self._learner.players(self._state.iteration, count)
-        calls = self._state.env_calls if env == "train" else ()
-        return list(self._workers.episodes(env, players, count, purpose, env_calls=calls, **fields))
+        acting = self._learner.acting(self._state.iteration, count)
+        return list(self._envs.episodes(env, acting, count, purpose, **fields))
 
     def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> dict[str, Any]:
-        state, earlier = self._state, len(self._state.env_calls)
+        state, earlier_calls = self._state, len(self._state.env_calls)
         for callback in self._config.callbacks:
-            callback(self.run, metrics := NumericMetrics(as_row(row)), episodes)
+            metrics = NumericMetrics(as_row(row))
+            callback(self.run, metrics, episodes)
             row = metrics.whole()
         if state.state:  # So that it reads the same with or without a resume in between.
             plain = as_json(state.state, "The values in run.state")
             state.state.clear()
             state.state.update(plain)
-        # Once checkpointed, a call that fails would fail every resume, so a new method is tried.
-        calls = state.env_calls
-        if any(all(new[0] != old[0] for old in calls[:earlier]) for new in calls[earlier:]):
+        if state.best and state.env_params != self._envs.params:
+            state.best["settled"] = False  # Its score is from another task.
+        self._envs.params = state.env_params
+        if state.env_calls and not earlier_calls:
+            self._say_if_calls_leave_engine()
+        # Once checkpointed, a change that fails would fail every resume, so a new one is tried.
+        used = {*state.env_params, *(call[0] for call in state.env_calls[earlier_calls:])}
+        if not used <= self._tried:
+            self._tried |= used
             self._play("train", 1, Purpose.PROBE, max_steps=1)
         return row
+
+    def _say_if_calls_leave_engine(self) -> None:
+        env = self._envs.infos["train"]
+        if not env.takes_own_step and (env.params is None or self._envs.loop):
+            log.warning(
+                "run.call_envs needs single envs, so this run now leaves %s, and collects more "
+                "slowly. A BatchedEnv keeps its speed under run.set_env_params.",
+                env.engine,
+            )
 
     def _failures(self, results: Sequence[RolloutResult]) -> dict[str, float]:
         self._state.env_failures += sum(result.failures for result in results)
@@ -215,13 +225,10 @@ class Trainer:
             self._state.best = about | self._learner.policy_file()
 
     def _check_repeatable(self) -> None:
-        env = self._workers.envs["train"]
-        is_ours = not (env.agents or env.takes_own_step)
-        is_elsewhere = self._config.collect or self._source.is_offline
-        if self._state.iteration or is_elsewhere or is_ours or not env.is_seedable:
-            return
         with self._interrupts.allowed():
-            if not self._workers.is_repeatable(self._learner.players(0, 1)):
+            if not (
+                self._state.iteration or self._source.is_repeatable(self._learner.acting(0, 1))
+            ):
                 self._warn_once(NOT_REPEATABLE)
 
     def _warn_once(self, message: str) -> None:
@@ -236,17 +243,17 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         state = vars(self._state) | {"cursors": self._source.state_dict()}
-        state["ahead"] = self._ahead and (
-            self._learner.save_players(self._ahead[0]),
-            self._ahead[1],
-        )
+        if plan := self._next_plan:
+            acting = self._learner.save_acting(plan.acting)
+            state["next_rollouts"] = plan._asdict() | {"acting": acting}
         if unfinished := self._state.unfinished:
-            batches = [batch.to_data() for batch in unfinished["batches"]]
+            batches = [steps.to_batch().to_data() for steps in unfinished["batches"]]
             state["unfinished"] = {"row": as_row(unfinished["row"]), "batches": batches}
         self._folder.sync()
         for name, data in self._learner.reports().items():
             write_atomically(self._folder.path / name, data)
-        parts = self._learner.policy_file(), self._learner.state_dict(), state
+        policy = self._learner.policy_file() | {"env_params": self._state.env_params}
+        parts = policy, self._learner.state_dict(), state
         checkpoints.save(self._folder.path, *parts, self._settings.keep_checkpoints)
         self._saved, self._saved_at = self._position(), time.monotonic()
 

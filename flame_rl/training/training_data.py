@@ -5,10 +5,10 @@ import logging
 import numpy as np
 
 from flame_rl.connectors import ClipActions, EndAtLostLife, RescaleActions
-from flame_rl.connectors.base import BatchStepReader
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.recordings import Recording, RecordingChecker, far_outside
+from flame_rl.data.rollout import TableReader
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.spaces import ActionLayout
@@ -26,7 +26,8 @@ def load_data(
     """Whole episodes, with the extras "sample" and "env_reward"."""
     checker = RecordingChecker(spec.observation_space, spec.action_space)
     layout, connectors = ActionLayout(spec.action_space), preprocessor.pipelines.policy_to_env
-    if [*map(type, connectors)] != [RescaleActions, ClipActions] * bool(layout.continuous):
+    defaults = [RescaleActions, ClipActions] if layout.continuous else []
+    if [*map(type, connectors)] != defaults:
         raise InputError(
             f"{data.name} holds actions in the env's units, and the connectors {connectors} cannot "
             "be undone. Keep the default ones for actions, and put your change in a wrapper."
@@ -76,7 +77,7 @@ def _check_masks(
     recording: Recording, batch: Batch, preprocessor: Preprocessor, layout: ActionLayout
 ) -> None:
     try:
-        masks = preprocessor.masks(BatchStepReader(batch, batch.step_rows))
+        masks = preprocessor.masks(TableReader(batch, batch.step_rows))
         assert masks is not None
         chosen = batch.table["extras"]["sample"][:-1, layout.continuous :].astype(np.int64)
         places = layout.places[np.arange(len(layout.counts)), chosen]

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from flame_rl.errors import InputError
 from flame_rl.storage.data_spec import DataSpec
 
 _LARGEST_ARRAY, _DEEPEST = 1000, 12
@@ -80,6 +81,22 @@ def to_record(value: Any) -> Any:
         if tomllib.loads(tomli_w.dumps({"x": stored}))["x"] == stored:
             return stored
     return text
+
+
+def as_json(value: Any, name: str, **reading: Any) -> Any:
+    """The value as it would come back from a checkpoint."""
+
+    def as_list(part: Any) -> Any:
+        if not hasattr(part, "tolist"):
+            raise TypeError(f"{part!r:.60} is a {type(part).__name__}")
+        return part.tolist()
+
+    try:
+        return json.loads(json.dumps(value, default=as_list), **reading)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} must be JSON values, so that they can be saved: {error}."
+        ) from None
 
 
 def is_same_record(stored: Any, given: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.errors import InputError
-from flame_rl.imports import require_extra
+from flame_rl.naming.imports import require_extra
 from flame_rl.spaces import Array
 from flame_rl.storage.files import output_file
 from flame_rl.training.run_groups import RunGroup, read_groups, shown

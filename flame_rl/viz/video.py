@@ -14,7 +14,7 @@ import numpy as np
 from flame_rl.envs.games import Game
 from flame_rl.envs.spec import EnvSpec, close_env, is_atari, is_brax
 from flame_rl.errors import InputError
-from flame_rl.imports import require_extra
+from flame_rl.naming.imports import require_extra
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array
 from flame_rl.storage.files import check_name, output_file
@@ -33,9 +33,8 @@ _KEPT_SETTINGS = ("info_keys", "step_timeout", "env_retries")
 def prepare(env: str, path: Path) -> None:
     """Call it before anything imports MuJoCo, which then reads how it is to draw."""
     check_name(path, *_KINDS)
-    require_extra(
-        "video", "A video", "imageio", *["imageio_ffmpeg"] * (path.suffix.lower() != ".gif")
-    )
+    encoders = [] if path.suffix.lower() == ".gif" else ["imageio_ffmpeg"]
+    require_extra("video", "A video", "imageio", *encoders)
     if is_brax(env):
         raise InputError("A Brax env draws no frames. Leave --video out.")
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):

@@ -9,5 +9,5 @@ Only the dispatch thread touches queues and executors, so there are no locks aro
 interrupt in the caller cannot leave them half changed.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__: list[str] = []

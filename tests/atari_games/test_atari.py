@@ -10,7 +10,7 @@ import pytest
 
 import flame_rl
 from drivers import flame
-from flame_rl.data.ring import RingBuffer
+from flame_rl.data.replay import ReplayStorage
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.rollout.inspection import inspect_env
 from flame_rl.spaces import trees
@@ -70,7 +70,7 @@ def test_learning_sees_clipped_lives_and_the_metrics_whole_games(monkeypatch):
 
 def test_replay_holds_each_frame_once():
     batch = flame_rl.collect("atari:pong", episodes=1, max_episode_steps=20, workers=0)
-    ring = RingBuffer(10, trees.take({"observations": batch.table["observations"]}, slice(1)))
+    ring = ReplayStorage(10, trees.take({"observations": batch.table["observations"]}, slice(1)))
     assert trees.row_bytes(ring.table) < 84 * 84 + 100
     how = {"envs": 2, "horizon": 16, "warm_up": 0, "minibatch": 8, "intensity": 1, "quiet": True}
     run = flame_rl.train("dqn", "atari:breakout", iterations=2, workers=0, **how)

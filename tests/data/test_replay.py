@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flame_rl.data.batch import Batch
-from flame_rl.data.replay import ReplayStorage, SumTree, phase
-from flame_rl.data.ring import RingStepReader
+from flame_rl.data.replay import ReplayStepReader, ReplayStorage, phase
+from flame_rl.data.sum_tree import SumTree
 
 ROW = {"observations": np.zeros((1, 2), np.int16), "rewards": np.zeros(1)}
 
@@ -26,7 +26,7 @@ def piece(seed, start, length, ending=None, lookback=0):
 
 
 def seen(replay, rows):
-    return replay.ring.table["observations"][rows]
+    return replay.table["observations"][rows]
 
 
 def sample(replay, count=200, n=1, gamma=0.9, importance=1.0):
@@ -39,7 +39,7 @@ def test_two_episodes_of_three_steps_give_six_transitions_and_none_between_them(
     replay.add(piece(2, 2, 1, "terminated"))
     pairs = {(*a, *b) for a, b in zip(*seen(replay, sample(replay).window).tolist(), strict=True)}
     assert pairs == {(seed, t, seed, t + 1) for seed in (1, 2) for t in range(3)}
-    assert (len(replay.ring), replay.ring.table["observations"].dtype) == (8, np.int16)
+    assert (len(replay), replay.table["observations"].dtype) == (8, np.int16)
 
 
 @pytest.mark.parametrize(("ending", "target"), [("truncated", 10), ("terminated", 1), (None, 10)])
@@ -54,7 +54,7 @@ def test_adding_nothing_does_nothing():
     replay = ReplayStorage(10, ROW)
     replay.add(piece(0, 0, 1).select(np.zeros(0, int)))
     replay.add(piece(0, 0, 0))
-    assert (replay.is_empty, len(replay.ring)) == (True, 0)
+    assert (replay.is_empty, len(replay)) == (True, 0)
 
 
 pieces = st.tuples(st.integers(1, 9), st.sampled_from([None, None, "terminated", "truncated"]))
@@ -86,7 +86,7 @@ def test_what_is_drawn_is_what_happened(iterations, shape):
         replay = restored
 
     held = set(list(arrived)[-capacity:])
-    assert set(map(tuple, seen(replay, slice(len(replay.ring))).tolist())) == held
+    assert set(map(tuple, seen(replay, slice(len(replay))).tolist())) == held
     expected = {
         (seed, t)
         for seed, t in held
@@ -105,7 +105,7 @@ def test_what_is_drawn_is_what_happened(iterations, shape):
         steps = [max(first - warmed, t) for t in range(first - burn_in, first)]
         steps += [min(t, end) for t in range(first, first + length + n)]
         rows = np.concatenate([earlier[:-1, column], drawn.window[:, column]])
-        frames = RingStepReader(replay.ring, rows, lookback).read("observations", lookback)
+        frames = ReplayStepReader(replay, rows, lookback).read("observations", lookback)
         assert frames.tolist() == [[seed, max(0, t - lookback)] for t in steps]
         assert warmed == min(burn_in, first) or (seed, 0) not in held
         assert drawn.real[:, column].sum() == min(length, end - first)

@@ -4,14 +4,11 @@ import gymnasium
 import mujoco
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from mpe2 import simple_spread_v4
 
 import flame_rl
 from flame_rl.envs import engines
 from flame_rl.envs.engine import mujoco_untimed
-from flame_rl.envs.engines.first_draws import first_draws
 from flame_rl.envs.engines.spread import SpreadEngine
 from flame_rl.envs.spec import EnvSpec
 
@@ -30,7 +27,7 @@ def compare_episodes(name, seeds, engine, choose):
     """Plays one episode in each slot and in its twin. Returns how each ended."""
     twins = [gymnasium.make(name) for _ in seeds]
     slots, endings = np.arange(len(seeds)), []
-    observations, _ = engine.reset(slots, seeds)
+    observations, _ = engine.reset(slots, np.array(seeds))
     expected = [twin.reset(seed=seed)[0] for twin, seed in zip(twins, seeds, strict=True)]
     np.testing.assert_array_equal(observations, np.array(expected), strict=True)
     while len(slots):
@@ -169,9 +166,21 @@ def test_an_id_registered_with_a_wrapper_or_arguments_takes_the_ordinary_path(mo
         assert open_engine("Changed-v0").kind == "gymnasium"
 
 
-def test_an_unknown_gymnasium_version_takes_the_ordinary_path(monkeypatch):
+@pytest.mark.parametrize("name", ["CartPole-v1", "Hopper-v5"])
+def test_a_new_gymnasium_keeps_its_engine_unless_its_env_steps_otherwise(name, monkeypatch):
     monkeypatch.setattr(gymnasium, "__version__", "1.40.0")
-    assert open_engine("CartPole-v1").kind == "gymnasium"
+    assert open_engine(name).kind != "gymnasium"
+
+    kind = type(gymnasium.make(name).unwrapped)
+    step = kind.step
+
+    def pays_more(env, action):
+        observation, reward, *rest = step(env, action)
+        return observation, reward + 1, *rest
+
+    monkeypatch.setattr(kind, "step", pays_more)
+    assert open_engine(name).kind == "gymnasium"
+    assert "its reward differs at step 1" in str(flame_rl.check(name))
 
 
 def test_an_unknown_engine_is_refused():
@@ -184,13 +193,6 @@ def test_loading_a_model_prints_nothing_and_writes_no_log(engine, tmp_path, capf
     open_engine("HalfCheetah-v5", 2, engine=engine)
     assert capfd.readouterr() == ("", "")
     assert not list(tmp_path.iterdir())
-
-
-@given(st.lists(st.integers(0, 2**32 - 1), min_size=30, max_size=50), st.sampled_from([0, 2**32]))
-def test_many_seeds_at_once_draw_what_numpy_draws(seeds, beyond):
-    seeds[0] += beyond
-    expected = [np.random.default_rng(seed).random(4) for seed in seeds]
-    np.testing.assert_array_equal(first_draws(seeds, 4), expected, strict=True)
 
 
 def test_mujocos_profiler_is_off_only_while_collecting():

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import flame_rl
 from drivers import flame
-from flame_rl import calls
 from flame_rl.connectors import HideKeys
+from flame_rl.naming import calls
 from small_runs import TINY_FLAGS, collect_episode, outcome, resume, train
 from toy_envs import Cue
 

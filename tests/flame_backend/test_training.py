@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from cluster_runs import TRAIN, assert_trained_as_locally, finish, read_to
+from cluster_runs import BATCHED, TRAIN, assert_trained_as_locally, finish, read_to
 from flame_clusters import RealFlame, needs_flame
 from process_watch import until
+from small_runs import outcome
 
 pytestmark = pytest.mark.xdist_group("training")
 
@@ -41,6 +42,11 @@ def test_ppo_has_the_local_weights(cluster, project, overlap, fault):
     if fault != "none":
         cluster.executors()[0].parent().parent().kill()
     assert_trained_as_locally(process, project, bool(overlap))
+
+
+def test_a_batched_env_with_a_curriculum_has_the_local_weights(cluster):
+    finish(cluster.drive(BATCHED.replace("BACKEND", "'flame'")))
+    assert outcome("cluster") == outcome("local")
 
 
 def test_a_local_run_resumes_on_flame_and_is_evaluated_there(cluster, project):

@@ -34,6 +34,12 @@ def test_own_env_and_network_learn_with_a_package_that_is_not_installed():
     assert trained < untrained / 2
 
 
+def test_a_batched_env_is_learned_through_its_curriculum():
+    level, landed = figures(run("batched_env", "--steps", "100k"))
+    assert level >= 5
+    assert landed > 80
+
+
 def test_td3_swings_the_pendulum_up(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES / "td3")
     run = flame_rl.train("td3:TD3", "Pendulum-v1", steps=20_000, workers=0, quiet=True)

@@ -11,6 +11,7 @@ import pytest
 import uv
 
 import toy_games
+from cluster_runs import BATCHED, finish
 from flame_sdk import Runner, SetupError
 from process_watch import is_gone, until
 from ray_clusters import Cluster
@@ -213,6 +214,11 @@ flame_rl.train("ppo", "toy_games:Nim", **how, out="ray", backend="ray", workers=
     output = process.stdout.read()
     assert process.wait() == 0, output
     assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
+
+
+def test_a_batched_env_with_a_curriculum_has_the_local_weights(start, tmp_path):
+    finish(start(BATCHED.replace("BACKEND", "'ray'")))
+    assert outcome(tmp_path / "cluster") == outcome(tmp_path / "local")
 
 
 def test_overlap_compile_precision_and_scale_give_the_local_weights(start, tmp_path):

@@ -77,6 +77,14 @@ def test_a_run_that_learned_from_a_dataset_knows_it_again_and_continues(name):
     assert (row["iteration"], row["value_loss"]) == (3, pytest.approx(recorded, rel=1e-3))
 
 
+def test_an_overlapped_run_on_cartpole_finishes_the_episodes_that_were_in_flight(caplog):
+    shutil.copytree(STORED / "overlap", "run")
+    row = flame_rl.resume("run", iterations=4, workers=0).metrics[-1]
+    recorded = json.loads((STORED / "overlap.json").read_text())
+    assert {key: row[key] for key in recorded} == pytest.approx(recorded, rel=1e-3)
+    assert "could not be rebuilt" not in caplog.text
+
+
 class Interrupting(gymnasium.Wrapper):
     def __init__(self):
         super().__init__(gymnasium.make("Pendulum-v1"))
@@ -120,7 +128,20 @@ def make_from_data():
         (STORED / f"{name}.json").write_text(json.dumps(row["value_loss"]) + "\n")
 
 
+def make_overlap():
+    how = TINY | REPLAY | {"overlap": True, "workers": 0}
+    flame_rl.train("dqn", "CartPole-v1", **how, iterations=2, out=STORED / "overlap")
+    for spare in ("checkpoints/00000000.safetensors", ".flame"):
+        (STORED / "overlap" / spare).unlink()
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(STORED / "overlap", copy, dirs_exist_ok=True)
+        row = flame_rl.resume(copy, iterations=4, workers=0).metrics[-1]
+    kept = {key: row[key] for key in ("episodes", "return_mean", "value_loss")}
+    (STORED / "overlap.json").write_text(json.dumps(kept) + "\n")
+
+
 if __name__ == "__main__":
     make()
     make_pixels()
     make_from_data()
+    make_overlap()

@@ -8,8 +8,9 @@ import pytest
 
 import flame_rl
 from drivers import flame
-from flame_rl import InputError, assembly, launch
+from flame_rl import InputError
 from flame_rl.algorithms import ALGORITHMS
+from flame_rl.launch import assembly, start
 from recording import train
 from small_runs import outcome
 from toy_envs import Counter
@@ -60,7 +61,7 @@ def test_a_resume_keeps_what_auto_first_chose(monkeypatch):
 
 
 def test_idle_cores_are_pointed_out_once(monkeypatch, capsys):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 16)
+    monkeypatch.setattr(start, "usable_cores", lambda: 16)
     for scale in (None, 1):
         train("ppo", Counter, quiet=False, iterations=2, **{"scale": scale} if scale else {})
     assert capsys.readouterr().out.count("--scale auto") == 1

@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ class BraxEngine(Engine):
     kind = "Brax"
     size_matters = True
 
-    def __init__(self, spec: EnvSpec, size: int) -> None:
+    def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
         task, kwargs = spec.name.removeprefix("brax:"), dict(spec.kwargs)
         limit = kwargs.pop("max_episode_steps", _EPISODE_STEPS)
         self._compiled = compiled = _compile(task, json.dumps(kwargs, sort_keys=True))
@@ -41,11 +40,7 @@ class BraxEngine(Engine):
         super().__init__(spec, size, seen, actions, limit)
         self._state = jax.tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), compiled.shapes)
 
-    @classmethod
-    def reproduces(cls, spec: EnvSpec) -> bool:
-        return True
-
-    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Tree, dict[str, Array]]:
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         keys = self.seeds.astype(np.uint32)
         self._state = self._compiled.reset(self._state, keys, self._chosen(slots))
         return _rows(self._state.obs, slots), {}

@@ -1,30 +1,28 @@
 """Gymnasium's v5 locomotion tasks: MuJoCo's own step, and array operations for the rest."""
 
 import contextlib
-import hashlib
-from collections.abc import Sequence
+import functools
 from itertools import repeat
 from typing import Any, Self
 
 import mujoco
 import numpy as np
 
-from flame_rl.envs.engine import Engine, StepResult, is_reproduced_version
-from flame_rl.envs.engines.comparison import first_difference
+from flame_rl.envs.comparison import first_difference
+from flame_rl.envs.engine import Engine, StepResult
 from flame_rl.envs.engines.lean_model import LEANEST, fingerprint, lean_model
 from flame_rl.envs.engines.locomotion import ANY, TASKS, Range, Rules
-from flame_rl.envs.gymnasium_engine import GymnasiumEngine
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.spaces import Array
 
-_verdicts: dict[bytes, tuple[int, str]] = {}
+_verdicts: dict[object, tuple[int, str]] = {}
 
 
 class MujocoEngine(Engine):
     """One model, and an MjData for each slot, since the solver's warm start is state.
 
     Args:
-        env: A live env of this spec, whose whole `info` it then gives.
+        whole_info: Give every key of `info`, and not only those that the spec names.
         leanness: As for `lean_model`. The default is the most that matches the real env.
     """
 
@@ -32,15 +30,15 @@ class MujocoEngine(Engine):
     gives_infos = True
 
     def __init__(
-        self, spec: EnvSpec, size: int, env: Any = None, leanness: int | None = None
+        self, spec: EnvSpec, size: int, seed: int, whole_info: bool = False, leanness: int = -1
     ) -> None:
-        outer = env or spec.make()
+        outer = spec.make()
         template = outer.unwrapped
         both = template.observation_space, template.action_space
         super().__init__(spec, size, *both)
         self.limit = outer.spec.max_episode_steps or 0  # An argument may have changed it.
         self._rules = rules = Rules(TASKS[spec.entry_point.rpartition(".")[2]], template)
-        leanness = self._verdict(spec)[0] if leanness is None else leanness
+        leanness = self._verdict(spec)[0] if leanness < 0 else leanness
         self._model = model = lean_model(template, min(leanness, 1 + rules.task.list_pairs))
         self._substeps, self._seconds = template.frame_skip, template.dt
         self._rest, self._at_rest = template.init_qpos, template.init_qvel
@@ -52,41 +50,36 @@ class MujocoEngine(Engine):
         self._force_size = 6 * (model.nbody - 1) * (rules.contact_cost is not None)
         self._observed = slice(rules.hidden, rules.hidden + template.observation_space.shape[0])
         self._progress = np.zeros((size, rules.task.horizontal))
-        self._info_keys = None if env else {*spec.info_keys} - {"action_mask"}
+        self._info_keys = None if whole_info else {*spec.info_keys} - {"action_mask"}
 
     @classmethod
     def reproduces(cls, spec: EnvSpec) -> bool:
         is_known = spec.registration and spec.entry_point.rpartition(".")[2] in TASKS
         is_drawn = spec.kwargs.get("render_mode") == "human"
-        return bool(is_known) and not is_drawn and is_reproduced_version()
+        return bool(is_known) and not is_drawn
 
     @classmethod
     def difference(cls, spec: EnvSpec) -> str:
         return cls._verdict(spec)[1]
 
     @classmethod
-    def mirror(cls, spec: EnvSpec, env: Any, slots: int, episodes: int) -> Self | None:
+    def mirror(cls, spec: EnvSpec, slots: int) -> Self | None:
         """Only for the stock tasks that move in a plane, whose rewards have the same last bits."""
         is_planar = TASKS[spec.entry_point.rpartition(".")[2]].horizontal == 1 and spec.is_plain
-        # NumPy 1 promotes scalars and arrays differently, which changes those.
-        return cls(spec, slots, env) if is_planar and not np.__version__.startswith("1.") else None
+        return cls(spec, slots, 0, whole_info=True) if is_planar else None
 
     @classmethod
     def _verdict(cls, spec: EnvSpec) -> tuple[int, str]:
-        """The leanest model that matches a variant of the env, or how even a copy differs."""
-        if spec.is_plain and {*spec.info_keys} <= {"action_mask"}:
-            return LEANEST, ""
-        with contextlib.closing(GymnasiumEngine(spec, 1, 0)) as real:
-            given = repr((spec.registration, spec.kwargs, spec.info_keys)).encode()
-            key = hashlib.sha256(given + fingerprint(real.envs[0].unwrapped.model)).digest()
-            for leanness in () if key in _verdicts else range(LEANEST, -1, -1):
-                try:
-                    difference = first_difference(cls(spec, 1, None, leanness), real)
-                except (ValueError, LookupError, TypeError) as error:
-                    difference = f"the engine cannot run it ({error!s:.100})"
-                _verdicts[key] = leanness, difference
-                if not difference:
-                    break
+        """The leanest model that matches the env, or how even a copy differs."""
+        with contextlib.closing(spec.make()) as env:
+            given = repr((spec.registration, spec.kwargs, spec.info_keys))
+            key = given, type(env.unwrapped).step, fingerprint(env.unwrapped.model)
+        steps = 50 if spec.is_plain else 300
+        for leanness in () if key in _verdicts else range(LEANEST, -1, -1):
+            build = functools.partial(cls, spec, 1, 0, leanness=leanness)
+            _verdicts[key] = leanness, first_difference(spec, build, steps)
+            if not _verdicts[key][1]:
+                break
         return _verdicts[key]
 
     def _views_of(self, data: Any) -> list[Array]:
@@ -102,7 +95,7 @@ class MujocoEngine(Engine):
         }
         return [data.qpos, data.qvel, *observed, tracked[rules.task.progress_of]]
 
-    def _reset(self, slots: Array, seeds: Sequence[int]) -> tuple[Array, dict[str, Array]]:
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Array, dict[str, Array]]:
         model, noise = self._model, self._rules.reset_noise
         for slot, seed in zip(slots, seeds, strict=True):
             data, rng = self._data[slot], np.random.default_rng(seed)

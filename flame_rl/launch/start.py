@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flame_rl.algorithms.settings import LearningOptions, in_use
-from flame_rl.assembly import RunParts, assemble, load_algorithm
+from flame_rl.algorithms.settings import in_use
 from flame_rl.data.batch import Batch
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import InputError
+from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.policy.policy import Policy
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import METRICS, RunFolder, read_config, read_metrics, versions
-from flame_rl.training.config import BEFORE_FORMAT_3, RunConfig, with_run_settings
+from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import unwinding_on_sigterm
 from flame_rl.training.progress import ProgressDisplay, clock
-from flame_rl.training.run import Run, TrainState
-from flame_rl.training.sources import RolloutSource
+from flame_rl.training.protocols import Learner, Source
+from flame_rl.training.reporting import TrainState
+from flame_rl.training.run import Run
 from flame_rl.training.trainer import Trainer
 from flame_sdk.internal import usable_cores
 
@@ -73,14 +74,12 @@ def _resume(
     if asked.algorithm is None and record["algorithm"].startswith("<"):
         asked.resumed_from(record, path)  # Raises, and names what is missing.
     kind = load_algorithm(asked.algorithm or record["algorithm"]).Settings
-    for each in dataclasses.fields(kind):  # The run may be older than a setting.
+    from flame_rl.training import resolve  # Only now, since it imports torch.
+
+    for each in dataclasses.fields(kind):  # The algorithm may have gained a setting since.
         if each.default is not dataclasses.MISSING and each.default is not None:
             record["settings"].setdefault(each.name, each.default)
-    if record["format"] < 3:
-        record["settings"] = with_run_settings(record["settings"], vars(LearningOptions()), kind)
-        record["settings"] = with_run_settings(record["settings"], BEFORE_FORMAT_3, kind)
-    config = asked.parsed(kind).resumed_from(record, path).parsed(kind).with_defaults(kind)
-    config = _with_engine_of_format_2(config) if record["format"] < 3 else config
+    config = resolve.with_defaults(asked.parsed(kind).resumed_from(record, path).parsed(kind), kind)
     checkpoint = checkpoints.latest(path, set_aside=True) or {}
     # Only a run that was killed as it began has a policy and an empty metrics file.
     is_copy = (path / checkpoints.POLICY).exists() and not (path / METRICS).exists()
@@ -93,7 +92,7 @@ def _resume(
             folder.open_events(rows)
         folder.track(config.run_settings(kind).trackers)
         stored = _StoredPolicies(path, config.with_code(), checkpoint.get("policies", {}))
-        return Run(path, config.algorithm_settings(kind), rows, state, stored)
+        return Run(path, resolve.settings_with(config, kind, {}), rows, state, stored)
     if state.best and config.record().get("eval_env") != record.get("eval_env"):
         state.best["settled"] = False  # Its score is from another env.
     checkpoints.preserve_policies(path, checkpoint)
@@ -101,17 +100,6 @@ def _resume(
     if changed := [name for name, now in versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
     return _train(config, folder, where, display, pause_at, checkpoint)
-
-
-def _with_engine_of_format_2(config: RunConfig) -> RunConfig:
-    """A variant of a MuJoCo task took its own step, whose rewards have other last bits."""
-    settings = config.settings
-    if not (settings.get("env_kwargs") or {*settings.get("info_keys", ())} - {"action_mask"}):
-        return config
-    spec = EnvSpec(config.env, settings.get("env_kwargs"))
-    if not spec.entry_point.startswith("gymnasium.envs.mujoco."):
-        return config
-    return dataclasses.replace(config, settings=settings | {"engine": "gymnasium"})
 
 
 @dataclass
@@ -140,17 +128,17 @@ def _train(
     checkpoint: dict[str, Any] | None = None,
 ) -> Run:
     with assemble(named, where, is_new=checkpoint is None) as parts:
-        named, config, options, workers, source, learner = parts
+        named, config, options, envs, source, learner = parts
         state = TrainState(**checkpoint["standing"]) if checkpoint else TrainState()
         if checkpoint:
             _restore(checkpoint, folder.path, learner, source, state)
         else:
             learner.start(Path(config.init).expanduser() if config.init else None)
-        guesses, settings = parts.prepare_acting(), named.settings | in_use(workers.settings)
+        guesses, settings = parts.prepare_acting(), named.settings | in_use(envs.settings)
         saved = {name: getattr(options, name) for name in _ALWAYS_SAVED}
         record = dataclasses.replace(named, settings=saved | settings).record()
         folder.write_config(record)
-        trainer = Trainer(config, folder, workers, source, learner, state, options.overlap)
+        trainer = Trainer(config, folder, envs, source, learner, state, options.overlap)
         if options.tensorboard or ("tensorboard" not in named.settings and folder.has_events()):
             folder.open_events(trainer.run.metrics)
         folder.track(options.trackers)
@@ -167,7 +155,7 @@ def _train(
 
 
 def _restore(
-    checkpoint: dict[str, Any], path: Path, learner: Any, source: RolloutSource, state: TrainState
+    checkpoint: dict[str, Any], path: Path, learner: Learner, source: Source, state: TrainState
 ) -> None:
     try:
         learner.resume(checkpoint, path)
@@ -184,19 +172,16 @@ def _restore(
 def _announce(
     record: dict[str, Any], parts: RunParts, is_new: bool, display: ProgressDisplay
 ) -> None:
-    def counted(count: int, thing: str) -> str:
-        return f"{count} {thing}{'s' * (count != 1)}"
-
-    workers, source, options = parts.workers, parts.source, parts.options
-    executors, settings = workers.runner.workers, record["settings"]
-    stepper = "your loop" if "collect" in record else workers.envs["train"].engine
-    how = (
-        f"{counted(source.envs, 'env')} in {counted(source.groups, 'group')}, stepped by {stepper},"
-    )
+    envs, source, options = parts.envs, parts.source, parts.options
+    executors, settings = envs.executors.runner.workers, record["settings"]
+    how = "from data, counting gradient steps, with evaluation"
+    if source.envs:
+        stepper = "your loop" if envs.loop else envs.infos["train"].engine
+        layout = f"{_counted(source.envs, 'env')} in {_counted(source.groups, 'group')}"
+        how = f"{layout}, stepped by {stepper},"
     display.say(
-        f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: "
-        f"{'from data, counting gradient steps, with evaluation' if source.is_offline else how} on "
-        f"{counted(executors, 'executor') if executors else 'this process'}."
+        f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: {how} on "
+        f"{_counted(executors, 'executor') if executors else 'this process'}."
     )
     decays = settings.get("decay_lr") is True and not settings.get("desired_kl")
     if decays and isinstance(settings.get("lr"), int | float):
@@ -207,17 +192,26 @@ def _announce(
     if options.scale:
         chosen = ", ".join(f"{k}={str(v).lower()}" for k, v in settings.items() if k in _RECIPE)
         display.say(f"scale={options.scale}: {chosen}.")
-    if source.is_offline:
+    if not source.envs:
         return
     busy, cores = min(max(executors, 1), source.groups), usable_cores()
     may_scale = is_new and not options.scale
     if executors > source.groups:
-        remedy = "raise the settings groups and envs" + f", or give --scale {executors}" * may_scale
+        remedy = "raise the settings groups and envs"
+        remedy += f", or give --scale {executors}" if may_scale else ""
         log.warning(
             "%d of the %d executors will idle, as there are only %d groups. To use them, %s.",
             *(executors - source.groups, executors, source.groups, remedy),
         )
-    elif may_scale and workers.is_local and 2 * max(busy, workers.settings.learner_threads) < cores:
+    elif (
+        may_scale
+        and envs.executors.is_local
+        and 2 * max(busy, envs.settings.learner_threads) < cores
+    ):
         display.say(
             f"This run keeps about {busy} of {cores} cores busy. --scale auto uses them all."
         )
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}" if count == 1 else f"{count} {thing}s"

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flame_rl.assembly import RunParts, assemble, load_algorithm
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError, InputError
+from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.seeding import Purpose
 from flame_rl.training.config import RunConfig
 from flame_rl.training.reporting import InfoMetrics
-from flame_rl.training.sources import NOT_REPEATABLE
+from flame_rl.training.run_envs import NOT_REPEATABLE
 from flame_sdk import ExecutorLostError, TaskError
 
 _SECONDS = 1.0
@@ -27,7 +27,7 @@ class CheckReport:
     """The result of `check`. Print it.
 
     Attributes:
-        breaches: What would stop a run, each with its remedy.
+        breaches: What would stop a run, or keep it from recovering exactly, each with its remedy.
         warnings: What a run would go on with, but not as the env's author may expect.
         guesses: What a run would take the env and the network for.
         path: What would step the envs, or "" if the check did not get so far.
@@ -51,7 +51,8 @@ class CheckReport:
         return self.ok
 
     def __str__(self) -> str:
-        rows = [("path", self.path)] * bool(self.path) + [("guess", x) for x in self.guesses]
+        rows = [("path", self.path)] if self.path else []
+        rows += [("guess", x) for x in self.guesses]
         if self.steps_per_second:
             rows.append(("speed", f"{self.steps_per_second:,.0f} steps a second, for one env"))
         if self.is_repeatable is not None:
@@ -65,8 +66,10 @@ class CheckReport:
 def run_checks(config: RunConfig, where: Mapping[str, Any]) -> CheckReport:
     """Mistakes in the call itself are raised, and those of the env or the network are reported."""
     kind = load_algorithm(config.algorithm).Settings
+    from flame_rl.training import resolve  # Only now, since it imports torch.
+
     parsed = config.parsed(kind)
-    parsed.with_code(), parsed.algorithm_settings(kind), parsed.run_settings(kind)
+    parsed.with_code(), resolve.settings_with(parsed, kind, {}), parsed.run_settings(kind)
     given = {k: v for k, v in parsed.settings.items() if k in ("env_kwargs", "engine")}
     report = CheckReport(EnvSpec(config.env, **given).name)
 
@@ -81,23 +84,25 @@ def run_checks(config: RunConfig, where: Mapping[str, Any]) -> CheckReport:
 
 class _Trial:
     def __init__(self, parts: RunParts, report: CheckReport) -> None:
-        self._parts, self._report, self._workers = parts, report, parts.workers
+        self._parts, self._report, self._envs = parts, report, parts.envs
         self._steps = self._seconds = 0.0
         self._has_ended = False
-        self._infos = InfoMetrics(parts.workers.settings.info_keys)
+        self._infos = InfoMetrics(parts.envs.settings.info_keys)
 
     def run(self) -> None:
-        report, workers, parts = self._report, self._workers, self._parts
-        engine, groups = workers.envs["train"].engine, parts.source.groups
-        own_step = (
-            f"its own step, through {engine}" if engine in ("gymnasium", "PettingZoo") else engine
+        report, envs, parts = self._report, self._envs, self._parts
+        stepper, source = envs.infos["train"].engine, parts.source
+        if parts.config.collect:
+            stepper = "your loop"
+        elif stepper in ("gymnasium", "PettingZoo"):
+            stepper = f"its own step, through {stepper}"
+        layout = f"has {source.envs} env(s) in {source.groups} group(s)"
+        report.path = (
+            f"{stepper}; training {layout if source.envs else 'steps it only to evaluate'}"
         )
-        report.path = f"{'your loop' if parts.config.collect else own_step}"
-        layout = f"has {parts.source.envs} env(s) in {groups} group(s)"
-        report.path += (
-            f"; training {'steps it only to evaluate' if parts.source.is_offline else layout}"
-        )
-        report.guesses, report.warnings = parts.prepare_acting()
+        report.guesses, warnings = parts.prepare_acting()
+        report.breaches += envs.infos["train"].flaws
+        report.warnings = [warning for warning in warnings if warning not in report.breaches]
         report.guesses += self._policy_lines()
         for number in range(_EPISODES + 2):
             if number < 2:  # The first builds the env, and so is not timed.
@@ -107,31 +112,31 @@ class _Trial:
             report.steps_per_second = self._steps / self._seconds
             report.warnings += self._infos.unseen()
             if not (
-                self._has_ended or workers.envs["train"].limit or workers.settings.max_episode_steps
+                self._has_ended or envs.infos["train"].limit or envs.settings.max_episode_steps
             ):
                 report.warnings.append(
                     "No episode ended in this check. If none ever does, set max_episode_steps."
                 )
-            players = parts.learner.players(0, 1)
-            report.is_repeatable = workers.is_repeatable(players, min(200, self._cap()))
-            report.warnings += [NOT_REPEATABLE] * (not report.is_repeatable)
+            acting = parts.learner.acting(0, 1)
+            report.is_repeatable = envs.is_repeatable(acting, min(200, self._cap()))
+            if not report.is_repeatable:
+                report.warnings.append(NOT_REPEATABLE)
 
     def _policy_lines(self) -> list[str]:
         lines = []
-        for name, (spec, weights) in self._parts.learner.players(0, 1).policies.items():
+        for name, (spec, weights) in self._parts.learner.acting(0, 1).policies.items():
             chain = " -> ".join(map(repr, spec.pipelines.env_to_policy)) or "no connectors"
             network = {"own": "your network", "cnn": "the CNN"}.get(spec.network.kind, "the MLP")
-            lines += [f"The policy {name}".strip() + f" has {chain}, and {network}."] * bool(
-                weights
-            )
+            if weights:
+                lines.append(f"The policy {name}".strip() + f" has {chain}, and {network}.")
         return lines
 
     def _play(self, number: int) -> None:
         """Until one has been timed, it is a few steps, which show how many there is time for."""
-        workers, loop = self._workers, self._parts.config.collect
+        envs, loop = self._envs, self._parts.config.collect
         how: Any = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
         results = list(
-            workers.episodes("train", self._parts.learner.players(0, 1), 1, Purpose.PROBE, **how)
+            envs.episodes("train", self._parts.learner.acting(0, 1), 1, Purpose.PROBE, **how)
         )
         self._infos.measure(results)
         if results[0].failures:
@@ -144,7 +149,7 @@ class _Trial:
 
     def _cap(self) -> int:
         affordable = int(_SECONDS * self._steps / self._seconds) if self._seconds else 0
-        return min(max(affordable, _FIRST_STEPS), _MOST_STEPS, self._workers.step_cap("train"))
+        return min(max(affordable, _FIRST_STEPS), _MOST_STEPS, self._envs.step_cap("train"))
 
 
 def _attempt(action: Callable[[], None], report: CheckReport) -> None:

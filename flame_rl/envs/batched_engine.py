@@ -1,0 +1,118 @@
+"""The engine for a BatchedEnv: a whole group is one instance of it."""
+
+import functools
+from typing import Any, Self
+
+import numpy as np
+
+from flame_rl.envs.batched import BatchedEnv
+from flame_rl.envs.comparison import first_difference
+from flame_rl.envs.engine import Engine, StepResult
+from flame_rl.envs.env_batch import EnvBatch
+from flame_rl.envs.spec import EnvSpec
+from flame_rl.envs.wrappers import call_method
+from flame_rl.errors import ContractError
+from flame_rl.seeding import derive, isolated
+from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces.checks import InvalidValue
+
+
+class BatchedEngine(Engine):
+    """A BatchedEnv steps every row, so those that are not in use play on with filler actions.
+
+    It recovers from its state, and needs no replay.
+    """
+
+    kind = "one BatchedEnv for each group"
+    size_matters = True
+
+    def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
+        with isolated(seed):
+            self.batch = batch = EnvBatch(self._build(spec), size, seed)
+        super().__init__(spec, size, batch.observation_space, batch.action_space, batch.limit)
+        self._seed, batch.draws.shared = seed, None
+        self._fillers = trees.take(self.actions.placeholder, np.zeros(size, int))
+        self._is_over = np.ones(size, bool)
+        self._start: dict[str, Any] = {}
+        """The state from which a request that brings none begins."""
+
+    @classmethod
+    def mirror(cls, spec: EnvSpec, slots: int) -> Self | None:
+        """None unless an episode follows from its seed, as that of a single env does."""
+        return None if _differs_from_single_env(cls, spec) else cls(spec, slots, 0)
+
+    def share_generator(self, rng: np.random.Generator | None) -> None:
+        self.batch.draws.shared = rng
+
+    def catch_up(self, count: int) -> None:
+        draws, shared = self.batch.draws, self.batch.draws.shared
+        for number in range(self.applied[0], count):
+            draws.shared = np.random.default_rng(derive(self._seed, number))
+            call_method(self.batch.env, *self.calls[number])
+            self.applied += 1
+        draws.shared = shared
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.batch.set_params(params)
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"seeds": self.seeds, "elapsed": self.elapsed, "is_over": self._is_over}
+        arrays = self.batch.state_dict()
+        return {"arrays": arrays, "calls": int(self.applied[0]), **trees.copy(counters)}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """None is the state of envs that have had every call, and have never been stepped."""
+        if state is None:
+            self.batch.load_state_dict(self._start)
+            self.catch_up(len(self.calls))
+            self._start, self._is_over[:] = self.batch.state_dict(), True
+            return
+        self.catch_up(state["calls"])  # For what they do to attributes that are no arrays.
+        self.batch.load_state_dict(state["arrays"])
+        self.seeds[:], self.elapsed[:] = state["seeds"], state["elapsed"]
+        self._is_over[:] = state["is_over"]
+
+    def blame(self, slot: int, invalid: InvalidValue) -> ContractError:
+        method = "observe" if str(invalid).startswith("observation") else "step"
+        return ContractError(
+            f"In what {self.batch.name}.{method} returned for env {slot}, at {self.moment(slot)}, "
+            f"{invalid}. Return finite numbers that fit the spaces."
+        )
+
+    def _build(self, spec: EnvSpec) -> BatchedEnv:
+        return spec.build()  # type: ignore[no-any-return]
+
+    def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
+        self._is_over[slots] = True
+        return trees.take(self._restart(), slots), {}
+
+    def _step(self, slots: Array, actions: Tree) -> StepResult:
+        is_whole = len(slots) == self.batch.size
+        if not is_whole:
+            if self._is_over.any():
+                self._restart()
+            self.elapsed[np.delete(np.arange(self.batch.size), slots)] += 1
+            trees.put(self._fillers, slots, actions)
+        observations, rewards, terminated, terms = self.batch.step(
+            actions if is_whole else self._fillers
+        )
+        truncated = self.elapsed >= (self.limit or np.inf)
+        self._is_over = terminated | truncated
+        columns = observations, rewards, terminated, truncated, terms
+        if not is_whole:
+            observations, rewards, terminated, truncated, terms = trees.take(columns, slots)
+        return StepResult(observations, {}, rewards, terminated, truncated, reward_terms=terms)
+
+    def _restart(self) -> Tree:
+        """Resets every env whose episode is over, in use or not: none may step past its end."""
+        mask, self._is_over = self._is_over, np.zeros(self.batch.size, bool)
+        self.elapsed[mask] = 0
+        if not self.batch.draws.shared:
+            for row in np.flatnonzero(mask).tolist():
+                self.batch.draws.generators[row] = np.random.default_rng(self.seeds[row])
+        return self.batch.reset(mask)
+
+
+@functools.lru_cache(maxsize=4)
+def _differs_from_single_env(kind: type[BatchedEngine], spec: EnvSpec) -> bool:
+    return bool(first_difference(spec, lambda: kind(spec, 1, 1)))

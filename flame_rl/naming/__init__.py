@@ -1,0 +1,1 @@
+"""Code by name: import paths, and calls written as text."""

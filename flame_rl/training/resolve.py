@@ -1,0 +1,136 @@
+"""From a run's config and what its env is like, to its settings. Nothing here has a side effect.
+
+Of a setting's values, the last of these wins: its field's default, the algorithm's `defaults` for
+the spaces, its preset, the recipe for `scale`, what suits a game's length, that of the run
+in `init`, and the one that was given.
+"""
+
+import dataclasses
+from typing import Any
+
+from flame_rl import algorithms
+from flame_rl.algorithms.generation import PopulationSettings
+from flame_rl.algorithms.offline import OfflineSettings
+from flame_rl.algorithms.replay import ReplaySettings
+from flame_rl.algorithms.settings import Scale, Settings
+from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.spec import is_atari
+from flame_rl.errors import InputError
+from flame_rl.policy.spec import NetworkSpec
+from flame_rl.spaces.images import interpret
+from flame_rl.training.config import RunConfig
+
+_STEPS, _GRADIENT_STEPS = 1_000_000, 20_000
+
+
+def with_defaults(config: RunConfig, kind: type[Settings]) -> RunConfig:
+    """Those of the arguments of `train`."""
+    usual = _GRADIENT_STEPS if issubclass(kind, OfflineSettings) else _STEPS
+    steps = config.steps or (None if config.iterations else usual)
+    device = config.device or "cpu"
+    return dataclasses.replace(config, seed=config.seed or 0, steps=steps, device=device)
+
+
+def with_init(config: RunConfig, kind: type[Settings], blueprint: dict[str, Any]) -> RunConfig:
+    """With the settings that the networks in `init` were built for."""
+    own = {field.name for field in dataclasses.fields(kind)}
+    kept = {name: blueprint[name] for name in {"images", "masks"} & blueprint.keys() - own}
+    network, layers = NetworkSpec(**blueprint["network"]), dict[str, Any]()
+    if network.kind == "cnn":
+        layers["share_encoder"] = network.shares_encoder
+        layers["standardize_pixels"] = network.standardizes_pixels
+    if network.kind != "own":
+        layers |= {"hidden": tuple(network.hidden), "activation": network.activation}
+    if network.memory_size and "memory" not in config.settings:
+        layers |= {"memory": network.memory, "memory_size": network.memory_size}
+    connectors = blueprint["defaults"]["env_to_policy"]
+    layers["normalize_observations"] = any("NormalizeObservations" in x for x in connectors)
+    if algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS:
+        kept |= {name: value for name, value in layers.items() if name in own}
+    return dataclasses.replace(config, settings=kept | config.settings)
+
+
+def settings_with(config: RunConfig, kind: type[Settings], defaults: dict[str, Any]) -> Settings:
+    """With no `defaults`, these are right for all that says how to build the env."""
+    preset = kind._presets.get(algorithms.name_of(config.algorithm), {})
+    values = preset | defaults | config.split(kind)[0]
+    if is_atari(config.env):
+        keys = values.get("info_keys", kind.info_keys)
+        values["info_keys"] = tuple(dict.fromkeys((*keys, "lives")))
+    return kind(**values)
+
+
+def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Settings, RunConfig]:
+    """The algorithm's settings, and the config with what the recipe chose of the run's own."""
+    spaces = interpret(env.observation_space, env.images), env.action_space
+    defaults, options = dict(kind.defaults(*spaces)), config.run_settings(kind)
+    if config.eval_env:
+        defaults["eval_every"] = 10
+    if is_atari(config.env):
+        defaults["recovery_steps"] = env.limit
+        if algorithms.name_of(config.algorithm) not in kind._presets:
+            defaults |= kind._presets.get("atari", {})
+    if config.settings.get("her"):
+        defaults |= kind._presets.get("her", {})
+    if options.scale:
+        has_engine = not (env.takes_own_step or config.collect or env.agents)
+        has_gpu = str(config.device).startswith("cuda")
+        scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
+        # A field of the user's may have the method's name.
+        scaled = next(x for base in kind.__mro__ if callable(x := vars(base).get("scaled")))
+        defaults |= scaled(settings_with(config, kind, defaults), scale)
+        chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
+        chosen = {name: value for name, value in chosen.items() if not hasattr(kind, name)}
+        config = dataclasses.replace(config, settings=chosen | config.settings)
+    if env.game_length:
+        defaults |= _game_defaults(settings_with(config, kind, defaults), env)
+    return settings_with(config, kind, defaults), config
+
+
+def _game_defaults(settings: Settings, env: EnvInfo) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if settings.horizon:  # Whole games, as many as take about the steps that rollouts would.
+        count = max(1, round(settings.horizon / env.game_length * settings.envs / settings.groups))
+        found["episodes_per_iteration"] = count * settings.groups
+    gamma = getattr(settings, "gamma", None)
+    if isinstance(gamma, float) and not env.game_terminates:
+        # Values that reach far past every game's time limit rest on nothing but each other.
+        found["gamma"] = min(gamma, max(0.9, round(1 - 2.5 / env.game_length, 4)))
+    return found
+
+
+def check_combination(config: RunConfig, kind: type[Settings], name: str) -> None:
+    """Refuses the arguments and settings that do not go with an algorithm of this name."""
+    options, has_replay = config.run_settings(kind), issubclass(kind, ReplaySettings)
+    if issubclass(kind, OfflineSettings):
+        if options.demos or not options.data:
+            raise InputError(
+                f"{name} learns from recorded episodes. Give them as data= (--set data=FOLDER), "
+                "from collect(env, policy, out=FOLDER)."
+            )
+        if config.collect or options.overlap:
+            raise InputError(f"{name} collects nothing, so leave out collect= and overlap.")
+        if config.stop_return is not None and config.settings.get("eval_every") == 0:
+            raise InputError(
+                f"{name} has returns only when it evaluates, so stop_return needs eval_every."
+            )
+    elif options.data or (options.demos and not has_replay):
+        remedy = "Give the episodes as" if has_replay else "Use sac, crossq or dqn with"
+        raise InputError(
+            f"{name} learns from steps that it collects. {remedy} demos=, or clone them with bc "
+            "and start from that run with init=."
+        )
+    for setting, needed in (("demo_share", "demos"), ("her_goals", "her")) if has_replay else ():
+        is_changed = config.settings.get(setting, getattr(kind, setting)) != getattr(kind, setting)
+        if is_changed and not config.settings.get(needed, getattr(kind, needed, None)):
+            raise InputError(f"{setting} applies only with {needed}. Set that, or leave it out.")
+    if options.overlap and not kind.tolerates_lag:
+        raise InputError(
+            f"{name} must learn from the policy that acted, so overlap does not apply. Use ppo or "
+            "an algorithm with replay, or in one of your own, set Settings.tolerates_lag."
+        )
+    if issubclass(kind, PopulationSettings):
+        if options.precision != "float32":
+            raise InputError(f"{name} makes no passes on the learner, so leave precision out.")
+        if options.act_device != "cpu":
+            raise InputError("Each candidate has weights of its own, so leave act_device out.")

@@ -1,0 +1,201 @@
+"""The Sources: each sends an iteration's requests to executors, and takes the results in order."""
+
+import dataclasses
+import itertools
+import pickle
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flame_rl.algorithms.settings import Settings
+from flame_rl.rollout.recovery import ActionLog
+from flame_rl.rollout.request import (
+    ActingPolicies,
+    Curriculum,
+    RolloutRequest,
+    RolloutResult,
+    RolloutState,
+)
+from flame_rl.seeding import Purpose
+from flame_rl.spaces import trees
+from flame_rl.training.protocols import RolloutPlan
+from flame_rl.training.run_envs import RunEnvs
+from flame_sdk import ObjectFuture, ObjectRef
+
+_WITHOUT_END = 2**62
+
+
+class RolloutSource:
+    """Collects on executors. It cuts each iteration into groups, by the settings alone."""
+
+    def __init__(self, envs: RunEnvs, settings: Settings) -> None:
+        self._envs, self._executors, self._settings = envs, envs.executors, settings
+        self._info = envs.infos["train"]
+        self._horizon = 0 if envs.loop or self._info.agents else settings.horizon
+        self._max_steps = settings.max_episode_steps if self._horizon else envs.step_cap("train")
+        self._units, episodes_each = self._work()
+        most = _WITHOUT_END if self._horizon else self._units
+        useful = min(settings.envs, most * episodes_each)
+        self.groups = min(useful, most, useful if settings.one_env else settings.groups)
+        self.envs = self.groups if settings.one_env else useful
+        self._states: dict[int, RolloutState] = {}
+        self._logs = [ActionLog(settings.recovery_steps) for _ in range(self.groups)]
+        self._first_executors = self._calls_sent = 0
+
+    def is_repeatable(self, acting: ActingPolicies) -> bool:
+        is_tried = self._info.agents or self._info.takes_own_step
+        if self._envs.loop or not (is_tried and self._info.is_seedable):
+            return True
+        return self._envs.is_repeatable(acting)
+
+    def submit(self, plan: RolloutPlan, iteration: int) -> None:
+        calls = self._envs.calls[self._calls_sent : plan.calls]
+        curriculum = Curriculum(plan.params, calls, self._calls_sent)
+        bounds = itertools.pairwise(itertools.accumulate(self._shares(self._units), initial=0))
+        self._requests, self._calls_sent = [], plan.calls
+        for group, slots in enumerate(self._shares(self.envs)):
+            units = range(*next(bounds))
+            fields = self._executors.request_fields(plan.acting, units)
+            fields |= self._episodes(iteration, group, units)
+            place = "train", self._envs.seed, Purpose.TRAINING, group, iteration, slots
+            request = RolloutRequest(
+                *place,
+                horizon=self._horizon,
+                max_steps=self._max_steps,
+                replay_limit=self._settings.recovery_steps,
+                own_loop=bool(self._envs.loop),
+                watched_keys=self._envs.watched_keys,
+                curriculum=curriculum,
+                state=self._states.get(group),
+                **fields,
+            )
+            self._requests.append(request)
+        # With no executors a call runs at once, and so must wait until its result is asked for.
+        self._in_flight = self._send(self._requests) if self._executors.runner.workers else []
+
+    def result(self) -> list[RolloutResult]:
+        """An executor that lacks a group's envs is sent every call, and the actions to replay."""
+        results = self._receive(self._in_flight or self._send(self._requests))
+        again = [
+            dataclasses.replace(
+                request,
+                curriculum=Curriculum(
+                    request.curriculum.params, self._envs.calls[: self._calls_sent]
+                ),
+                state=self._logs[request.group].attach(request.state),
+            )
+            for request in self._requests
+            if results[request.group] is None
+        ]
+        results |= self._receive(self._send(again))
+        self._in_flight = []
+        return [results[group] for group in range(self.groups)]
+
+    def advance(self, results: Sequence[RolloutResult]) -> None:
+        for group, result in enumerate(results):
+            if result.state:
+                self._states[group] = result.state
+            if result.state and result.actions is not None:
+                by_slot = trees.tree_map(lambda x: x.swapaxes(0, 1).copy(), result.actions)
+                self._logs[group].add(result.state, by_slot)
+
+    def metrics(self, scores: dict[str, float]) -> dict[str, float]:
+        return {}
+
+    def state_dict(self) -> dict[int, RolloutState]:
+        return {group: self._logs[group].attach(state) for group, state in self._states.items()}
+
+    def load_state_dict(self, stored: dict[int, RolloutState]) -> None:
+        states = {group: state for group, state in stored.items() if state}
+        slots = [len(state.get("env", state)["elapsed"]) for state in states.values()]
+        if states and slots != self._shares(self.envs):
+            raise ValueError("it has other envs or groups")
+        self._states = {group: self._logs[group].detach(state) for group, state in states.items()}
+
+    def _work(self) -> tuple[int, int]:
+        """How many units of work the groups share out, and the episodes of each."""
+        return self._settings.episodes_per_iteration, 1
+
+    def _episodes(self, iteration: int, group: int, units: range) -> dict[str, Any]:
+        before = iteration * self._units
+        whole = range(before + units.start, before + units.stop)
+        return {"episodes": range(group, _WITHOUT_END, self.groups) if self._horizon else whole}
+
+    def _send(self, requests: list[RolloutRequest]) -> list[tuple[list[int], ObjectFuture]]:
+        """One call for all the groups of each executor."""
+        calls, executors = [], max(1, self._executors.runner.workers)
+        if not self._info.is_seedable:  # Its groups cannot be rebuilt elsewhere.
+            executors = self._first_executors = self._first_executors or executors
+        bundles: dict[int, list[RolloutRequest]] = defaultdict(list)
+        for request in requests:
+            bundles[request.group % executors].append(request)
+        for executor, bundle in bundles.items():
+            groups = [request.group for request in bundle]
+            names = f"{'groups' if len(groups) > 1 else 'group'} {', '.join(map(str, groups))}"
+            label = f"{names} of iteration {bundle[0].iteration + 1}"
+            # Plain pickle is several times as quick, but refs need the Runner's.
+            refs = (ref for request in bundle for ref in request.policies.values())
+            has_refs = any(isinstance(ref, ObjectRef) for ref in refs)
+            packed = bundle if has_refs else pickle.dumps(bundle, 5)
+            calls.append((groups, self._executors.submit(label, executor, "collect_each", packed)))
+        return calls
+
+    def _receive(self, calls: list[tuple[list[int], ObjectFuture]]) -> dict[int, Any]:
+        bundles = self._executors.get([future for _, future in calls])
+        groups = (group for each, _ in calls for group in each)
+        return dict(zip(groups, itertools.chain(*bundles), strict=True))
+
+    def _shares(self, total: int) -> list[int]:
+        each, extra = divmod(total, self.groups)
+        return [each + (group < extra) for group in range(self.groups)]
+
+
+class PopulationSource(RolloutSource):
+    """An evolution strategy's source. A unit of work is one direction's mirrored candidates."""
+
+    def _work(self) -> tuple[int, int]:
+        settings: Any = self._settings
+        return settings.population // 2, 2 * settings.episodes_per_candidate
+
+    def _episodes(self, iteration: int, group: int, units: range) -> dict[str, Any]:
+        directions = super()._episodes(iteration, group, units)["episodes"]
+        each = self._work()[1] // 2
+        # Mirrored candidates meet the same episodes, so that luck cancels between them.
+        numbers = [n * each + k for n in directions for _ in range(2) for k in range(each)]
+        return {"episodes": numbers, "directions": units, "returns_only": True}
+
+
+class DatasetSource:
+    """An offline run's source. It steps no env: its `steps` are the learner's gradient steps."""
+
+    envs = groups = 0
+
+    def __init__(self, per_iteration: int, budget: int | None) -> None:
+        self._per_iteration, self._budget, self._taken = per_iteration, budget or _WITHOUT_END, 0
+
+    def is_repeatable(self, acting: ActingPolicies) -> bool:
+        return True
+
+    def submit(self, plan: RolloutPlan, iteration: int) -> None:
+        """The learner has the data."""
+
+    def result(self) -> list[RolloutResult]:
+        steps = min(self._per_iteration, self._budget - self._taken)
+        return [RolloutResult({}, steps, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, bool))]
+
+    def advance(self, results: Sequence[RolloutResult]) -> None:
+        self._taken += results[0].steps
+
+    def metrics(self, scores: dict[str, float]) -> dict[str, float]:
+        """Its only episodes are those of evaluation."""
+        names = ("return_mean", "length_mean", "success_rate")
+        means = {name: scores[f"eval_{name}"] for name in names if f"eval_{name}" in scores}
+        return means | {"gradient_steps": self._taken}
+
+    def state_dict(self) -> dict[int, RolloutState]:
+        return {0: {"taken": self._taken}}
+
+    def load_state_dict(self, stored: dict[int, RolloutState]) -> None:
+        self._taken = stored[0]["taken"]
