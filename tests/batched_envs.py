@@ -1,8 +1,8 @@
 """BatchedEnvs for tests."""
 
+import contextlib
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -57,16 +57,17 @@ class Gusty(Chase):
         return self.offset + 0.01 * self.normal(2)
 
     def step(self, actions):
-        if self.params["armed"] and Path(self.params["armed"]).exists():
-            Path(self.params["armed"]).unlink()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.params["armed"])
             os.kill(os.getpid(), signal.SIGKILL)
         self.clock = self.clock + 1
+        self.gains -= 0.001 * abs(actions)
         wind = self.params["wind"] * self.normal(2) * np.cos(self.clock) + 0.1 * self.level
         return super().step(actions * self.gains + wind)
 
     def raise_level(self):
         self.level += 1
-        self.gains += self.uniform(0, 0.1, 2)
+        self.gains += self.uniform(0, 0.1 * self.params["radius"], 2)
 
 
 class Count(flame_rl.BatchedEnv):

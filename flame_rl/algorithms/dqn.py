@@ -34,7 +34,7 @@ class DQN:
             "r2d2": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "prioritized": True},
             "atari": {"hidden": (), "lr": 1e-4, "warm_up": 20_000, "target_every": 500}
             | {"minibatch": 32},
-            "her": ReplaySettings._presets["her"] | {"hidden": (256,)},
+            "her": {"hidden": (256,)},
         }
 
         envs: int = 8

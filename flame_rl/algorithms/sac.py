@@ -33,7 +33,7 @@ class SAC:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(ReplaySettings):
-        _presets: ClassVar[dict[str, dict[str, Any]]] = ReplaySettings._presets | {
+        _presets: ClassVar[dict[str, dict[str, Any]]] = {
             "rnnsac": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "capacity": 100_000}
             | {"normalize_observations": True}
         }

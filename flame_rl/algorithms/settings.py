@@ -166,3 +166,9 @@ def in_use(settings: Settings) -> dict[str, Any]:
     applies |= dict.fromkeys(("priority_exponent", "importance"), bool(is_prioritized))
     is_ours = isinstance(settings, MemorySettings)
     return {k: v for k, v in values.items() if v or not is_ours or applies.get(k, True)}
+
+
+def preset(kind: type[Settings], name: str) -> dict[str, Any]:
+    """The defaults that a settings class and its bases have under a name."""
+    each = (vars(base).get("_presets", {}).get(name, {}) for base in reversed(kind.__mro__))
+    return {key: value for values in each for key, value in values.items()}

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from flame_rl import algorithms
-from flame_rl.algorithms.settings import Settings
+from flame_rl.algorithms.settings import Settings, preset
 from flame_rl.training.config import RunSettings
 from flame_rl.training.parsing import aliases_of, details_of
 
@@ -23,7 +23,7 @@ _CODE = [
 def sections(algorithm: str) -> dict[str, list[tuple[str, str]]]:
     kind = algorithms.find_algorithm(algorithm).Settings
     shared = {field.name for field in dataclasses.fields(Settings)}
-    rows = _describe(kind(**kind._presets.get(algorithm.lower(), {})), _variants(kind))
+    rows = _describe(kind(**preset(kind, algorithm.lower())), _variants(kind))
     return {
         "Settings for --set": sorted(rows, key=lambda row: row[0].partition("=")[0] in shared),
         "Settings of any run": _CODE + _describe(RunSettings(), {}),

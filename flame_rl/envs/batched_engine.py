@@ -4,7 +4,9 @@ import functools
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.spaces import Box
 
+from flame_rl.envs import masks
 from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.comparison import first_difference
 from flame_rl.envs.engine import Engine, StepResult
@@ -13,7 +15,7 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.envs.wrappers import call_method
 from flame_rl.errors import ContractError
 from flame_rl.seeding import derive, isolated
-from flame_rl.spaces import Array, Tree, trees
+from flame_rl.spaces import Array, Tree, as_tree, trees
 from flame_rl.spaces.checks import InvalidValue
 
 
@@ -31,7 +33,7 @@ class BatchedEngine(Engine):
             self.batch = batch = EnvBatch(self._build(spec), size, seed)
         super().__init__(spec, size, batch.observation_space, batch.action_space, batch.limit)
         self._seed, batch.draws.shared = seed, None
-        self._fillers = trees.take(self.actions.placeholder, np.zeros(size, int))
+        self._observations: Tree = None
         self._is_over = np.ones(size, bool)
         self._start: dict[str, Any] = {}
         """The state from which a request that brings none begins."""
@@ -48,7 +50,12 @@ class BatchedEngine(Engine):
         draws, shared = self.batch.draws, self.batch.draws.shared
         for number in range(self.applied[0], count):
             draws.shared = np.random.default_rng(derive(self._seed, number))
-            call_method(self.batch.env, *self.calls[number])
+            method, args, kwargs = self.calls[number]
+            if method == "set_env_params":
+                self.set_params(kwargs)
+            else:
+                call_method(self.batch.env, method, args, kwargs)
+                self.batch.note_numbers()
             self.applied += 1
         draws.shared = shared
 
@@ -92,11 +99,10 @@ class BatchedEngine(Engine):
             if self._is_over.any():
                 self._restart()
             self.elapsed[np.delete(np.arange(self.batch.size), slots)] += 1
-            trees.put(self._fillers, slots, actions)
-        observations, rewards, terminated, terms = self.batch.step(
-            actions if is_whole else self._fillers
-        )
-        truncated = self.elapsed >= (self.limit or np.inf)
+            given, actions = actions, filler_actions(self.batch, self._observations)
+            trees.put(actions, slots, given)
+        observations, rewards, terminated, terms = self.batch.step(actions)
+        truncated, self._observations = self.elapsed >= (self.batch.limit or np.inf), observations
         self._is_over = terminated | truncated
         columns = observations, rewards, terminated, truncated, terms
         if not is_whole:
@@ -110,7 +116,28 @@ class BatchedEngine(Engine):
         if not self.batch.draws.shared:
             for row in np.flatnonzero(mask).tolist():
                 self.batch.draws.generators[row] = np.random.default_rng(self.seeds[row])
-        return self.batch.reset(mask)
+        self._observations = self.batch.reset(mask)
+        return self._observations
+
+
+def filler_actions(batch: EnvBatch, observations: Tree) -> Tree:
+    """For each env, the first choices that any mask allows, and the values nearest to 0."""
+    layout = batch.layout
+    samples = np.zeros((batch.size, layout.continuous + len(layout.counts)), np.float32)
+    if isinstance(observations, dict):
+        first = trees.take(observations, 0)
+        found = masks.in_values(batch.observation_space, batch.action_space, first, {})
+        for key in [mask.key for mask in found if not mask.problem][:1]:
+            parts = [part.reshape(batch.size, -1) for part in trees.leaves(observations[key])]
+            if (allowed := np.hstack(parts) != 0).shape[1] == layout.choices:
+                choices = (allowed[:, layout.places] & layout.real).argmax(axis=2)
+                samples[:, layout.continuous :] = choices
+
+    def within_bounds(space: Any, values: Array) -> Array:
+        return values.clip(space.low, space.high) if isinstance(space, Box) else values
+
+    actions = trees.tree_map(within_bounds, as_tree(batch.action_space), layout.decode(samples))
+    return layout.cast(actions)
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,12 +4,14 @@ import contextlib
 import pickle
 import random
 import sys
+from collections import UserDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from flame_rl.envs.batched import BatchedEnv
+from flame_rl.envs.batched_engine import filler_actions
 from flame_rl.envs.env_batch import EnvBatch
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Tree, trees
@@ -20,7 +22,7 @@ _STEPS = 4
 _ALL, _SOME = np.ones(SIZE, bool), np.arange(SIZE) % 2 == 0
 
 
-class _WatchedParams(dict[str, Any]):
+class _WatchedParams(UserDict[str, Any]):
     """Notes which parameters are read."""
 
     read: set[str]
@@ -43,10 +45,8 @@ class BatchedTrial:
 
     def __init__(self, build: Callable[[], BatchedEnv], act: Callable[[Tree], Tree]) -> None:
         env, generators = build(), _global_generators()
-        env.params = _WatchedParams(env.params)
-        env.params.read = set()
-        batch = self._batch = EnvBatch(env, SIZE, 0)
-        read_in_setup, env.params.read = env.params.read, set()
+        batch, read_in_setup = _watched(env)
+        self._batch, params = batch, cast(_WatchedParams, env.params)
         self._act, self._name = act, batch.name
         elapsed = np.zeros(SIZE, np.int64)
         self._play(batch, _ALL, elapsed)
@@ -55,14 +55,8 @@ class BatchedTrial:
         self._play(batch, _SOME, elapsed)
         self._play(batch, _SOME, elapsed, steps=_STEPS + 1)
         after = _other_attributes(batch)
-        self.setup_params = tuple(sorted(read_in_setup - env.params.read))
-        self.flaws = [
-            f"A checkpoint would miss {batch.name}'s attribute {name}, a "
-            f"{type(vars(env).get(name)).__name__} that changes as it plays. Keep state in array "
-            "attributes, as from self.zeros, and draw with self.uniform or self.normal."
-            for name in after
-            if after[name] != before.get(name)
-        ]
+        self.setup_params = tuple(sorted(read_in_setup - params.read))
+        self.flaws = [batch.missed(name) for name in after if after[name] != before.get(name)]
         self.flaws += [
             f"{batch.name} draws from the global generator of {name}, so an episode does not "
             "follow from its seed. Draw with self.uniform or self.normal."
@@ -116,13 +110,29 @@ class BatchedTrial:
         return self._play(fresh, _SOME, elapsed.copy()) == self._play(self._batch, _SOME, elapsed)
 
 
+def _watched(env: Any) -> tuple[EnvBatch, set[str]]:
+    """Sets it up with _WatchedParams, and gives the names that `setup` read."""
+    env.params = _WatchedParams(env.params)
+    env.params.read = set()
+    batch = EnvBatch(env, SIZE, 0)
+    read_in_setup, env.params.read = env.params.read, set()
+    return batch, read_in_setup
+
+
+def unchangeable_params(env: BatchedEnv) -> tuple[str, ...]:
+    """As `BatchedTrial.setup_params`, for an env that trains as single copies."""
+    batch, read_in_setup = _watched(env)
+    batch.step(filler_actions(batch, batch.reset(_ALL.copy())))
+    return tuple(sorted(read_in_setup - cast(_WatchedParams, env.params).read))
+
+
 def _other_attributes(batch: EnvBatch) -> dict[str, bytes]:
     """The pickles of those that are no state. A simulator has none, and is judged by its steps."""
     found, arrays = {}, batch.arrays()
     for name, value in vars(batch.env).items():
         with contextlib.suppress(Exception):
             if name not in arrays and name != "_draws":
-                found[name] = pickle.dumps(dict(value) if name == "params" else value)
+                found[name] = pickle.dumps(value.data if name == "params" else value)
     return found
 
 

@@ -10,7 +10,16 @@ from gymnasium import spaces
 
 from flame_rl.envs.batched import BatchedEnv, Draws, checked_params
 from flame_rl.errors import ContractError, InputError
-from flame_rl.spaces import Array, Space, Tree, check_supported, from_tree, trees, unbounded
+from flame_rl.spaces import (
+    ActionLayout,
+    Array,
+    Space,
+    Tree,
+    check_supported,
+    from_tree,
+    trees,
+    unbounded,
+)
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker, described
 
 REWARD_TERMS = "flame_reward_terms"
@@ -45,11 +54,18 @@ class EnvBatch:
         else:
             self.observation_space = self._declared("observation_space")
         self._checker = SpaceChecker(self.observation_space, "observation")
-        self.limit = env.max_episode_steps or 0
-        if not isinstance(self.limit, int | np.integer) or self.limit < 0:
+        self.layout = ActionLayout(self.action_space)
+        self.note_numbers()
+
+    @property
+    def limit(self) -> int:
+        """The step at which episodes are truncated, or 0. A curriculum may change it."""
+        limit = self.env.max_episode_steps or 0
+        if not isinstance(limit, int | np.integer) or limit < 0:
             raise InputError(
-                f"{self.name}.max_episode_steps is {self.limit!r}. Give a whole number, or None."
+                f"{self.name}.max_episode_steps is {limit!r}. Give a whole number, or None."
             )
+        return limit
 
     def reset(self, mask: Array) -> Tree:
         """Returns every env's observation, of which only those in the mask are to be used."""
@@ -100,6 +116,23 @@ class EnvBatch:
             for name, value in vars(self.env).items()
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
         }
+
+    def note_numbers(self) -> None:
+        """After `setup` or a call, which are made again wherever the env is rebuilt."""
+        self._numbers = {k: x for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
+
+    def changed_numbers(self) -> list[str]:
+        """A flaw for each Python number that has changed since, as it may do only late in a run."""
+        now = {k: x for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
+        return [self.missed(k) for k, x in now.items() if repr(x) != repr(self._numbers.get(k))]
+
+    def missed(self, attribute: str) -> str:
+        kind = type(vars(self.env).get(attribute)).__name__
+        return (
+            f"A checkpoint would miss {self.name}'s attribute {attribute}, a {kind} that changes "
+            "as it plays. Keep state in array attributes, as from self.zeros, and draw with "
+            "self.uniform or self.normal."
+        )
 
     def state_dict(self) -> dict[str, dict[str, Array]]:
         """What has changed since `setup`, so that a large constant table does not travel."""

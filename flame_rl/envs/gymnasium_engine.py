@@ -55,9 +55,10 @@ class GymnasiumEngine(EnvGroup, Engine):
 
     def update_env(self, slot: int) -> None:
         """Gives a slot's env the calls and the parameters that it lacks."""
-        if self.calls:
+        has_missed_calls = len(self.calls) > self.applied[slot]
+        if has_missed_calls:
             self.make_calls(slot)
-        if self.slot_params[slot] != self.params:
+        if self.params and (has_missed_calls or self.slot_params[slot] != self.params):
             self._call(slot, ("set_env_params", [], self.params))
             self.slot_params[slot] = self.params
 

@@ -63,6 +63,8 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
             more |= {"notes": tuple(_notes(spec, difference, more["params"] is not None))}
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
+    if more.get("params") and not spec.needs_subprocess:
+        more["setup_params"] = batched_trial.unchangeable_params(spec.build())
     info = _describe(*both, found, first, engine.kind, **more)
     if type(engine) is not BatchedEngine:
         return info

@@ -142,4 +142,6 @@ class RolloutResult:
     """Beside `returns`, if the env has told of any of those episodes whether it succeeded."""
     reward_terms: Mapping[str, float] = field(default_factory=dict)
     """From a BatchedEnv: each one's sum over the steps."""
+    flaws: Sequence[str] = ()
+    """From a BatchedEnv: state that has been seen to change outside its arrays."""
     stats: EpisodeStats = EpisodeStats(0, 0.0, 0, [])  # noqa: RUF009

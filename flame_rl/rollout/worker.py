@@ -155,6 +155,8 @@ class RolloutWorker:
         batches = {} if request.returns_only else result.batches
         result.batches = {name: batch.nonempty() for name, batch in batches.items() if batch.steps}
         result.restarted = restarted
+        if isinstance(engine, BatchedEngine):
+            result.flaws = engine.batch.changed_numbers()
         result.failures = engine.take_failures() if self._envs[request.env].env_retries else 0
         result.executor = os.environ.get("FLAME_EXECUTOR", "")
         result.seconds = time.perf_counter() - start

@@ -217,7 +217,10 @@ def _cast(space: Tree, given: Any, rows: int, path: str) -> Tree:
         or not np.can_cast(array.dtype, space.dtype, "same_kind")
     ):
         raise InvalidValue(f"{path} is {described(given)}, not {space.dtype} with shape {shape}")
-    return array.astype(space.dtype, order="C")
+    cast = array.astype(space.dtype, order="C")
+    if cast.dtype.kind != "f" and cast.dtype != array.dtype and (lost := cast != array).any():
+        raise InvalidValue(f"{path} has {array[lost][0]}, which {space.dtype} cannot hold")
+    return cast
 
 
 def _split(space: Tree, batch: Tree, rows: int) -> list[Any]:

@@ -12,7 +12,7 @@ from flame_rl import algorithms
 from flame_rl.algorithms.generation import PopulationSettings
 from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplaySettings
-from flame_rl.algorithms.settings import Scale, Settings
+from flame_rl.algorithms.settings import Scale, Settings, preset
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
@@ -52,8 +52,7 @@ def with_init(config: RunConfig, kind: type[Settings], blueprint: dict[str, Any]
 
 def settings_with(config: RunConfig, kind: type[Settings], defaults: dict[str, Any]) -> Settings:
     """With no `defaults`, these are right for all that says how to build the env."""
-    preset = kind._presets.get(algorithms.name_of(config.algorithm), {})
-    values = preset | defaults | config.split(kind)[0]
+    values = preset(kind, algorithms.name_of(config.algorithm)) | defaults | config.split(kind)[0]
     if is_atari(config.env):
         keys = values.get("info_keys", kind.info_keys)
         values["info_keys"] = tuple(dict.fromkeys((*keys, "lives")))
@@ -68,10 +67,10 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults["eval_every"] = 10
     if is_atari(config.env):
         defaults["recovery_steps"] = env.limit
-        if algorithms.name_of(config.algorithm) not in kind._presets:
-            defaults |= kind._presets.get("atari", {})
+        if not preset(kind, algorithms.name_of(config.algorithm)):
+            defaults |= preset(kind, "atari")
     if config.settings.get("her"):
-        defaults |= kind._presets.get("her", {})
+        defaults |= preset(kind, "her")
     if options.scale:
         has_engine = not (env.takes_own_step or config.collect or env.agents)
         has_gpu = str(config.device).startswith("cuda")

@@ -108,7 +108,7 @@ class Run:
         for name in params.keys() & set(env.setup_params):
             raise InputError(
                 f"The env reads its parameter {name} only in setup, which has run already. Read "
-                "it in reset, observe or step, where it is used."
+                "it at each call of reset, observe or step."
             )
         self._state.env_params = self._state.env_params | params
 
@@ -120,7 +120,10 @@ class Run:
         """
         if not isinstance(method, str):
             raise InputError(f"call_envs takes the name of a method, not {method!r:.60}.")
-        self._state.env_calls.append(as_json([method, args, kwargs], "call_envs's arguments"))
+        call = as_json([method, args, kwargs], "call_envs's arguments")
+        if self._state.env_params:  # Whenever the method is called, it must see those of now.
+            self._state.env_calls.append(["set_env_params", [], self._state.env_params])
+        self._state.env_calls.append(call)
 
     def __repr__(self) -> str:
         return f"<Run in {self.folder}: {self._state.env_steps:,} steps>"

@@ -52,7 +52,7 @@ class Trainer:
         self._config, self._folder, self._settings = config, folder, envs.settings
         self._envs, self._source, self._learner, self._state = envs, source, learner, state
         envs.calls, envs.params = state.env_calls, state.env_params
-        self._tried = {*state.env_params, *(call[0] for call in state.env_calls)}
+        self._tried = _kinds_of_change(state.env_params, state.env_calls)
         """The envs' parameters and methods that a callback has used."""
         self._overlaps, self._is_in_flight = overlaps, False
         self._next_plan = None
@@ -65,6 +65,7 @@ class Trainer:
         self._can_checkpoint = True
         """False while an update or a callback has the state half changed."""
         self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
+        self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
 
     def train(self, display: ProgressDisplay, pause_at: float) -> None:
@@ -191,7 +192,7 @@ class Trainer:
         if state.env_calls and not earlier_calls:
             self._say_if_calls_leave_engine()
         # Once checkpointed, a change that fails would fail every resume, so a new one is tried.
-        used = {*state.env_params, *(call[0] for call in state.env_calls[earlier_calls:])}
+        used = _kinds_of_change(state.env_params, state.env_calls[earlier_calls:])
         if not used <= self._tried:
             self._tried |= used
             self._play("train", 1, Purpose.PROBE, max_steps=1)
@@ -208,6 +209,9 @@ class Trainer:
 
     def _failures(self, results: Sequence[RolloutResult]) -> dict[str, float]:
         self._state.env_failures += sum(result.failures for result in results)
+        for flaw in {x for result in results for x in result.flaws} - self._flaws:
+            self._flaws.add(flaw)
+            log.warning("%s", flaw)
         if any(result.restarted for result in results):
             self._warn_once(
                 "Some unfinished episodes could not be rebuilt by replay, so new ones were "
@@ -222,7 +226,7 @@ class Trainer:
         settled = by == "evaluation" or len(self._state.recent) == RECENT_EPISODES
         if not best or best["by"] != by or not best["settled"] or score >= best["score"]:
             about = {"score": score, "by": by, "settled": settled, "iteration": iteration}
-            self._state.best = about | self._learner.policy_file()
+            self._state.best = about | self._policy_file()
 
     def _check_repeatable(self) -> None:
         with self._interrupts.allowed():
@@ -252,10 +256,12 @@ class Trainer:
         self._folder.sync()
         for name, data in self._learner.reports().items():
             write_atomically(self._folder.path / name, data)
-        policy = self._learner.policy_file() | {"env_params": self._state.env_params}
-        parts = policy, self._learner.state_dict(), state
+        parts = self._policy_file(), self._learner.state_dict(), state
         checkpoints.save(self._folder.path, *parts, self._settings.keep_checkpoints)
         self._saved, self._saved_at = self._position(), time.monotonic()
+
+    def _policy_file(self) -> dict[str, Any]:
+        return self._learner.policy_file() | {"env_params": self._state.env_params}
 
     def _position(self) -> tuple[int, bool]:
         return self._state.iteration, not self._state.unfinished
@@ -270,3 +276,9 @@ class Trainer:
                 log.warning("%s", second)
         if self._saved[0] and not isinstance(error, KeyboardInterrupt):  # The caller reports those.
             self._folder.say_stopped()
+
+
+def _kinds_of_change(params: dict[str, Any], calls: Sequence[Any]) -> set[Any]:
+    """Each method, and each parameter with the type and the length of its value."""
+    sized = {name: len(x) for name, x in params.items() if isinstance(x, list | dict)}
+    return {(name, type(x), sized.get(name)) for name, x in params.items()} | {x[0] for x in calls}

@@ -66,6 +66,14 @@ class Driver:
         if self._calling_process:
             raise _Stop
 
+    def stop_again(self, unraisable: Any) -> None:
+        """As `sys.unraisablehook`, for a stop that a finalizer in the call has swallowed."""
+        if unraisable.exc_type is not _Stop:
+            sys.__unraisablehook__(unraisable)
+            return
+        signal.signal(signal.SIGTERM, self.stop)
+        threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
     def _answer(self, host: ServiceHost, request: Message) -> None:
         if request.kind == "call":
             self._calling_process = os.getpid()
@@ -134,6 +142,7 @@ def main(descriptor: str, settings: str) -> None:
     objects.use_store(driver)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     signal.signal(signal.SIGTERM, driver.stop)
+    sys.unraisablehook = driver.stop_again
     with contextlib.suppress(EOFError, ConnectionError, _Stop):
         driver.serve()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Exit handlers may now run in peace.

@@ -55,7 +55,10 @@ def test_each_candidate_scores_what_it_would_alone(network):
     how = {"population": 6, "episodes_per_candidate": 2, "envs": 5, "groups": 2, "sigma": 0.5}
     how |= {"normalize_observations": False, "survival_bonus": 0.25, "connectors": [FrameStack(2)]}
     run, generation = generations("CartPole-v1", **how, **network)
-    env, seeds = gymnasium.make("CartPole-v1"), EpisodeSeeds(0, Purpose.TRAINING, range(6)).take(6)
+    env, seeds = (
+        gymnasium.make("CartPole-v1"),
+        EpisodeSeeds(0, Purpose.TRAINING, range(6)).take(6).tolist(),
+    )
     for (direction, side), fitness in np.ndenumerate(generation.fitness):
         step, weights = (0.5 - side) * generation.noise[direction], {}
         for name, centre in run.policy._weights.items():

@@ -61,7 +61,7 @@ class Exit(Cue):
 )
 @pytest.mark.parametrize(("both", "best"), [(False, 1), (True, 0)])
 def test_a_time_limit_is_not_taken_for_the_end_of_rewards(algorithm, settings, both, best):
-    how = {"envs": 32, "episodes_per_iteration": 32, "iterations": 10, "hidden": [8], "lr": 0.02}
+    how = {"envs": 32, "episodes_per_iteration": 32, "iterations": 30, "hidden": [8], "lr": 0.02}
     run = train(algorithm, lambda: Exit(both), **how, **settings)
     assert run.policy.act(0, deterministic=True) == best
 

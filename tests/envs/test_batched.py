@@ -57,20 +57,49 @@ def test_envs_that_have_no_episode_left_are_not_stepped_past_their_ends():
 
 
 def test_a_loops_steps_are_batched():
-    sizes = []
-
     class Watched(Count):
         def step(self, actions):
-            sizes.append(self.num_envs)
-            return super().step(actions)
+            return {"size": self.zeros() + self.num_envs}, super().step(actions)[1]
 
-    def forget(run, metrics, episodes):
-        if metrics["iteration"] == 1:
-            sizes.clear()
+    run = train("ppo", Watched, collect=collect_episode, envs=8, episodes_per_iteration=20)
+    assert run.metrics[-1]["reward/size"] == 8
 
-    how = {"envs": 8, "episodes_per_iteration": 20, "callbacks": [forget], "iterations": 2}
-    train("ppo", Watched, collect=collect_episode, **how)
-    assert set(sizes) == {8}
+
+class Picks(flame_rl.BatchedEnv):
+    """Each of four things can be picked once, and the last one ends the episode."""
+
+    action_space = Discrete(4)
+
+    def setup(self):
+        self.used = self.zeros(4, dtype=bool)
+
+    def reset(self, mask):
+        self.used[mask] = False
+
+    def observe(self):
+        return {"used": self.used.astype(float), "action_mask": ~self.used}
+
+    def step(self, actions):
+        rows = np.arange(self.num_envs)
+        assert not self.used[rows, actions].any()
+        self.used[rows, actions] = True
+        return actions, actions == 3
+
+
+def test_envs_that_have_no_episode_left_get_actions_that_their_mask_allows():
+    result = flame_rl.evaluate(None, Picks, 40, workers=0)
+    assert {*result.lengths} == {1, 2, 3, 4}
+
+
+def test_an_observation_that_its_space_cannot_hold_is_refused():
+    class Wide(Count):
+        observation_space = Box(0, 100, (2,), np.int8)
+
+        def observe(self):
+            return super().observe() + 256
+
+    with pytest.raises(flame_rl.ContractError, match="int8 cannot hold"):
+        flame_rl.evaluate(None, Wide, workers=0)
 
 
 @pytest.mark.parametrize(

@@ -100,5 +100,5 @@ def test_a_variant_that_format_2_stored_keeps_its_own_step():
     how = {"env_kwargs": {"ctrl_cost_weight": 0.3}, "decay_lr": False}
     train("Hopper-v5", iterations=1, **how)
     config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("format = 3", "format = 2"))
+    config.write_text(config.read_text().replace("format = 4", "format = 2"))
     assert resume(iterations=2).settings.engine == "gymnasium"

@@ -199,7 +199,7 @@ def silent(num_envs):
         (silent, {}, 'goes with engine="vector"'),
         (silent, {"engine": "vector"}, "does not say when it resets"),
         ("CartPole-v1", {"engine": "vector", "step_timeout": 1}, "does not go with step_timeout"),
-        ("CartPole-v1", {"engine": "vector", "collect": lambda *_: None}, "need single envs"),
+        ("CartPole-v1", {"engine": "vector", "collect": lambda *_: None}, "needs single envs"),
     ],
 )
 def test_what_cannot_work_is_refused(env, settings, words):

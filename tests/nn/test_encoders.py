@@ -25,7 +25,7 @@ def convolutions(folder):
 
 def test_a_new_run_has_one_encoder_and_an_old_one_keeps_two():
     train(ImageCue, iterations=1, out="new")
-    train(ImageCue, iterations=1, out="old", images="by_shape")
+    train(ImageCue, iterations=1, out="old", images="by_shape", share_encoder=False)
     train(ImageCue, iterations=1, out="from old", init="old")
     train(ImageCue, iterations=1, out="apart", share_encoder=False)
     train(ImageCue, iterations=1, out="from apart", init="apart")

@@ -108,8 +108,14 @@ def test_mujoco_gives_a_loop_the_same_bits_and_infos(env, loop):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5"])
 def test_a_plain_loop_never_steps_the_real_env(monkeypatch, env):
-    monkeypatch.delattr(type(gymnasium.make(env).unwrapped), "step")
-    assert len(flame_rl.collect(env, collect=LOOPS["plain"], workers=0)) == 10
+    kind, steps, counts = type(gymnasium.make(env).unwrapped), [], []
+    step = kind.step
+    monkeypatch.setattr(kind, "step", lambda *given: steps.append(1) or step(*given))
+    for episodes in (1, 80, 8):
+        steps.clear()
+        flame_rl.collect(env, collect=LOOPS["plain"], episodes=episodes, workers=0)
+        counts.append(len(steps))
+    assert counts[1] == counts[2]  # Those of the trial that compares the engine with it.
 
 
 def test_a_loop_that_acts_twice_for_one_step_is_still_refused():

@@ -20,7 +20,7 @@ def test_the_log_holds_each_unfinished_episodes_actions(seed, limit, horizon):
                 if rng.random() < 0.1:
                     episode.clear()
         elapsed = np.array(list(map(len, episodes)))
-        state = {"open": elapsed > 0, "elapsed": elapsed}
+        state = {"open": elapsed > 0, "elapsed": elapsed, "digests": None}
         log.add(state, {"move": actions})
         whole = log.attach(state)
         for episode, logged in zip(episodes, whole["actions"]["move"].tolist(), strict=True):

@@ -110,6 +110,25 @@ def test_a_cancelled_call_cleans_up(runner, gate, tmp_path):
     until((tmp_path / "tidied").exists)
 
 
+def test_a_call_that_is_cancelled_within_a_finalizer_cleans_up_too(runner, gate, tmp_path, capsys):
+    class Slow:
+        def __del__(self):
+            gate.hold()
+
+    def tidy():
+        try:
+            Slow()
+            time.sleep(60)
+        finally:
+            (tmp_path / "tidied").touch()
+
+    future = runner.service(tidy)()
+    until(gate.arrivals)
+    future.cancel()
+    until((tmp_path / "tidied").exists)
+    assert "Exception ignored" not in capsys.readouterr().err
+
+
 def test_a_running_call_on_an_instance_cannot_be_cancelled(runner, gate):
     service = runner.service(gate)
     running, queued, last = service.hold(1), service.hold(2), service.hold(3)

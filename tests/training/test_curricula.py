@@ -123,7 +123,7 @@ class Fixed(Chase):
     params = {"radius": 1.0, "size": 2}
 
     def setup(self):
-        self.offset = self.zeros(self.params["size"])
+        self.offset = self.zeros(self.params.get("size"))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,7 @@ class Fixed(Chase):
         (Chase, {"radius": float("nan")}, "radius takes a value like 1.0, not nan"),
         (Chase, {"radius": object()}, "must be JSON values"),
         (Fixed, {"size": 3}, "reads its parameter size only in setup"),
+        (lambda: Fixed(), {"size": 3}, "reads its parameter size only in setup"),
         ("CartPole-v1", {"gravity": 3}, "is for a BatchedEnv.* run.call_envs"),
     ],
 )
@@ -143,7 +144,51 @@ def test_a_bad_parameter_is_refused_and_the_run_can_go_on(env, params, message):
 
     with pytest.raises(InputError, match=message):
         train(env, callbacks=[change], checkpoint_every=1)
-    assert len(small_runs.resume(callbacks=[]).metrics) == 4
+    assert len(small_runs.resume(env=env, callbacks=[]).metrics) == 4
+
+
+class Aimed(Chase):
+    params = {"radius": 1.0, "goal": np.zeros(2)}
+
+    def observe(self):
+        return self.offset - self.params["goal"]
+
+    def lengthen(self, steps):
+        self.max_episode_steps = steps
+
+
+def test_a_later_value_that_fails_is_not_checkpointed():
+    def move(run, metrics, episodes):
+        run.set_env_params(goal=[1] * (1 + metrics["iteration"]))
+
+    with pytest.raises(flame_rl.TaskError, match="broadcast"):
+        train(Aimed, callbacks=[move], checkpoint_every=1)
+    assert small_runs.resume(callbacks=[]).env_params == {"goal": [1, 1]}
+
+
+def test_a_call_may_change_the_time_limit():
+    def shorten(run, metrics, episodes):
+        run.call_envs("lengthen", 2)
+
+    assert train(Aimed, callbacks=[shorten], horizon=40).metrics[-1]["length_mean"] <= 2
+
+
+def test_a_python_number_that_changes_only_late_is_told_of_once(caplog):
+    class Levelled(Chase):
+        max_episode_steps, level = 30, 0
+
+        def setup(self):
+            super().setup()
+            self.age = self.zeros()
+
+        def step(self, actions):
+            self.age += 1
+            if self.age.max() > 30:
+                self.level += 1
+            return super().step(actions)
+
+    train(Levelled, horizon=20)
+    assert caplog.text.count("would miss Levelled's attribute level") == 1
 
 
 class Pole(gymnasium.Wrapper):

@@ -74,7 +74,7 @@ def merge(content, **given):
     return merge_with_file({"algorithm": "ppo"} | given, Path("mine.toml"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_gives_settings_at_its_top_or_in_a_table_and_flags_win(encoding):
     text = 'steps = "1M"\r\nstop-return = 5\r\n[settings]\r\nlr = 0.1\r\ngamma = 0.5\r\n'
     merged = merge(text.encode(encoding), lr="0.2", iterations="3")

@@ -37,7 +37,7 @@ def interrupt(iteration, env=Match, **changes):
 def test_a_run_folder_holds_every_setting_each_iteration_and_the_policy():
     run = train(seed=5, lr=0.002)
     config = tomllib.loads(Path("run/config.toml").read_text())
-    assert (config["format"], config["algorithm"], config["seed"]) == (3, "ppo", 5)
+    assert (config["format"], config["algorithm"], config["seed"]) == (4, "ppo", 5)
     assert config["env"] == "faulty_envs:Match"
     options = {"compile", "images", "masks", "overlap", "precision"}
     own = vars(run.settings).keys() - {"memory_size", "sequence"}
@@ -166,7 +166,7 @@ def test_a_run_with_no_sound_checkpoint_is_refused_and_kept():
 def test_a_newer_format_says_so_and_is_not_passed_over(name, field):
     interrupt(2)
     path = Path("run", name)
-    path.write_bytes(path.read_bytes().replace(field + b"3", field + b"9", 1))
+    path.write_bytes(path.read_bytes().replace(field + b"4", field + b"9", 1))
     before = files("run")
     with pytest.raises(InputError, match=f"{name} has format 9.*Upgrade"):
         resume(callbacks=[])
