@@ -27,7 +27,7 @@ from flame_rl.algorithms.ppo import PPO
 
 sys.path += [str(ROOT / "tests"), str(ROOT / "examples/batched_env")]
 ENVS, HORIZON, ROUNDS = 1024, 64, 30
-WIDE = ("CartPole-v1", "HalfCheetah-v5", "Ant-v5")
+ARRIVALS = ("CartPole-v1", "HalfCheetah-v5")
 
 
 class Untrained:
@@ -154,9 +154,9 @@ def main(commit):
     print(table(["Env", "Ours", "A bare loop", "Ratio: median, and quartiles"], rows), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         sources, rows = [ROOT, *([check_out(commit, Path(folder))] if commit else [])], []
-        for env in WIDE:
-            rounds = [[delays_at(source, env) for source in sources] for _ in range(2)]
-            medians = 1000 * np.median(rounds, axis=(0, 2))
+        for env in ARRIVALS:
+            rounds = [delays_at(source, env) for source in sources]
+            medians = 1000 * np.median(rounds, axis=1)
             rows.append([env, *(f"{x:.1f}" for x in medians), f"{medians[0] / medians[-1]:.2f}"])
     print(table(["Env", "Milliseconds", *([f"At {commit}"] if commit else []), "Ratio"], rows))
 

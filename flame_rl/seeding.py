@@ -64,8 +64,9 @@ class EpisodeSeeds:
         """The next `count`, or as many as are left."""
         indices = self._indices[self.taken : self.taken + count]
         self.taken += len(indices)
-        seeds = [(self._offset + self._stride * i) % 2**30 * 2 + self._parity for i in indices]
-        return np.array(seeds, np.int64)
+        # A product may wrap around, which leaves its low 30 bits as they are.
+        numbers = np.fromiter(indices, np.int64, len(indices))
+        return (self._offset + self._stride * numbers) % 2**30 * 2 + self._parity
 
 
 def seed_globals(seed: int) -> None:

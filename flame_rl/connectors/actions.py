@@ -52,9 +52,10 @@ class ClipActions(ActionConnector):
 
     def setup(self, action_space: Space) -> None:
         self._space = as_tree(action_space)
+        self._bounds = tree_map(_bounds, self._space)
 
     def __call__(self, actions: Tree) -> Tree:
-        return tree_map(_clip, self._space, actions)
+        return tree_map(_clip, self._bounds, actions)
 
     def _export(self, step: Any) -> Tree:
         def clip(space: Any, leaf: Any) -> Any:
@@ -66,7 +67,12 @@ class ClipActions(ActionConnector):
         return tree_map(clip, self._space, step.actions)
 
 
-def _clip(leaf: Any, actions: Array) -> Array:
-    if isinstance(leaf, spaces.Box):
-        return np.minimum(np.maximum(actions, leaf.low), leaf.high)
-    return actions
+def _bounds(leaf: Any) -> list[Array] | None:
+    """One number for a bound that all values share: NumPy is slow to broadcast short rows."""
+    if not isinstance(leaf, spaces.Box):
+        return None
+    return [x.flat[0] if len(np.unique(x)) == 1 else x for x in (leaf.low, leaf.high)]
+
+
+def _clip(bounds: list[Array] | None, actions: Array) -> Array:
+    return np.minimum(np.maximum(actions, bounds[0]), bounds[1]) if bounds else actions

@@ -164,8 +164,10 @@ class NormalizeObservations(ObservationConnector):
         if number is None:
             return column
         mean, factor = self._scaling(number)
-        scaled = (column - mean) * factor
-        return np.minimum(np.maximum(scaled, -self._clip), self._clip).astype(np.float32)  # type: ignore[no-any-return]
+        scaled: Array = column - mean
+        scaled *= factor
+        np.maximum(scaled, -self._clip, out=scaled)
+        return np.minimum(scaled, self._clip, out=scaled).astype(np.float32)
 
 
 class HideKeys(ObservationConnector):
