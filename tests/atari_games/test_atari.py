@@ -70,8 +70,8 @@ def test_learning_sees_clipped_lives_and_the_metrics_whole_games(monkeypatch):
 
 def test_replay_holds_each_frame_once():
     batch = flame_rl.collect("atari:pong", episodes=1, max_episode_steps=20, workers=0)
-    ring = ReplayStorage(10, trees.take({"observations": batch.table["observations"]}, slice(1)))
-    assert trees.row_bytes(ring.table) < 84 * 84 + 100
+    replay = ReplayStorage(10, trees.take({"observations": batch.table["observations"]}, slice(1)))
+    assert trees.row_bytes(replay.table) < 84 * 84 + 100
     how = {"envs": 2, "horizon": 16, "warm_up": 0, "minibatch": 8, "intensity": 1, "quiet": True}
     run = flame_rl.train("dqn", "atari:breakout", iterations=2, workers=0, **how)
     assert run.metrics[-1]["replayed_steps"] > 0
@@ -132,7 +132,7 @@ def test_a_users_module_named_atari_comes_first(monkeypatch):
     ("wrapper", "stacks"), [("ReshapeObservation((84, 84, 1))", 1), ("FrameStackObservation(2)", 0)]
 )
 def test_frames_are_stacked_unless_a_wrapper_does_that(wrapper, stacks):
-    info = inspect_env(EnvSpec("atari:pong", None, [wrapper]), 0, 0)
+    info = inspect_env(EnvSpec("atari:pong", None, [wrapper]), 0)
     assert info.connectors.count("FrameStack(4)") == stacks
 
 
