@@ -120,11 +120,16 @@ def delays(env):
     """Seconds from the arrival of 4,096 x 24 steps, for each of a few iterations."""
     from flame_rl.training import trainer
 
-    def note_arrival(*arguments, metrics=trainer.episode_metrics):
+    # What first sees an iteration's results, here and in release 0.1.
+    is_now = hasattr(trainer, "TrainingReturns")
+    owner, name = (trainer.TrainingReturns, "add") if is_now else (trainer, "episode_metrics")
+    metrics = getattr(owner, name)
+
+    def note_arrival(*arguments):
         Timed.arrived = time.perf_counter()
         return metrics(*arguments)
 
-    trainer.episode_metrics = note_arrival
+    setattr(owner, name, note_arrival)
     train(Timed, env, envs=4096, horizon=24, iterations=4)
     return Timed.delays[1:]
 

@@ -41,6 +41,7 @@ def search():
     def measure(seed):
         with tempfile.TemporaryDirectory() as out:
             how = {"vary": {"lr": RATES}, "trials": TRIALS, "steps": STEPS, "seed": seed}
+            how["seeds"] = 3
             result = flame_rl.sweep("ppo", "CartPole-v1", out=out, quiet=True, **how)
             fresh = [flame_rl.load_policy(trial.folder) for trial in result.trials[TRIALS:]]
         scores = [flame_rl.evaluate(policy, "CartPole-v1", 100, workers=0).mean for policy in fresh]

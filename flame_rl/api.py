@@ -32,7 +32,7 @@ from flame_rl.training.parsing import parse
 from flame_rl.training.progress import ProgressDisplay
 from flame_rl.training.reporting import successes_of
 from flame_rl.training.run import Run
-from flame_rl.training.stored_env import env_of
+from flame_rl.training.stored_env import task_of
 from flame_sdk import Runner
 
 PathLike = str | os.PathLike[str]
@@ -70,7 +70,7 @@ def train(
         env: A Gymnasium id, `atari:GAME`, `module:id`, `module:function`, a class or a function.
         steps: Stop after this many env steps: with no `iterations` either, a million. For bc and
             iql they are gradient steps, and 20,000.
-        stop_return: Stop early at this mean return: of evaluation if there is one, else training.
+        stop_return: Stop early once the latest policy has this mean return, over whole episodes.
         seed: With the settings, it fixes the weights. The default is 0.
         out: The run folder. The default is a new one under `runs`.
         resume: If `out` holds this run, continue it, or do nothing if it has finished.
@@ -206,23 +206,25 @@ def make_env(
     wrappers: Sequence[Any] | None = None,
     allow_imports: bool = False,
 ) -> Any:
-    """One env, as training builds it. A run folder gives that run's, with its wrappers.
+    """One env, as training builds it. A run folder gives that run's, with its curriculum.
 
     Args:
         env_kwargs: Arguments for the env. With a run folder, they are added to the run's.
         allow_imports: Import the modules that a run folder names.
     """
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"env_kwargs": parse("env_kwargs", env_kwargs, dict)}
+    settings |= {} if wrappers is None else {"wrappers": wrappers}
     if isinstance(env, os.PathLike) or (isinstance(env, str) and Path(env, CONFIG).is_file()):
-        replaced = () if wrappers is None else ("wrappers",)
-        env, settings = env_of(Path(env).expanduser(), None, replaced, allow_imports, "env")
-    kwargs = parse("env_kwargs", settings.get("env_kwargs"), dict)
-    kwargs |= parse("env_kwargs", env_kwargs, dict)
+        env, settings = task_of(
+            Path(env).expanduser(), settings, allow_imports, is_evaluation=False
+        )
     engine = settings.get("engine", "auto")
-    spec = EnvSpec(env, kwargs, settings.get("wrappers", wrappers or ()), engine=engine)
+    limit = parse("max_episode_steps", settings.get("max_episode_steps", 0), int, 0)
+    how = {"engine": engine, "least_limit": 0 if settings.get("keep_time_limits") else limit}
+    spec = EnvSpec(env, settings["env_kwargs"], settings.get("wrappers", ()), **how)
     made = spec.make_vector(1, 0) if engine == "vector" else spec.make()
-    if isinstance(made, gymnasium.Env) and (limit := settings.get("max_episode_steps")):
-        return gymnasium.wrappers.TimeLimit(made, parse("max_episode_steps", limit, int, 1))
+    if isinstance(made, gymnasium.Env) and limit:
+        return gymnasium.wrappers.TimeLimit(made, limit)
     return made.env if isinstance(made, Game) else made
 
 

@@ -72,7 +72,7 @@ class Settings:
     groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)
     horizon: int = setting(32, "Steps of each env an iteration; 0 collects whole episodes.")
     episodes_per_iteration: int = setting(16, "Whole episodes, with horizon=0 or collect=.", 1)
-    max_episode_steps: int = setting(0, "Truncate here; 0 caps only whole episodes, at 10,000.")
+    max_episode_steps: int = setting(0, "The time limit, in place of the env's own; 0 keeps that.")
     hidden: tuple[int, ...] = setting(
         (64, 64), "Widths of the built-in network.", 1, 65_536, alias="net_arch"
     )

@@ -16,9 +16,10 @@ Init = Annotated[str | None, typer.Option(metavar="RUN", help="Start from this r
 Seeds = Annotated[
     str | None,
     typer.Option(
-        metavar="N", help="Of a sweep: for each point, or for a search's winner. At first 3."
+        metavar="N", help="Of a sweep: for each point, or for a search's winner. At first 5."
     ),
 ]
+Minimize = Annotated[bool, typer.Option("--minimize", help="Less of the metric is better.")]
 Workers = Annotated[
     int | None,
     typer.Option(min=0, metavar="N", help="Executors; 0 runs in one process. Default: the cores."),

@@ -28,8 +28,9 @@ def sweep(
         typer.Option(metavar="N", help="Search with this many, and stop weak ones early."),
     ] = None,
     objective: Annotated[
-        str, typer.Option(metavar="KEY", help="The metric that a search maximizes.")
+        str, typer.Option(metavar="KEY", help="The metric that a search ranks by.")
     ] = "return_mean",
+    minimize: options.Minimize = False,
     wrappers: options.Wrappers = None,
     steps: options.Steps = None,
     iterations: options.Iterations = None,
@@ -58,4 +59,5 @@ def sweep(
     own = {"vary": axes, "seeds": seeds, "trials": trials, "objective": objective}
     for name in own.keys() & given.keys():
         raise InputError(f"{name} is not a setting. Give it as --{name}.")
+    given |= {"minimize": True} if minimize else {}
     flame_rl.sweep(**given, **own, out=out, workers=workers, backend=backend, address=address)  # type: ignore[arg-type]

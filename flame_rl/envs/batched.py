@@ -36,6 +36,7 @@ class BatchedEnv:
     num_envs: int
     xp: ClassVar[Any] = np
     _draws: "Draws"
+    _least_limit = 0
 
     def __init__(self, **params: Any) -> None:
         self.params = self.params | checked_params(type(self).__name__, self.params, params)

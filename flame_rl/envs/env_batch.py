@@ -65,7 +65,7 @@ class EnvBatch:
             raise InputError(
                 f"{self.name}.max_episode_steps is {limit!r}. Give a whole number, or None."
             )
-        return limit
+        return limit and max(limit, self.env._least_limit)
 
     def reset(self, mask: Array) -> Tree:
         """Returns every env's observation, of which only those in the mask are to be used."""

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -18,7 +18,7 @@ from flame_rl.envs import masks
 from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import as_game, has_agents
-from flame_rl.envs.wrappers import BlankKeys, find_wrapper, parse_wrappers
+from flame_rl.envs.wrappers import BlankKeys, find_wrapper, layers_of, parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
 from flame_rl.naming.imports import require_extra
@@ -46,6 +46,8 @@ class EnvSpec:
     step_timeout = 0.0
     env_retries = 0
     one_env = False
+    least_limit = 0
+    """A time limit of the env's own that is under this is raised to it."""
 
     def __init__(
         self, env: EnvLike, env_kwargs: Any = None, wrappers: Sequence[Any] = (), **settings: Any
@@ -53,6 +55,8 @@ class EnvSpec:
         vars(self).update(settings)
         self.wrappers = [find_wrapper(x, self.engine == "vector") for x in parse_wrappers(wrappers)]
         self.kwargs = dict(env_kwargs or {})
+        if 0 < (self.kwargs.get("max_episode_steps") or 0) < self.least_limit:
+            self.kwargs["max_episode_steps"] = self.least_limit
         self.registration: registration.EnvSpec | None = None
         self.to_register: registration.EnvSpec | None = None
         """What another process must register, to know this env by its id."""
@@ -77,6 +81,8 @@ class EnvSpec:
             raise InputError(f'{self.name} is a BatchedEnv, so leave out engine="vector".')
         if isinstance(found, registration.EnvSpec):
             self.registration, self.entry_point = self._portable(found), str(found.entry_point)
+            if 0 < (found.max_episode_steps or 0) < self.least_limit:
+                self.registration.max_episode_steps = self.least_limit
         else:
             self._build = found
             ours = self._vector_arguments(1, 0) if self.engine == "vector" else {}
@@ -107,7 +113,10 @@ class EnvSpec:
         with self._building() as kwargs:
             if self.registration:  # Engines check more than Gymnasium's checker, at every step.
                 return gymnasium.make(self.registration, **{"disable_env_checker": True} | kwargs)
-            return self._build(**kwargs)
+            env = self._build(**kwargs)
+        if self.least_limit:
+            _raise_limit(env, self.least_limit)
+        return env
 
     def make(self) -> Any:
         """A new Gymnasium env, or for a PettingZoo env a Game."""
@@ -208,6 +217,45 @@ class EnvSpec:
         except InputError:
             close_env(env)
             raise
+
+
+def _raise_limit(env: Any, least: int) -> None:
+    for layer in layers_of(env):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = max(layer._max_episode_steps, least)
+        elif isinstance(layer, BatchedEnv):
+            layer._least_limit = least
+
+
+def builder_of(env: EnvLike, may_import: bool = True) -> Any:
+    """The class or function that builds an env, with the arguments that its name fixes."""
+    if is_brax(env):
+        return None
+    found = _find(env) if isinstance(env, str) else env
+    if not isinstance(found, registration.EnvSpec):
+        return found
+    entry = found.entry_point
+    if not entry or not (may_import or callable(entry) or entry.partition(":")[0] in sys.modules):
+        return None
+    return functools.partial(_loaded(entry), **found.kwargs)
+
+
+def kwargs_for(env: EnvLike, kwargs: Mapping[str, Any], given_to: EnvLike) -> dict[str, Any]:
+    """Those of another env's arguments that this one takes, and does not fix for itself."""
+    if not kwargs or env == given_to or (is_brax(env) and is_brax(given_to)):
+        return dict(kwargs)
+    if not (builder := builder_of(env)):
+        return {}
+    bound = functools.partial(builder)
+    if isinstance(bound.func, type) and issubclass(bound.func, BatchedEnv):
+        names = {*bound.func.params, *inspect.signature(bound.func).parameters}
+    else:
+        parameters = inspect.signature(bound).parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        # Gymnasium's envs take any argument, and pass it on to a base class that does not.
+        passes_on = str(getattr(bound.func, "__module__", "")).startswith("gymnasium.")
+        names = {*kwargs} if takes_any and not passes_on else {*parameters}
+    return {key: value for key, value in kwargs.items() if key in names - {*bound.keywords}}
 
 
 def is_brax(env: Any) -> bool:

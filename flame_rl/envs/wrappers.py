@@ -1,5 +1,6 @@
 """An env's wrappers: the setting that names them, and what is looked for through them."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -134,6 +135,28 @@ def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
         return layers[-1].call(name, *args, **kwargs)
     known = [key for key in dir(layers[-1]) if key[0] != "_"]
     raise InputError(f"{type(layers[-1]).__name__} has no method {name!r}. {suggest(name, known)}")
+
+
+def has_method(name: str, env: Any) -> bool:
+    """Whether `call_method` would find it."""
+    layers = layers_of(env)
+    if any(name in dir(layer) for layer in layers):
+        return True
+    for build in getattr(layers[-1], "env_fns", ())[:1]:
+        with contextlib.closing(build()) as single:
+            return has_method(name, single)
+    return False
+
+
+def after_calls(made: Sequence[Any], env: Any) -> Any:
+    """A wrapper that makes those of a run's recorded calls for which the env has a method."""
+    for name, args, kwargs in made:
+        if name == "set_env_params" and has_method(name, env):
+            known = layers_of(env)[-1].params
+            kwargs = {key: value for key, value in kwargs.items() if key in known}
+        if has_method(name, env):
+            call_method(env, name, args, kwargs)
+    return env
 
 
 def unsaved_state(env: Any) -> list[str]:

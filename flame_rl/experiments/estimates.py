@@ -1,11 +1,9 @@
 """Statistics for the scores of a few seeds, after Agarwal et al. (2021)."""
 
-import itertools
 import math
-from collections.abc import Callable
-from statistics import NormalDist
 
 import numpy as np
+from scipy import stats
 
 from flame_rl.spaces import Array
 
@@ -13,31 +11,21 @@ LEVEL = 0.05
 _DRAWS = 20_000
 
 
-def mean(scores: Array) -> Array:
-    return scores.mean(axis=-1)  # type: ignore[no-any-return]
+def trimmed_mean(scores: Array, share: float) -> tuple[float, float | None, float | None]:
+    """The mean without that share of the scores at each end, and its 95% interval.
 
-
-def interquartile_mean(scores: Array) -> Array:
-    """Along the last axis, without its lowest and its highest quarter, rounded down."""
-    cut = (count := scores.shape[-1]) // 4
-    return mean(np.sort(scores, axis=-1)[..., cut : count - cut])
-
-
-def bootstrap_interval(scores: Array, statistic: Callable[[Array], Array]) -> tuple[float, float]:
-    """A 95% interval, from two or more scores."""
-    resamples = np.random.default_rng(0).choice(np.sort(scores), (_DRAWS, len(scores)))
-    tail = expanded_tail(len(scores))
-    low, high = np.quantile(statistic(resamples), [tail, 1 - tail])
-    return float(low), float(high)
-
-
-def expanded_tail(count: int) -> float:
-    """Plain percentiles are too near each other for few scores. Hesterberg (2015) moves them out to
-    where Student's t would be."""
-    angles = np.linspace(0, np.pi / 2, 20_001)  # t = sqrt(count - 1) tan(angle)
-    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (count - 2)
-    angle = np.interp(1 - LEVEL, density.cumsum() / density.sum(), angles[1:])
-    return NormalDist().cdf(-math.sqrt(count) * math.tan(angle))
+    With a share of 0 it is Student's t interval, and otherwise that of Yuen (1974). One score
+    gives none.
+    """
+    ordered, cut = np.sort(scores), int(share * len(scores))
+    kept = ordered[cut : len(scores) - cut]
+    mean, count = float(kept.mean()), len(kept)
+    if count < 2:
+        return mean, None, None
+    winsorized = ordered.clip(kept[0], kept[-1])
+    error = math.sqrt(winsorized.var() * len(scores) / (count * (count - 1)))
+    margin = float(stats.t.ppf(1 - LEVEL / 2, count - 1)) * error
+    return mean, mean - margin, mean + margin
 
 
 def probability_of_improvement(ours: Array, theirs: Array) -> float:
@@ -47,18 +35,18 @@ def probability_of_improvement(ours: Array, theirs: Array) -> float:
 
 def p_value(ours: Array, theirs: Array) -> float:
     """Of a difference in means: a two-sided permutation test of Welch's t, exact for few seeds."""
-    count, pooled = len(ours), np.concatenate([np.sort(ours), np.sort(theirs)])
-    if math.comb(len(pooled), count) <= _DRAWS:
-        chosen = np.array(list(itertools.combinations(range(len(pooled)), count)))
-    else:
-        chosen = np.random.default_rng(0).random((_DRAWS, len(pooled))).argsort()[:, :count]
-        chosen[0] = np.arange(count)
-    np.put_along_axis(is_ours := np.zeros((len(chosen), len(pooled)), bool), chosen, True, axis=1)
-    everything = np.broadcast_to(pooled - pooled.mean(), is_ours.shape)
-    one, other = (everything[x].reshape(len(chosen), -1) for x in (is_ours, ~is_ours))
-    variance = sum(x.var(axis=1, ddof=1) / x.shape[1] for x in (one, other))
-    t = abs(mean(one) - mean(other)) / np.sqrt(variance + 1e-12 * pooled.var() + 1e-300)
-    return float((t >= t[0] * (1 - 1e-9)).mean())  # The first split is the real one.
+    pooled = np.concatenate([ours, theirs])
+    least_variance = 1e-12 * pooled.var() + 1e-300
+
+    def welch(one: Array, other: Array, axis: int) -> Array:
+        """Rounded, so that splits which tie are seen to."""
+        variance = sum(x.var(axis, ddof=1) / x.shape[axis] for x in (one, other))
+        t = abs(one.mean(axis) - other.mean(axis)) / np.sqrt(variance + least_variance)
+        return t.astype(np.float32).astype(float)  # type: ignore[no-any-return]
+
+    samples = [np.sort(x) - pooled.mean() for x in (ours, theirs)]
+    how = {"n_resamples": _DRAWS, "alternative": "greater", "random_state": 0}
+    return float(stats.permutation_test(samples, welch, **how).pvalue)
 
 
 def has_enough_seeds(ours: int, theirs: int) -> bool:

@@ -1,7 +1,9 @@
 """What a sweep is to run: its arguments, checked, and as `sweep.json` records them."""
 
+import functools
 import json
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +20,8 @@ from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded
 from flame_rl.training.parsing import by_name, parse, without_aliases
 from flame_rl.training.values import literal, plain
 
-MOST_RUNS, DEFAULT_SEEDS = 10_000, 3
+MOST_RUNS, DEFAULT_SEEDS = 10_000, 5
+_FIXED = ("trials", "objective", "minimize")
 _RANGES = ("log", "uniform", "int")
 _REPORTS = ("tensorboard", *TRACKERS)
 
@@ -51,11 +54,20 @@ class SweepPlan:
     proposals: list[dict[str, Any]] = field(default_factory=list)
     """What a search has drawn so far. For a list of values, it draws an index."""
     data: dict[str, str] = field(default_factory=dict)
-    """What each dataset held when a trial first needed it."""
+    """What each dataset, file and env held when a trial first needed it."""
+    minimize: bool = False
+    earlier: dict[str, Any] = field(default_factory=dict)
+    """For a sweep that began in format 3: the `settings` that its runs had, and its `seeds`."""
 
     @classmethod
     def of(
-        cls, given: dict[str, Any], vary: Any, seeds: Any, trials: Any, objective: Any
+        cls,
+        given: dict[str, Any],
+        vary: Any,
+        seeds: Any,
+        trials: Any,
+        objective: Any,
+        minimize: Any,
     ) -> "SweepPlan":
         """Checks all that can be checked without loading the algorithm."""
         if not isinstance(vary, Mapping | None):
@@ -70,6 +82,7 @@ class SweepPlan:
             parse("trials", trials, int | None, 2, MOST_RUNS),
             parse("objective", objective, str).strip(),
             {key: parse(key, given[key], bool) for key in _REPORTS if key in given},
+            minimize=parse("minimize", minimize, bool),
         )
         if plan.trials and not plan.axes:
             raise InputError("A search needs something to vary, as in --vary 'lr=log(1e-5,1e-2)'.")
@@ -106,7 +119,7 @@ class SweepPlan:
             head, dot, part = key.partition(".")
             (head,) = without_aliases(load_algorithm(configs[0].algorithm).Settings, {head: None})
             values = [config.given().get(head) for config in configs]
-            values = [table[part] for table in values] if dot else values
+            values = [_inside(table, part) for table in values] if dot else values
             if (name := head + dot + part) in axes:
                 raise InputError(f"{name} is varied twice, under two names. Give it once.")
             axes[name] = axis if isinstance(axis, Range) else values
@@ -124,15 +137,19 @@ class SweepPlan:
         return bool(axis.kind == "int" or isinstance(ends, int | tuple))
 
     def config(self, values: Mapping[str, Any], check: bool = False) -> RunConfig:
-        """For a run with these values. A key such as env_kwargs.gravity is one in that table."""
+        """For a run with these values. A key such as env_kwargs.arm.mass is one in a table."""
         kind = load_algorithm(values.get("algorithm", self.given["algorithm"])).Settings
         given = without_aliases(kind, self.given)
         given |= without_aliases(kind, {k: v for k, v in values.items() if "." not in k})
         for key, value in values.items():
             head, dot, part = key.partition(".")
             if dot:
-                given[head] = parse(head, given.get(head), dict) | {part: value}
+                given[head] = _with_entry(head, given.get(head), part, value)
         config = RunConfig.of(given).parsed(kind)
+        earlier = self.earlier.get("settings", {})
+        config.settings = {
+            k: x for k, x in earlier.items() if not hasattr(kind, k)
+        } | config.settings
         if check:
             config.with_code(), config.run_settings(kind)
         return config
@@ -142,7 +159,7 @@ class SweepPlan:
             key: str(axis) if isinstance(axis, Range) else [_record_value(key, x) for x in axis]
             for key, axis in self.axes.items()
         }
-        fields = {name: getattr(self, name) for name in ("seeds", "trials", "objective")}
+        fields = {name: getattr(self, name) for name in ("seeds", *_FIXED, "earlier")}
         record = {"format": migrations.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
         return record | {"reports": self.reports, "proposals": self.proposals, "data": self.data}
 
@@ -153,8 +170,7 @@ class SweepPlan:
         """Continues the sweep in a folder, if that is this one. Seeds may have been added."""
         stored, ours = _read(folder), json.loads(json.dumps(self.record()))
         was, now = (
-            {"seed": 0} | x["given"] | {k: x[k] for k in ("vary", "trials", "objective")}
-            for x in (stored, ours)
+            {"seed": 0} | x["given"] | {k: x[k] for k in ("vary", *_FIXED)} for x in (stored, ours)
         )
         changed = [name for name in was | now if was.get(name) != now.get(name)]
         if changed and not (changed == ["objective"] and may_rescore()):
@@ -168,13 +184,18 @@ class SweepPlan:
         self.axes = {key: self.axes[key] for key in stored["vary"]}  # Their order names the trials.
         self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
         self.reports, self.data = stored["reports"] | self.reports, stored["data"]
+        self.earlier = stored["earlier"]
 
     def check_data(self, folder: Path, name: str, holds: str) -> None:
-        if (held := self.data.setdefault(name, holds)) != holds:
+        if (held := self.data.get(name)) == holds:
+            return
+        if held:
             raise InputError(
                 f"When the sweep in {folder} began, {name} had {held}. It now has {holds}. Put "
-                "the data back, or choose another folder."
+                "it back, or choose another folder. If the env writes that file, take it out of "
+                f'"data" in {SWEEP}, or name its argument like log_file or out_path.'
             )
+        self.data[name] = holds
         self.save(folder)
 
 
@@ -190,12 +211,12 @@ def stored_keywords(folder: Path) -> dict[str, Any]:
                 "by running its script again."
             )
     vary = {
-        key: [(literal(x) if isinstance(x, str) else x)[key.partition(".")[2]] for x in axis]
+        key: [_inside(literal(x) if isinstance(x, str) else x, key.partition(".")[2]) for x in axis]
         if "." in key and isinstance(axis, list)
         else axis
         for key, axis in stored["vary"].items()
     }
-    return stored["given"] | {"vary": vary} | {k: stored[k] for k in ("trials", "objective")}  # type: ignore[no-any-return]
+    return stored["given"] | {"vary": vary} | {k: stored[k] for k in _FIXED}  # type: ignore[no-any-return]
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -247,9 +268,22 @@ def _read_axis(key: str, values: Any) -> list[Any] | Range:
     return list(values if isinstance(values, list | tuple) else plain(values))
 
 
+def _with_entry(name: str, table: Any, path: str, value: Any) -> dict[str, Any]:
+    """A copy of the table, with a value at a path such as "arm.mass"."""
+    key, dot, rest = path.partition(".")
+    entries: dict[str, Any] = parse(name, table, dict)
+    if dot:
+        value = _with_entry(f"{name}.{key}", entries.get(key), rest, value)
+    return entries | {key: value}
+
+
+def _inside(table: Any, path: str) -> Any:
+    return functools.reduce(operator.getitem, path.split("."), table)
+
+
 def _record_value(key: str, value: Any) -> Any:
     head, dot, part = key.partition(".")
-    return _flat({head: {part: value} if dot else value}).get(head)
+    return _flat({head: _with_entry(head, None, part, value) if dot else value}).get(head)
 
 
 def _flat(keywords: dict[str, Any]) -> dict[str, Any]:

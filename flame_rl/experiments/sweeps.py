@@ -16,8 +16,9 @@ from flame_rl.errors import InputError
 from flame_rl.experiments import search
 from flame_rl.experiments.comparison import compare
 from flame_rl.experiments.plan import DEFAULT_SEEDS, SweepPlan
-from flame_rl.experiments.pool import Trial, TrialPool, forget_scores
+from flame_rl.experiments.pool import Trial, TrialPool, forget_scores, refuse_foreign_run
 from flame_rl.experiments.trial import RECORD
+from flame_rl.launch.assembly import load_algorithm
 from flame_rl.naming.imports import require_extra
 from flame_rl.storage.files import CONFIG, SWEEP, holding
 from flame_rl.training.config import RunConfig
@@ -29,6 +30,8 @@ from flame_sdk import Runner
 
 _TRAINER_NEEDS = ("filelock", "safetensors", "tomli-w", "torch")
 _WINNER = "winner"
+_OF_THE_TASK = ("env", "env_kwargs", "wrappers", "max_episode_steps")
+_TRIALS_OWN = re.compile(rf"(seed|trial)-\d+|\d+-.*=.*|{_WINNER}")
 
 log = logging.getLogger("flame")
 
@@ -41,6 +44,7 @@ class Sweep:
         trials: Every run. Those of a search's winner, on fresh seeds, come last.
         winner: The settings that won a search, or else None.
         score: The mean of the winner's scores on those fresh seeds, less any that failed.
+            None if a curriculum has left them on different tasks.
     """
 
     folder: Path
@@ -58,6 +62,7 @@ def sweep(
     seeds: int | None = None,
     trials: int | None = None,
     objective: str = "return_mean",
+    minimize: bool | None = None,
     runner: Runner | None = None,
     workers: int | None = None,
     backend: str | None = None,
@@ -73,14 +78,17 @@ def sweep(
         out: The folder that holds the runs' folders.
         vary: A list of values for each setting, or for a key such as "env_kwargs.gravity". A
             search also takes the ranges "log(LOW, HIGH)", "uniform(...)" and "int(...)".
-        seeds: How many for each point of a grid, or for a search's winner. The default is 3.
+        seeds: How many for each point of a grid, or for a search's winner. The default is 5.
         trials: Search with this many, in place of running the whole grid.
         objective: The metric that a search maximizes, such as "success_rate".
+        minimize: Whether less of it is better.
     """
     if "resume" in settings:
         raise InputError("A sweep always continues what its folder holds, so leave resume out.")
+    if minimize is not None and hasattr(load_algorithm(algorithm).Settings, "minimize"):
+        settings["minimize"], minimize = minimize, False  # It is the algorithm's own.
     given = RunConfig.of(settings | {"algorithm": algorithm, "env": env}).given()
-    plan = SweepPlan.of(given, vary, seeds, trials, objective)
+    plan = SweepPlan.of(given, vary, seeds, trials, objective, minimize or False)
     folder, display = Path(out).expanduser().absolute(), ProgressDisplay(quiet)
     needs = _requirements(plan)
     where = {"runner": runner, "workers": workers, "backend": backend, "address": address}
@@ -92,11 +100,15 @@ def sweep(
         pool = stack.enter_context(contextlib.closing(Executors(where, useful, needs)))
         pool.preload("flame_rl.algorithms.api")
         plan.parse_values()
-        plan.seeds = plan.seeds or is_new * DEFAULT_SEEDS
+        plan.seeds = plan.seeds or (DEFAULT_SEEDS if is_new else 0)
         if not is_new:
             plan.take_on(folder, lambda: forget_scores(folder, only_if_none=bool(plan.trials)))
         elif any(folder.glob(f"**/{RECORD}")):
             raise InputError(f"{folder} holds trials, but no {SWEEP}. Choose another folder.")
+        else:
+            for config in folder.glob(f"**/{CONFIG}"):
+                if _TRIALS_OWN.fullmatch(config.relative_to(folder).parts[0]):
+                    refuse_foreign_run(config.parent)
         for name in (name for name, is_wanted in plan.reports.items() if is_wanted):
             require_extra(name, f"{name}=true", name)
         plan.save(folder)
@@ -132,28 +144,46 @@ def _run(plan: SweepPlan, folder: Path, workers: Executors, display: ProgressDis
     budget = search.planned_runs(count) + len(seeds) if count else plan.most_at_once
     with TrialPool(plan, folder, workers, display, budget) as pool:
         if count:
+            _warn_of_varied_task(plan)
             winner = search.find_winner(plan, pool, folder).settings
             runs = [pool.add(f"{_WINNER}/seed-{s + 1}", winner, s + 1) for s in seeds]
         else:
-            runs = [pool.add(f"{name}seed-{s}", x, s) for s in seeds for name, x in _grid(plan)]
+            points = _grid(plan, folder)
+            runs = [pool.add(f"{name}seed-{s}", x, s) for s in seeds for name, x in points]
         pool.run(runs, 1.0, tries_again=True)
         pool.check_scored(runs)
     if not count:
         return Sweep(folder, pool.trials)
-    score = statistics.fmean(run.score for run in runs if run.score is not None)
+    scores = [run.score for run in runs if run.score is not None]
+    tasks = {run._task for run in runs if run.score is not None}
+    score = statistics.fmean(scores) if len(tasks) == 1 else None
     plan.save(folder, winner={key: shown(value) for key, value in winner.items()}, score=score)
     return Sweep(folder, pool.trials, winner, score)
 
 
-def _grid(plan: SweepPlan) -> list[tuple[str, dict[str, Any]]]:
-    """The folder and the values of each point. Its number keeps any names apart."""
+def _warn_of_varied_task(plan: SweepPlan) -> None:
+    is_fixed = plan.objective.startswith("eval_") and "eval_env_kwargs" in plan.given
+    varied = [key for key in plan.axes if key.partition(".")[0] in _OF_THE_TASK]
+    if varied and plan.objective.endswith("return_mean") and not is_fixed:
+        log.warning(
+            "%s changes the task, so the search will choose the task that pays most. To choose by "
+            "one task, give eval_env_kwargs, and search by eval_return_mean.",
+            varied[0],
+        )
+
+
+def _grid(plan: SweepPlan, folder: Path) -> list[tuple[str, dict[str, Any]]]:
+    """The folder and the values of each point. Once it has a folder, it is known by its number."""
+    if not plan.axes:
+        return [("", {})]
     points = [dict(zip(plan.axes, x, strict=True)) for x in itertools.product(*plan.axes.values())]
-    names = (re.sub(r"[^\w.,=+-]+", "_", _words(point, ","), flags=re.ASCII) for point in points)
-    width = len(str(len(points)))
-    return [
-        (f"{number:0{width}d}-{name[:100]}/" if point else "", point)
-        for number, (name, point) in enumerate(zip(names, points, strict=True), 1)
-    ]
+    begun = sorted(path.relative_to(folder).parts[0] for path in folder.glob("*-*/seed-*"))
+    known, named = {name.partition("-")[0]: name for name in reversed(begun) if "=" in name}, []
+    for index, point in enumerate(points, 1):
+        number = f"{index:0{len(str(len(points)))}d}"
+        words = re.sub(r"[^\w.,=+-]+", "_", _words(point, ","), flags=re.ASCII)
+        named.append((known.get(number, f"{number}-{words[:100]}") + "/", point))
+    return named
 
 
 def _words(values: Mapping[str, Any], separator: str) -> str:
@@ -177,16 +207,18 @@ def _conclude(result: Sweep, plan: SweepPlan, display: ProgressDisplay) -> None:
             len(result.trials),
             failed[0].folder / RECORD,
         )
+    runs = result.trials[len(plan.proposals) :]
     if result.winner:
-        count = sum(trial.score is not None for trial in result.trials[plan.trials :])
+        count = sum(trial.score is not None for trial in runs)
         seeds = f"{count} of {plan.seeds}" if count != plan.seeds else count
-        display.say(
-            f"The winner is {_words(result.winner, ' ')}. On {seeds} fresh seed(s), its "
-            f"{plan.objective} averages {result.score:,.4g}."
-        )
+        display.say(f"The winner is {_words(result.winner, ' ')}.")
+        if result.score is not None:
+            display.say(
+                f"On {seeds} fresh seed(s), its {plan.objective} averages {result.score:,.4g}."
+            )
     try:
-        scored = result.folder / _WINNER if result.winner else result.folder
-        display.say(str(compare(scored, metric=plan.objective)))
+        folders = [run.folder for run in runs if (run.folder / CONFIG).exists()]
+        display.say(str(compare(folders, metric=plan.objective, minimize=plan.minimize)))
     except InputError as error:
         log.warning("%s", error)
     display.say(f"The sweep is in {os.path.relpath(result.folder)}")

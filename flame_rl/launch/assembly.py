@@ -129,10 +129,10 @@ def load_algorithm(algorithm: Any) -> type[Algorithm]:
 def _inspect(
     config: RunConfig, settings: Settings, options: RunSettings, executors: Executors
 ) -> RunEnvs:
-    given = {"train": config.env} | ({} if config.eval_env is None else {"eval": config.eval_env})
-    gpu_share = options.act_gpu if options.act_device.startswith("cuda") else 0
-    how = settings, config.seed or 0, options.wrappers, options.act_device, gpu_share
-    envs = RunEnvs(executors, given, config.collect, *how)
+    given = {"train": config.env}
+    if config.eval_env is not None or options.eval_env_kwargs is not None:
+        given["eval"] = config.env if config.eval_env is None else config.eval_env
+    envs = RunEnvs(executors, given, config.collect, settings, config.seed or 0, options)
     envs.infos = {name: x.under(options.images, options.masks) for name, x in envs.infos.items()}
     env = envs.infos["train"]
     check_keys(env.observation_space, options.images)

@@ -135,6 +135,7 @@ class _Trial:
         """Until one has been timed, it is a few steps, which show how many there is time for."""
         envs, loop = self._envs, self._parts.config.collect
         how: Any = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
+        how["info_metrics"] = envs.settings.info_keys
         results = list(
             envs.episodes("train", self._parts.learner.acting(0, 1), 1, Purpose.PROBE, **how)
         )

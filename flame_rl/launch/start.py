@@ -17,18 +17,24 @@ from flame_rl.policy.policy import Policy
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import METRICS, RunFolder, read_config, read_metrics, versions
+from flame_rl.training import contents
 from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import unwinding_on_sigterm
 from flame_rl.training.progress import ProgressDisplay, clock
-from flame_rl.training.protocols import Learner, Source
+from flame_rl.training.protocols import Learner, Pause, Source
 from flame_rl.training.reporting import TrainState
 from flame_rl.training.run import Run
 from flame_rl.training.trainer import Trainer
+from flame_rl.training.values import to_record
 from flame_sdk.internal import usable_cores
 
 _ALWAYS_SAVED = ("overlap", "compile", "precision", "images", "masks")
 _RECIPE = {"envs", "groups", "horizon", "population", "minibatch", "epochs", "lr", "gamma", "lam"}
 _RECIPE |= {"learner_threads", "overlap", "compile"}
+
+_OWN_CODE = ("algorithm", "network", "collect")
+_OF_THE_TASK = ("env", "env_files", "wrappers", "eval_env", "eval_env_files", "eval_kwargs")
+_AT_THE_END = Pause()
 
 log = logging.getLogger("flame")
 
@@ -39,9 +45,8 @@ def launch(
     resuming: bool,
     where: Mapping[str, Any],
     display: ProgressDisplay,
-    pause_at: float = 1.0,
+    pause: Pause = _AT_THE_END,
 ) -> Run:
-    """With `pause_at`, it returns once that share of the budget is spent."""
     if isinstance(config.env, str) and ":" not in config.env:
         EnvSpec(config.env)  # A mistyped id is met before torch is imported.
     if out is None:
@@ -53,12 +58,14 @@ def launch(
         if is_new := not (resuming and (folder.path / CONFIG).exists()):
             folder.check_is_free()
         try:
-            return (_train if is_new else _resume)(config, folder, where, display, pause_at)
+            return (_train if is_new else _resume)(config, folder, where, display, pause)
         except KeyboardInterrupt:
+            folder.ending = "KILLED"
             folder.say_stopped()
             raise
-        except Exception:
-            if is_new and not read_metrics(folder.path):
+        except BaseException as error:
+            folder.ending = "FAILED"
+            if is_new and isinstance(error, Exception) and not read_metrics(folder.path):
                 folder.erase()
             raise
 
@@ -68,7 +75,7 @@ def _resume(
     folder: RunFolder,
     where: Mapping[str, Any],
     display: ProgressDisplay,
-    pause_at: float,
+    pause: Pause,
 ) -> Run:
     path, record = folder.path, read_config(folder.path)
     if asked.algorithm is None and record["algorithm"].startswith("<"):
@@ -93,13 +100,11 @@ def _resume(
         folder.track(config.run_settings(kind).trackers)
         stored = _StoredPolicies(path, config.with_code(), checkpoint.get("policies", {}))
         return Run(path, resolve.settings_with(config, kind, {}), rows, state, stored)
-    if state.best and config.record().get("eval_env") != record.get("eval_env"):
-        state.best["settled"] = False  # Its score is from another env.
     checkpoints.preserve_policies(path, checkpoint)
     then = record.get("versions", {})
     if changed := [name for name, now in versions().items() if then.get(name, now) != now]:
         log.warning("The version of %s has changed, so the weights may differ.", ", ".join(changed))
-    return _train(config, folder, where, display, pause_at, checkpoint)
+    return _train(config, folder, where, display, pause, checkpoint, record)
 
 
 @dataclass
@@ -124,8 +129,9 @@ def _train(
     folder: RunFolder,
     where: Mapping[str, Any],
     display: ProgressDisplay,
-    pause_at: float,
+    pause: Pause,
     checkpoint: dict[str, Any] | None = None,
+    stored: dict[str, Any] | None = None,
 ) -> Run:
     with assemble(named, where, is_new=checkpoint is None) as parts:
         named, config, options, envs, source, learner = parts
@@ -137,6 +143,9 @@ def _train(
         guesses, settings = parts.prepare_acting(), named.settings | in_use(envs.settings)
         saved = {name: getattr(options, name) for name in _ALWAYS_SAVED}
         record = dataclasses.replace(named, settings=saved | settings).record()
+        record["contents"] = _contents(parts, stored["contents"] if stored else None)
+        if stored:
+            _note_changes(stored, record, state)
         folder.write_config(record)
         trainer = Trainer(config, folder, envs, source, learner, state, options.overlap)
         if options.tensorboard or ("tensorboard" not in named.settings and folder.has_events()):
@@ -147,11 +156,55 @@ def _train(
             display.say(note)
         for warning in guesses.warnings:
             log.warning("%s", warning)
-        trainer.train(display, pause_at)
+        trainer.train(display, pause)
     here = Path.cwd()
     path = folder.path.relative_to(here) if folder.path.is_relative_to(here) else folder.path
     display.say(f"Finished in {clock(state.seconds)}. The run is in {path}")
     return trainer.run
+
+
+def _contents(parts: RunParts, stored: dict[str, Any] | None) -> dict[str, Any]:
+    """A fingerprint for each thing that the run names. What it started from is read only once."""
+    config, specs = parts.config, parts.envs.specs
+    found = {name: contents.of_code(getattr(config, name)) for name in _OWN_CODE}
+    found["wrappers"] = contents.of_code(parts.options.wrappers)
+    found["demos" if parts.options.demos else "data"] = parts.learner.data_fingerprint[:12]
+    if config.init and stored is None:
+        found["init"] = contents.of_file(checkpoints.choose(config.init, None))
+    elif stored:
+        found["init"] = stored.get("init", "")
+    for name, key in (("train", "env"), ("eval", "eval_env")):
+        if name in specs:
+            found[key] = contents.of_env(getattr(config, key) or config.env)
+            files = contents.files_in(specs[name].kwargs).values()
+            found[f"{key}_files"] = contents.digest(" ".join(files)) if files else ""
+    given = {"eval_kwargs": to_record(specs["eval"].kwargs)} if "eval" in specs else {}
+    return {name: fingerprint for name, fingerprint in found.items() if fingerprint} | given
+
+
+def _note_changes(stored: dict[str, Any], record: dict[str, Any], state: TrainState) -> None:
+    """The best policy is chosen afresh if it would now be scored on another task."""
+    was, now = stored["contents"], record["contents"]
+    changed = [
+        name for name in _OF_THE_TASK if name in was and name in now and was[name] != now[name]
+    ]
+    if edited := [name for name in changed if name != "eval_kwargs"]:
+        log.warning(
+            "The code or the files of %s have changed since this run stopped.",
+            edited[0].removesuffix("_files"),
+        )
+    if {"env", "env_files", "wrappers"}.intersection(changed):
+        state.recent, state.successes, state.cohorts = [], [], {}
+    scored_by = [
+        (
+            x.get("eval_env"),
+            x["settings"].get("eval_episodes"),
+            x["settings"].get("eval_env_kwargs"),
+        )
+        for x in (stored, record)
+    ]
+    if state.best and (changed or scored_by[0] != scored_by[1]):
+        state.best["settled"] = False
 
 
 def _restore(

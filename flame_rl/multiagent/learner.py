@@ -28,6 +28,8 @@ from flame_rl.training.run_envs import RunEnvs
 class MultiAgentLearner:
     """The Learner of a game, with a PolicyLearner for each trained policy."""
 
+    data_fingerprint = ""
+
     def __init__(
         self, build: Callable[..., PolicyLearner], device: Any, envs: RunEnvs, given: RunSettings
     ) -> None:
@@ -177,7 +179,7 @@ class MultiAgentLearner:
         return metrics, batches
 
     def policy_file(self) -> dict[str, Any]:
-        members = {name: member.policy_file() for name, member in self._pool.members.items()}
+        members = {name: self._pool.finished(name).policy_file() for name in self._pool.members}
         agents = dict.fromkeys(self._pool.agents, self._trained[0])
         if not self._league:
             with self._isolated(Purpose.PROBE):
@@ -207,7 +209,7 @@ class MultiAgentLearner:
         return list(self._pool.members)
 
     def policy(self, name: str | None = None) -> Policy:
-        member = self._pool[name or self._trained[0]]
+        member = self._pool.finished(name or self._trained[0])
         return Policy(member.spec, member.weights)
 
     def _start_from(self, source: Path) -> None:

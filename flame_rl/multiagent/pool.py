@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from flame_rl.errors import InputError
 from flame_rl.multiagent.mapping import agents_differ
 from flame_rl.multiagent.remote import LearnerExecutors, RemoteLearner
@@ -20,7 +18,7 @@ from flame_rl.rollout.request import PolicyWeights
 from flame_rl.seeding import Purpose, derive
 from flame_rl.spaces import mismatch
 from flame_rl.storage import checkpoints, policies
-from flame_rl.training.learner import PolicyLearner
+from flame_rl.training.learner import PolicyLearner, done_exploring
 from flame_rl.training.run_envs import RunEnvs
 from flame_sdk.internal import suggest
 
@@ -88,14 +86,21 @@ class PolicyPool:
         if source in self.members:
             original = self.members[str(source)]
             member = dataclasses.replace(original, frozen_weights=original.weights, learning=None)
-            if member.is_ours and "actor.epsilon" in member.weights:  # It has done exploring.
-                least = np.array(vars(self.settings)["epsilon"], np.float32)
-                member.frozen_weights = member.weights | {"actor.epsilon": least}
+            if member.is_ours:
+                member.frozen_weights = done_exploring(member.weights, self.settings)
         elif source is None:
             member = self._fresh(name, self._agent_for(name, agent))
         else:
             member = self._foreign(name, source, self._agent_for(name, agent))
         self.members[str(name)] = member
+
+    def finished(self, name: str) -> PoolEntry:
+        """A policy as it is stored and handed out, which is with no more exploring to do."""
+        member = self[name]
+        weights = (
+            done_exploring(member.weights, self.settings) if member.learning else member.weights
+        )
+        return dataclasses.replace(member, frozen_weights=weights, learning=None)
 
     def enable(self, name: str, saved: dict[str, Any] | None = None) -> None:
         """Gives a policy a learner, which continues from its weights and from any saved state."""

@@ -15,8 +15,9 @@ from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng
 from flame_rl.rollout import recovery
+from flame_rl.rollout.info_totals import InfoTotals
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult, RolloutState
-from flame_rl.seeding import EpisodeSeeds
+from flame_rl.seeding import EpisodeSeeds, Purpose
 from flame_rl.spaces import Array, trees
 from flame_rl.spaces.checks import InvalidValue
 
@@ -41,6 +42,7 @@ class Collector(abc.ABC):
         self._history = policy.history(request.slots)
         self._successes: dict[int, bool | None] = {}
         self._reward_terms: dict[str, float] = defaultdict(float)
+        self._info_totals = InfoTotals(request.info_metrics)
         self._waiting = _NO_ROWS
         """The rows that sit out the next step, until their engine can reset them."""
 
@@ -88,6 +90,10 @@ class Collector(abc.ABC):
             trees.put_infos(self._infos, len(ended), failed, trees.take(step["infos"], failed))
         if len(waiting):
             ended[waiting] = False
+        if self._info_totals.keys:
+            counted = np.ones(len(ended), bool)
+            counted[failed], counted[waiting] = False, False
+            self._info_totals.add(outcome.infos, counted, ended)
         self._record(step, failed)
         rows = ended.nonzero()[0]
         if len(rows):
@@ -118,7 +124,7 @@ class EpisodeCollector(Collector):
             {SOLE_POLICY: batch}, batch.steps, batch.returns(), batch.lengths, cut
         )
         result.successes = success_flags(self._successes, len(batch))
-        result.reward_terms = self._reward_terms
+        result.reward_terms, result.info_totals = self._reward_terms, self._info_totals.totals
         return result
 
     def _start(self, rows: Array) -> None:
@@ -137,7 +143,14 @@ class EpisodeCollector(Collector):
         self._pieces = self._pieces.copy()  # The builder holds the old one.
         self._pieces[rows] = self._builder.open(seeds.tolist())
 
+    def _close(self, rows: Array, terminated: Array, truncated: Array) -> None:
+        observations = {} if self._request.purpose == Purpose.EVALUATION else self._observations
+        columns = (self._pieces, observations, self._infos, terminated, truncated)
+        self._builder.close(*trees.take(columns, rows))
+
     def _record(self, step: Table, failed: list[int]) -> None:
+        if self._request.purpose == Purpose.EVALUATION:  # Its episodes may be too long to hold.
+            step = {"rewards": step["rewards"], "infos": step["infos"]}
         if failed or len(self._waiting):
             rest = np.delete(np.arange(len(self._slots)), failed or self._waiting)
             self._builder.add(self._pieces[rest], trees.take(step, rest))
@@ -178,7 +191,8 @@ class RolloutCollector(Collector):
         result = RolloutResult({SOLE_POLICY: rollout}, rollout.steps, *ended)
         successes = success_flags(self._successes, len(returns))
         result.successes = None if successes is None else successes[has_ended]
-        result.reward_terms = self._reward_terms
+        result.reward_terms, result.info_totals = self._reward_terms, self._info_totals.totals
+        result.ages = -(-pieces.starts[has_ended] // request.horizon)
         result.state = {
             "started": self._seeds.taken,
             "open": is_open,

@@ -17,6 +17,7 @@ from flame_rl.envs.subprocess_env import EnvFailure
 from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Rng
+from flame_rl.rollout.info_totals import InfoTotals
 from flame_rl.rollout.request import RolloutRequest, RolloutResult
 from flame_rl.seeding import EpisodeSeeds, isolated
 from flame_rl.spaces import Array, Tree, trees
@@ -40,14 +41,21 @@ class AgentEpisode:
     steps: list[Table] = field(default_factory=list)
     """A row for each of its last few steps, where connectors look back."""
     is_open: bool = True
+    is_kept: bool = False
 
 
 class PolicyBatch:
     """Acts for the agents that one policy plays, and records their episodes."""
 
     def __init__(
-        self, policy: BatchedPolicy, info_keys: Sequence[str], rng: Rng, deterministic: bool
+        self,
+        policy: BatchedPolicy,
+        info_keys: Sequence[str],
+        rng: Rng,
+        deterministic: bool,
+        info_totals: InfoTotals,
     ) -> None:
+        self._info_totals = info_totals
         self._policy, spec = policy, policy.spec
         self._rng = None if deterministic and spec.network.head != "uniform" else rng
         self._observations = SpaceChecker(spec.observation_space, "observation")
@@ -69,6 +77,9 @@ class PolicyBatch:
 
     def act(self, episodes: Sequence[AgentEpisode]) -> list[Any]:
         observations, infos = self._read([episode.view for episode in episodes])
+        if self._info_totals.keys:
+            has_stepped = np.array([x.is_kept and x.elapsed > 0 for x in episodes])
+            self._info_totals.add(infos, has_stepped, np.zeros_like(has_stepped))
         history = self._history(episodes, observations)
         step = self._policy.act(history, observations, infos, self._rng)
         rewards = step["rewards"] = np.zeros(len(episodes))
@@ -86,7 +97,10 @@ class PolicyBatch:
     def close(self, episodes: Sequence[AgentEpisode], endings: Sequence[Ending]) -> None:
         _, views, terminated, truncated = zip(*endings, strict=True)
         pieces = np.array([episode.piece for episode in episodes])
-        self._builder.close(pieces, *self._read(views), np.array(terminated), np.array(truncated))
+        observations, infos = self._read(views)
+        self._builder.close(pieces, observations, infos, np.array(terminated), np.array(truncated))
+        has_ended = np.logical_or(terminated, truncated) & [x.is_kept for x in episodes]
+        self._info_totals.add(infos, has_ended, has_ended)
 
     def finish(self) -> Batch:
         batch = self._builder.finish()
@@ -146,9 +160,14 @@ class GameCollector:
         rng: Rng,
     ) -> None:
         self._name, self._group, self._request = spec.name, group, request
+        self._info_totals = InfoTotals(request.info_metrics)
         self._batches = {
             name: PolicyBatch(
-                policy, (*spec.info_keys, *request.watched_keys), rng, request.deterministic
+                policy,
+                (*spec.info_keys, *request.watched_keys),
+                rng,
+                request.deterministic,
+                self._info_totals,
             )
             for name, policy in policies.items()
         }
@@ -182,6 +201,7 @@ class GameCollector:
         returns[~counted.any(axis=1)] = np.nan
         result = RolloutResult({}, int(self._lengths.sum()), returns, self._lengths, self._cut)
         result.agent_returns = dict(zip(self._numbers, self._returns.T, strict=True))
+        result.info_totals = self._info_totals.totals
         if not self._request.returns_only:
             result.batches = {name: b.finish() for name, b in self._batches.items() if b.kept}
         return result
@@ -222,6 +242,7 @@ class GameCollector:
         batch = self._batches[matchup.policies[agent]]
         piece = batch.open(self._numbers[agent], game.seed, agent in matchup.kept)
         episode = game.agents[agent] = AgentEpisode(batch, slot, agent, piece, np.zeros(1))
+        episode.is_kept = agent in matchup.kept
         episode.reward += game.early_rewards.pop(agent, 0.0)
         game.returns.setdefault(agent, 0.0)
         return episode

@@ -18,6 +18,7 @@ from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng
 from flame_rl.rollout import alignment
 from flame_rl.rollout.collectors import cannot_act, success_flags, success_in
+from flame_rl.rollout.info_totals import InfoTotals
 from flame_rl.rollout.loop_env import EngineMirror, EnvProxy, LoopEnv, LoopPolicy
 from flame_rl.rollout.request import SOLE_POLICY, RolloutRequest, RolloutResult
 from flame_rl.seeding import EpisodeSeeds
@@ -64,6 +65,7 @@ class LoopCollector:
         self._calls: list[_Call] = []
         self._live: list[Any] = [None] * request.slots
         self._pieces = np.zeros(request.slots, np.int64)
+        self._info_totals = InfoTotals(request.info_metrics)
         self._reward_terms: dict[str, float] = defaultdict(float)
 
     def play(self) -> RolloutResult:
@@ -131,6 +133,8 @@ class LoopCollector:
         lasts = [call.env._last for call in acted if call]
         for name, term in reward_terms_in([last[4] for last in lasts]).items():
             self._reward_terms[name] += term.sum()
+        if self._info_totals.keys and lasts:
+            self._add_infos([call for call in acted if call])
         if self._history.steps:
             self._history.reward(np.array([last[1] for last in lasts], np.float64))
         if free:
@@ -141,6 +145,14 @@ class LoopCollector:
                 self._history.keep(kept)
                 return trees.take(observations, kept)
         return observations
+
+    def _add_infos(self, calls: list[_Call]) -> None:
+        infos = self._infos(
+            calls, [call.env._last[4] if call.greenlet.dead else call.info() for call in calls]
+        )
+        counted = np.array([not call.env._failed for call in calls])
+        ended = np.array([call.greenlet.dead and call.episode.done for call in calls])
+        self._info_totals.add(infos, counted, ended)
 
     @contextlib.contextmanager
     def _locating(self) -> Iterator[None]:
@@ -204,4 +216,5 @@ class LoopCollector:
         statistics = batch.steps, batch.returns(), batch.lengths, failed
         result = RolloutResult({SOLE_POLICY: batch}, *statistics, reward_terms=self._reward_terms)
         result.successes = success_flags(told, len(calls))
+        result.info_totals = self._info_totals.totals
         return result

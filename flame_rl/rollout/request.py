@@ -100,18 +100,10 @@ class RolloutRequest:
     """All of the run's policies. A worker forgets any other."""
     watched_keys: tuple[str, ...] = ()
     """Keys of `info` that would be a mask, which it is an error for an unmasked policy to meet."""
+    info_metrics: tuple[str, ...] = ()
+    """The keys of `info` whose numbers are summed."""
     curriculum: Curriculum = Curriculum()  # noqa: RUF009
     state: RolloutState | None = None
-
-
-class EpisodeStats(NamedTuple):
-    """Of the episodes that ended in one result, but for those that a failing env cut."""
-
-    ended: int
-    return_sum: float
-    length_sum: int
-    latest: list[tuple[float, int]]
-    """The return and the length of the last RECENT_EPISODES."""
 
 
 @dataclass
@@ -144,4 +136,7 @@ class RolloutResult:
     """From a BatchedEnv: each one's sum over the steps."""
     flaws: Sequence[str] = ()
     """From a BatchedEnv: state that has been seen to change outside its arrays."""
-    stats: EpisodeStats = EpisodeStats(0, 0.0, 0, [])  # noqa: RUF009
+    ages: Array | None = None
+    """Beside `returns`, with a horizon: how many rollouts ago each episode began."""
+    info_totals: Mapping[str, Array] = field(default_factory=dict)
+    """As `InfoTotals.totals`."""

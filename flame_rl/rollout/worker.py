@@ -1,5 +1,6 @@
 """The service that executors run. Its calls are pure: its live envs and policies are a cache."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -21,6 +22,8 @@ from flame_rl.envs.gymnasium_engine import GymnasiumEngine
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import FORM
 from flame_rl.envs.spec import EnvCall, EnvSpec
+from flame_rl.envs.vector_engine import VectorEngine
+from flame_rl.envs.wrappers import has_method
 from flame_rl.errors import ContractError, InputError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
@@ -33,10 +36,8 @@ from flame_rl.rollout.loops import Loop, LoopCollector
 from flame_rl.rollout.population import PopulationCollector
 from flame_rl.rollout.request import (
     CHUNKS,
-    RECENT_EPISODES,
     SOLE_POLICY,
     Curriculum,
-    EpisodeStats,
     InlinePolicy,
     RolloutRequest,
     RolloutResult,
@@ -75,7 +76,7 @@ class RolloutWorker:
         self._live: dict[Hashable, _LiveEnvs] = {}
         self._policies: dict[str, _CachedPolicy] = {}
         self._engines: dict[Hashable, tuple[EnvSpec, Any]] = {}
-        self._calls: list[EnvCall] = []
+        self._calls: dict[str, list[EnvCall]] = {name: [] for name in envs}
 
     def __call__(self, method: str, *args: Any) -> Any:
         """A callable service runs on every executor, where an instance would have only one."""
@@ -94,6 +95,19 @@ class RolloutWorker:
                 self.close()
             return inspect_env(self._envs[env], seed)
 
+    def has_method(self, env: str, name: str, seed: int) -> bool:
+        spec, look = self._envs[env], functools.partial(has_method, name)
+        if spec.one_env:
+            self.close()
+        with isolated(derive(seed, Purpose.PROBE)):
+            envs = (
+                VectorEngine(spec, 1, seed)
+                if spec.engine == "vector"
+                else EnvGroup(spec, 1, [seed])
+            )
+            with contextlib.closing(envs):
+                return bool(envs.apply(look))
+
     def is_repeatable(self, request: RolloutRequest) -> bool:
         """Whether one env, given the same seeds and actions twice, does the same."""
         results: list[Any] = [self.collect(request) for _ in range(2)]
@@ -104,7 +118,7 @@ class RolloutWorker:
 
     def score_goals(self, curriculum: Curriculum, seed: int, *rows: Any) -> Any:
         """As a GoalScorer, by an env that has followed the curriculum and never steps."""
-        spec, calls = self._envs["train"], self._all_calls(curriculum)
+        spec, calls = self._envs["train"], self._all_calls("train", curriculum)
         if calls is None:
             return None
         name = None if spec.one_env else "goals"
@@ -132,7 +146,7 @@ class RolloutWorker:
         return [self.collect(request) for request in unpickled]
 
     def collect(self, request: RolloutRequest) -> RolloutResult | None:
-        start, calls = time.perf_counter(), self._all_calls(request.curriculum)
+        start, calls = time.perf_counter(), self._all_calls(request.env, request.curriculum)
         if calls is None:
             return None
         key = request.seed, request.purpose, request.group, request.iteration
@@ -148,7 +162,7 @@ class RolloutWorker:
         with isolated(derive(*key)), mujoco_untimed():
             result = self._play(engine, policies, request, np.random.default_rng([*key, 1]))
             if request.purpose == Purpose.TRAINING:
-                _summarize(result, policies, has_steps=not request.returns_only)
+                _add_moments(result, policies, has_steps=not request.returns_only)
         if result.state and request.purpose == Purpose.TRAINING:
             live.position = request.group, request.iteration + 1
         self._refuse_late_masks(request, result, policies)
@@ -162,12 +176,12 @@ class RolloutWorker:
         result.seconds = time.perf_counter() - start
         return result
 
-    def _all_calls(self, curriculum: Curriculum) -> list[EnvCall] | None:
-        known, count = len(self._calls), curriculum.skipped + len(curriculum.calls)
-        if curriculum.skipped > known:
+    def _all_calls(self, env: str, curriculum: Curriculum) -> list[EnvCall] | None:
+        calls, count = self._calls[env], curriculum.skipped + len(curriculum.calls)
+        if curriculum.skipped > len(calls):
             return None
-        self._calls += curriculum.calls[known - curriculum.skipped :]
-        return self._calls if count == len(self._calls) else self._calls[:count]
+        calls += curriculum.calls[len(calls) - curriculum.skipped :]
+        return calls if count == len(calls) else calls[:count]
 
     def _play(
         self, engine: Any, policies: dict[str, BatchedPolicy], request: RolloutRequest, rng: Rng
@@ -289,12 +303,10 @@ def _can_serve(live: _LiveEnvs, request: RolloutRequest, calls: int) -> bool:
     return not ((request.horizon or request.state) and (calls or request.curriculum.params))
 
 
-def _summarize(result: RolloutResult, policies: dict[str, BatchedPolicy], has_steps: bool) -> None:
+def _add_moments(
+    result: RolloutResult, policies: dict[str, BatchedPolicy], has_steps: bool
+) -> None:
     """Sums on the executor what the driver would otherwise sum for every group in turn."""
-    counted = ~(result.cut | np.isnan(result.returns))
-    returns, lengths = result.returns[counted], result.lengths[counted]
-    latest = zip(*(x[-RECENT_EPISODES:].tolist() for x in (returns, lengths)), strict=True)
-    result.stats = EpisodeStats(len(returns), float(returns.sum()), int(lengths.sum()), [*latest])
     for name, batch in result.batches.items():
         preprocessor = policies[name].preprocessor
         if preprocessor.learns_from_moments or not has_steps:

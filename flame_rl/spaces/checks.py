@@ -99,6 +99,16 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(array.item())
 
 
+class InfoColumns(dict[str, Array]):
+    """A column for each key of some infos.
+
+    Attributes:
+        rows: For each key, the rows that had it.
+    """
+
+    rows: dict[str, list[int]]
+
+
 def keep_infos(
     infos: Sequence[Any], keys: Sequence[str], shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, Array]:
@@ -123,7 +133,10 @@ def keep_infos(
                 if value is not None:
                     problem = f"has shape {value.shape}, but it had {shapes[key]}"
                 raise InvalidValue(f"info[{key!r}] {problem}", row)
-    columns = {}
+    if not found:
+        return {}
+    columns = InfoColumns()
+    columns.rows = {key: list(rows) for key, rows in found.items()}
     for key, rows in found.items():
         values = np.array(list(rows.values()))
         columns[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)

@@ -83,7 +83,8 @@ def save(run: Path, policy: dict[str, Any], learner: Any, state: dict[str, Any],
     """
     tensors.write(run / POLICY, policy)
     if best := state["best"]:
-        summary = {key: best[key] for key in ("iteration", "score", "by")}
+        summary = {key: best[key] for key in ("iteration", "score", "by", "task", "episodes")}
+        best = best | {"env_calls": policy["env_calls"][: best["calls"]]}
         tensors.write(
             path_of(run, "best"), {k: best.get(k, part) for k, part in policy.items()}, summary
         )

@@ -24,8 +24,12 @@ def upgrade_algorithm(name: str) -> str:
     return _ALGORITHMS_BEFORE_3.get(name, name)
 
 
-def upgrade_settings(settings: dict[str, Any], algorithm: str, env: str, format: int) -> None:
+def upgrade_settings(
+    settings: dict[str, Any], algorithm: str, env: str, format: int, has_eval_env: bool
+) -> None:
     """In place, for the settings of a `config.toml`."""
+    if format < 4:
+        settings.update(_settings_before_4(has_eval_env) | settings)
     if format >= 3:
         return
     earlier = _GUESSES_BEFORE_3 | _OPTIONS_BEFORE_3
@@ -48,14 +52,28 @@ def upgrade_content(content: dict[str, Any], format: int) -> None:
         _add_guesses(content)
     if format < 4:
         if "blueprint" in content:
-            content["env_params"] = {}
+            # A policy file of then does not say what calls its run had made.
+            content |= {"env_params": {}, "env_calls": standing.get("env_calls")}
+        if "recent" in standing:
+            standing["recent"] = [(*episode, 1) for episode in standing["recent"]]
+        if standing.get("best"):
+            standing["best"] |= {"task": "", "episodes": 0, "env_params": {}, "calls": 0}
         if ahead := standing.pop("ahead", None):
-            standing["next_rollouts"] = {"acting": ahead[0], "calls": ahead[1], "params": {}}
+            plan = {"acting": ahead[0], "calls": ahead[1], "params": {}, "task_id": ""}
+            standing["next_rollouts"] = plan
 
 
 def upgrade_sweep(record: dict[str, Any]) -> None:
     """In place, for a `sweep.json`."""
     record.setdefault("data", {})
+    if record["format"] < 4:
+        has_eval_env = "eval_env" in record["given"] | record["vary"]
+        earlier = {"settings": _settings_before_4(has_eval_env), "seeds": record["seeds"]}
+        record |= {"minimize": False, "earlier": earlier}
+
+
+def _settings_before_4(has_eval_env: bool) -> dict[str, Any]:
+    return {"keep_time_limits": True} | ({"eval_env_kwargs": {}} if has_eval_env else {})
 
 
 def _add_guesses(content: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ import tomli_w
 from flame_rl.errors import InputError
 from flame_rl.storage import checkpoints, migrations, tensorboard, tensors
 from flame_rl.storage.files import CONFIG, SWEEP, cannot_write, holding, write_atomically
-from flame_rl.storage.tracking import TRACKED_ID, Trackers
+from flame_rl.storage.tracking import TRACKED_FILES, Status, Trackers
 from flame_sdk.internal import __version__
 
 METRICS = "metrics.jsonl"
@@ -38,6 +38,8 @@ class RunFolder:
         self._lock = contextlib.ExitStack()
         self._lock.enter_context(holding(path))
         self._tracking = self._lock.enter_context(contextlib.ExitStack())
+        self.ending: Status = "FINISHED"
+        """What trackers are told when it is closed."""
         self._metrics: IO[bytes] | None = None
         self._events: tensorboard.TensorBoardWriter | None = None
 
@@ -89,7 +91,8 @@ class RunFolder:
 
     def track(self, trackers: Sequence[str]) -> None:
         self._tracking.callback((following := Trackers(trackers)).close)
-        following.follow(self.path)
+        following.tell(self.path, "RUNNING")
+        self._tracking.callback(lambda: following.tell(self.path, self.ending))
 
     def append(self, row: dict[str, Any]) -> None:
         assert self._metrics
@@ -125,7 +128,7 @@ class RunFolder:
         shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
         if self._events:
             self._events.erase()
-        for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, TRACKED_ID, CONFIG):
+        for name in (METRICS, checkpoints.POLICY, checkpoints.LEAGUE, *TRACKED_FILES, CONFIG):
             (self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -153,12 +156,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     if missing := {"algorithm", "env", "settings"} - config.keys():
         raise tensors.DamagedError(path, f"it has no {missing.pop()}")
     texts = dict.fromkeys(("algorithm", "env", "eval_env"), str)
-    for key, kind in (texts | {"settings": dict, "versions": dict}).items():
+    for key, kind in (texts | {"settings": dict, "versions": dict, "contents": dict}).items():
         if not isinstance(config.get(key, kind()), kind):
             wanted = "text in quotes" if kind is str else "a table"
             raise InputError(f"In {path}, {key} is {config[key]!r:.60}. It must be {wanted}.")
     algorithm = config["algorithm"] = migrations.upgrade_algorithm(config["algorithm"])
-    migrations.upgrade_settings(config["settings"], algorithm, config["env"], config["format"])
+    about = algorithm, config["env"], config["format"], "eval_env" in config
+    migrations.upgrade_settings(config["settings"], *about)
+    config.setdefault("contents", {})
     return config
 
 

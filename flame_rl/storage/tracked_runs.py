@@ -4,6 +4,7 @@ The trackers' own environment variables say where to.
 """
 
 import abc
+import contextlib
 import io
 import json
 import logging
@@ -19,7 +20,7 @@ from typing import Any
 
 from flame_rl.spaces.checks import flattened
 from flame_rl.storage.run_folder import METRICS, parse_metrics, read_config
-from flame_rl.storage.tracking import TRACKED_ID
+from flame_rl.storage.tracking import TRACKED_ID, Status
 
 _PROJECT = "flame-rl"
 _MOST_PARAMS, _MOST_METRICS, _LONGEST_PARAM = 100, 1000, 500
@@ -34,7 +35,7 @@ class TrackedRun(abc.ABC):
     """Rows go out against env steps. Those that a resume makes again are not sent twice."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._offset = folder, 0
+        self._folder, self._offset, self._inode = folder, 0, 0
         config = read_config(folder)
         settings = {k: v for k, v in (config | config["settings"]).items() if k != "settings"}
         name = f"{folder.parent.name}/{folder.name}"
@@ -42,6 +43,8 @@ class TrackedRun(abc.ABC):
 
     def catch_up(self) -> None:
         with (self._folder / METRICS).open("rb") as file:
+            if self._inode != (inode := os.fstat(file.fileno()).st_ino):  # It has been rewritten.
+                self._offset, self._inode = 0, inode
             file.seek(self._offset)
             whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
         rows = (row for row in parse_metrics(whole_lines) if row["env_steps"] >= self._next_step)
@@ -49,7 +52,7 @@ class TrackedRun(abc.ABC):
         self._offset += len(whole_lines)
 
     @abc.abstractmethod
-    def finish(self) -> None: ...
+    def finish(self, status: Status) -> None: ...
 
     @abc.abstractmethod
     def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
@@ -62,8 +65,8 @@ class TrackedRun(abc.ABC):
 class MLflowRun(TrackedRun):
     """The server picks a run's id, so ours is a tag."""
 
-    def finish(self) -> None:
-        self._client.set_terminated(self._id)
+    def finish(self, status: Status) -> None:
+        self._client.set_terminated(self._id, status)
 
     def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
         import mlflow
@@ -104,8 +107,8 @@ class MLflowRun(TrackedRun):
 
 
 class WandbRun(TrackedRun):
-    def finish(self) -> None:
-        self._run.finish()
+    def finish(self, status: Status) -> None:
+        self._run.finish({"FINISHED": 0, "FAILED": 1, "KILLED": 255}[status])
 
     def _open(self, own_id: str, name: str, settings: dict[str, Any]) -> int:
         import wandb
@@ -115,6 +118,7 @@ class WandbRun(TrackedRun):
             id=own_id,
             name=os.environ.get("WANDB_NAME", name),
             resume="allow",
+            reinit="create_new",
             dir=os.environ.get("WANDB_DIR", self._folder),
             settings=wandb.Settings(console="off"),
         )
@@ -122,7 +126,7 @@ class WandbRun(TrackedRun):
         return int(self._run.step)
 
     def _send(self, rows: list[dict[str, Any]]) -> None:
-        for row in rows:
+        for row in (row for row in rows if row["env_steps"] >= self._next_step):
             self._run.log(row, step=row["env_steps"], commit=True)
             self._next_step = row["env_steps"] + 1
 
@@ -140,37 +144,49 @@ class _Follower:
 
     def __init__(self, name: str) -> None:
         self._name, self._has_failed = name, False
-        self._folders: queue.SimpleQueue[Path | None] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[tuple[Path, Status] | None] = queue.SimpleQueue()
+        self._tracked: dict[Path, TrackedRun] = {}
+        self._due: dict[Path, float] = {}
+        """When each folder that is running is next to be read."""
         self._alive_at = time.monotonic()
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
-        while folder := self._folders.get():
-            self._follow(folder)
-            self._alive_at = time.monotonic()
-
-    def _follow(self, folder: Path) -> None:
-        tracked, due = None, 0.0
         while True:
-            is_last = not self._folders.empty()
-            if is_last or time.monotonic() >= due:
-                try:
-                    tracked = tracked or TRACKED_RUNS[self._name](folder)
-                    tracked.catch_up()
-                    if is_last:
-                        tracked.finish()
-                    due = time.monotonic() + _POLL_SECONDS
-                except Exception as error:
-                    self._warn(f"failed: {' '.join(str(error).split()):.300}")
-                    due = time.monotonic() + _RETRY_SECONDS
-            if is_last:
-                return
-            time.sleep(0.05)
+            with contextlib.suppress(queue.Empty):
+                if not (news := self._news.get(timeout=0.05)):
+                    break
+                if news[1] == "RUNNING":
+                    self._due.setdefault(news[0], 0.0)
+                else:
+                    self._update(*news)
+                continue
+            for folder in [folder for folder, due in self._due.items() if due <= time.monotonic()]:
+                self._update(folder, "RUNNING")
+        for folder in list(self._due):
+            self._update(folder, "KILLED")
+
+    def _update(self, folder: Path, status: Status) -> None:
+        try:
+            if folder not in self._tracked:
+                self._tracked[folder] = TRACKED_RUNS[self._name](folder)
+            self._tracked[folder].catch_up()
+            if status != "RUNNING":
+                self._tracked[folder].finish(status)
+            self._due[folder] = time.monotonic() + _POLL_SECONDS
+        except Exception as error:
+            self._warn(f"failed: {' '.join(str(error).split()):.300}")
+            self._due[folder] = time.monotonic() + _RETRY_SECONDS
+        if status != "RUNNING":
+            self._tracked.pop(folder, None)
+            del self._due[folder]
+            self._alive_at = time.monotonic()
 
     def _listen(self) -> None:
         for line in iter(lambda: io.FileIO(0, closefd=False).readline().strip(), b""):
-            self._folders.put(Path(json.loads(line)))
-        self._folders.put(None)
+            folder, status = json.loads(line)
+            self._news.put((Path(folder), status))
+        self._news.put(None)
         self._alive_at = time.monotonic()
         while time.monotonic() - self._alive_at < _LAST_SECONDS:
             time.sleep(0.5)

@@ -2,10 +2,11 @@
 
 Each tracker's client runs in a process of its own, which reads the run folder. So it can neither
 stop nor slow training, and it draws from none of the run's generators. Each line on its standard
-input names the next folder to follow, and an empty one ends it.
+input gives a folder and its run's status, and an empty one ends it.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import signal
@@ -14,11 +15,15 @@ import sys
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from flame_rl.storage.files import write_atomically
 
 TRACKERS = ("mlflow", "wandb")
-TRACKED_ID = "tracked-id.txt"
+TRACKED_ID, _TRACKED_FROM = TRACKED_FILES = "tracked-id.txt", "tracked-from.txt"
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+_NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+"""The user's own values of these win."""
 
 
 class Trackers:
@@ -26,7 +31,8 @@ class Trackers:
 
     def __init__(self, names: Sequence[str]) -> None:
         command = [sys.executable, "-P", "-m", "flame_rl.storage.tracked_runs"]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        variables = _NO_TELEMETRY | dict(os.environ) | path
         self._processes = [
             subprocess.Popen(
                 [*command, name], 0, stdin=subprocess.PIPE, env=variables, start_new_session=True
@@ -34,14 +40,14 @@ class Trackers:
             for name in names
         ]
 
-    def follow(self, folder: Path) -> None:
-        """Once it has its config.toml. The folder before it is finished first."""
-        if self._processes and not (folder / TRACKED_ID).exists():
-            write_atomically(folder / TRACKED_ID, uuid.uuid4().hex.encode())
-        self._send(json.dumps(str(folder)))
+    def tell(self, folder: Path, status: Status) -> None:
+        """Once it has its config.toml. Its rows are followed for as long as it is running."""
+        if self._processes:
+            _identify(folder)
+        self._send(json.dumps([str(folder), status]))
 
     def close(self) -> None:
-        """Waits for what is left to be sent."""
+        """Waits for what is left to be sent. A run that is still running counts as killed."""
         self._send("")
         for process in self._processes:
             try:
@@ -54,3 +60,14 @@ class Trackers:
         for process in self._processes:
             with contextlib.suppress(OSError):  # It has ended, and said why.
                 process.stdin.write(f"{line}\n".encode())  # type: ignore[union-attr]
+
+
+def _identify(folder: Path) -> None:
+    """A copy has another path and another inode, and gets an id of its own. A move keeps one."""
+    marks = os.fsencode(folder.resolve()), b"%d" % folder.stat().st_ino
+    now, path = [hashlib.sha256(mark).hexdigest()[:16] for mark in marks], folder / _TRACKED_FROM
+    was = path.read_text().split() if path.exists() else []
+    if not (folder / TRACKED_ID).exists() or (was and not set(was) & set(now)):
+        write_atomically(folder / TRACKED_ID, uuid.uuid4().hex.encode())
+    if was != now:
+        write_atomically(path, " ".join(now).encode())

@@ -33,7 +33,7 @@ MAY_CHANGE = (
     *(*LIMITS, "checkpoint_every", "device", "callbacks", "eval_env"),
     *("checkpoint_seconds", "keep_checkpoints", "eval_every", "eval_episodes"),
     *("step_timeout", "env_retries", "recovery_steps", "learners", "learner_gpu", "tensorboard"),
-    *("act_device", "act_gpu", *TRACKERS),
+    *("act_device", "act_gpu", "eval_env_kwargs", *TRACKERS),
 )
 """What may differ when a run is resumed."""
 _NAMELESS = {"<lambda>", "<partial>"}
@@ -111,7 +111,9 @@ class RunConfig:
                 )
         rest |= {"wrappers": parse_wrappers(rest["wrappers"])} if "wrappers" in rest else {}
         rest |= {"scale": parse_scale(rest["scale"])} if "scale" in rest else {}
-        return dataclasses.replace(config, settings=own | plain(rest) | data)
+        kwargs = rest.pop("eval_env_kwargs", None)  # They go on to the user's code as they are.
+        kept = data if kwargs is None else data | {"eval_env_kwargs": kwargs}
+        return dataclasses.replace(config, settings=own | plain(rest) | kept)
 
     def run_settings(self, kind: type[Settings]) -> "RunSettings":
         return RunSettings(**parse_settings(RunSettings, self.split(kind)[1]))
@@ -165,7 +167,8 @@ class RunConfig:
         stored = {name: record.get(name) for name in ARGUMENTS} | record["settings"]
         if self.steps or self.iterations:
             stored |= {"steps": None, "iterations": None}
-        if self.eval_env and not stored["eval_env"] and not stored.get("eval_every"):
+        has_eval_env = self.eval_env or self.settings.get("eval_env_kwargs") is not None
+        if has_eval_env and not stored["eval_env"] and not stored.get("eval_every"):
             stored.pop("eval_every", None)  # Or the new eval_env would never be used.
         changes = [
             f"{name} was {stored.get(name)!r} and is now {value!r}"
@@ -261,6 +264,13 @@ class RunSettings(LearningOptions):
     mlflow: bool = setting(False, "Also send the settings and metrics to MLflow.")
     wandb: bool = setting(False, "Also send them to Weights & Biases.")
     wrappers: Any = setting((), "Put around the env, innermost first. See --wrapper.")
+    eval_env_kwargs: dict[str, Any] | None = setting(
+        None, "Evaluate with just these arguments, and not the run's own or its curriculum."
+    )
+    keep_time_limits: bool = setting(
+        False,
+        "max_episode_steps only lowers the env's limit, and evaluation stops at 10,000 steps.",
+    )
     act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
     act_gpu: float = setting(
         0.25, "On a cluster, the share of a GPU that each then reserves.", 0.01, 1

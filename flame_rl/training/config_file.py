@@ -20,7 +20,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     """Keywords for `train`: the file's, at its top or under [settings], and over them `given`."""
     table = _read(path)
     check_format(path, format := table.pop("format", migrations.FORMAT))
-    table.pop("versions", None)
+    table = {key: value for key, value in table.items() if key not in ("versions", "contents")}
     if not isinstance(nested := table.pop("settings", {}), dict):
         raise InputError(f"In {path}, settings must be a table, headed [settings].")
     stored = by_name([*table.items(), *nested.items()])
@@ -31,7 +31,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
     stored, given = without_aliases(kind, stored), without_aliases(kind, given)
-    migrations.upgrade_settings(stored, ours, str(stored.get("env")), format)
+    migrations.upgrade_settings(stored, ours, str(stored.get("env")), format, "eval_env" in stored)
     if given.keys() & {"steps", "iterations"}:
         stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
     for key, value in stored.items():

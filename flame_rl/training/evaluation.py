@@ -26,13 +26,14 @@ from flame_rl.rollout.request import (
 )
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array, mismatch
+from flame_rl.training.config import RunSettings
 from flame_rl.training.executors import Executors
 from flame_rl.training.parsing import parse, parse_settings
-from flame_rl.training.run_envs import RunEnvs
+from flame_rl.training.run_envs import NEVER_ENDS, RunEnvs
 from flame_sdk import FlameError
 from flame_sdk.internal import dumps, suggest
 
-PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps", "wrappers")
+PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps", "keep_time_limits", "wrappers")
 
 Actor = Policy | Callable[[Any], Any] | None
 Actors = Actor | Mapping[str, Actor]
@@ -46,6 +47,7 @@ class Evaluation:
 
     Attributes:
         returns: Of each episode. With many agents, the mean over those that were given a policy.
+            NaN for one that a failing env cut short, which no mean counts.
         lengths: Of each episode.
         agent_returns: With many agents, each one's return in each game: NaN where it took no part.
         successes: Whether each episode's last `info` had a true "is_success" or "success". None if
@@ -59,7 +61,9 @@ class Evaluation:
 
     @property
     def success_rate(self) -> float | None:
-        return None if self.successes is None else float(self.successes.mean())
+        if self.successes is None:
+            return None
+        return float(self.successes[~np.isnan(self.returns)].mean())
 
     @property
     def mean(self) -> float:
@@ -103,15 +107,17 @@ def play(
         known = [*PLAY_SETTINGS, "episodes", "seed", "workers", "deterministic"]
         raise InputError(f"There is no setting {name!r} here. {suggest(name, known)}")
     count, seed = parse("episodes", episodes, int, 1), parse("seed", seed, int, 0, 2**63 - 1)
-    values = parse_settings(Settings, {k: v for k, v in given.items() if k != "wrappers"})
+    rest = dict(given)
+    keeps = parse("keep_time_limits", rest.pop("keep_time_limits", False), bool)
+    options = RunSettings(wrappers=rest.pop("wrappers", ()), keep_time_limits=keeps)
+    values = parse_settings(Settings, rest)
     if isinstance(policy, Policy):
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
     if purpose == Purpose.DATASET and is_atari(env):  # Learning from the episodes will read it.
         values["info_keys"] = (*values.get("info_keys", ()), "lives")
     name = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto")).name
     with contextlib.closing(Executors(where, count, requirements(env))) as executors:
-        wrappers = given.get("wrappers", ())
-        envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, wrappers)
+        envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
         info = envs.infos["train"]
         if any(isinstance(x, Policy) and x._spec.network.needs_torch for x in each_policy):
             envs.provide_torch()
@@ -132,10 +138,13 @@ def play(
             acting = ActingPolicies({SOLE_POLICY: _weights(policy, info, name)})
         cut, fields["own_loop"] = 0, bool(loop)
         for result in envs.episodes("train", acting, count, purpose, **fields):
+            if envs.never_ends("train", result):
+                raise InputError(NEVER_ENDS)
             cut += int(result.cut.sum())
             yield result
     if cut:
-        log.warning("%d episode(s) were cut short by a failing env, and count as they stand.", cut)
+        fate = "have no return" if purpose == Purpose.EVALUATION else "are kept as they stand"
+        log.warning("%d episode(s) were cut short by a failing env, and %s.", cut, fate)
 
 
 def _is_function(policy: Any) -> bool:

@@ -16,6 +16,7 @@ from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.experience import Experience
 from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.offline import Dataset, OfflineSettings
+from flame_rl.algorithms.schedules import value_at
 from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.algorithms.task import Task
 from flame_rl.connectors import LearnerConnector
@@ -43,6 +44,7 @@ from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
 
 _ROWS_AT_ONCE = 4096
+_EPSILON = "actor.epsilon"
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 _NOT_INHERITED = ("connectors.learner.", "actor.spread", "actor.noise_std")
 
@@ -70,7 +72,7 @@ class PolicyLearner:
             torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
         )
         self._settings, self._seed, self._warnings = settings, seed, set[str]()
-        self._data, self._fingerprint, self._notes = data, "", list[str]()
+        self._data, self.data_fingerprint, self._notes = data, "", list[str]()
         with self._isolated():
             self._build(algorithm, self._read(data) if data else None, score_goals)
         for step in task._steps if hasattr(self._algorithm, "__dict__") else ():
@@ -92,7 +94,7 @@ class PolicyLearner:
         actor, critic = self._task._for_actor, self._task._for_critic
         has_memory = getattr(self._settings, "memory", "none") != "none"
         batch = load_data(data, self._task._spec, actor, has_memory)
-        self._fingerprint, rows = fingerprint(batch), batch.step_rows
+        self.data_fingerprint, rows = fingerprint(batch), batch.step_rows
         self._notes.append(
             f"{data.name}: {len(batch):,} episodes of {batch.steps:,} steps in all, with a mean "
             f"return of {batch.returns().mean():,.4g}."
@@ -118,7 +120,7 @@ class PolicyLearner:
         if "policies" in checkpoint:
             raise InputError(f"{source} is for an env of many agents. Use that env.")
         self._check_fits(checkpoint["blueprint"], source, bounds=True)
-        if checkpoint["learner"].get("data", "") != self._fingerprint:
+        if checkpoint["learner"].get("data", "") != self.data_fingerprint:
             raise InputError(
                 f"The run in {source} has learned from other episodes than those of {self._data}. "
                 "Give it the same ones, or start a new run from its policy with init= (--init)."
@@ -126,7 +128,8 @@ class PolicyLearner:
         self.restore(checkpoint)
 
     def acting(self, iteration: int, episodes: int = 0) -> ActingPolicies:
-        return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, self.weights)})
+        weights = done_exploring(self.weights, self._settings) if episodes else self.weights
+        return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, weights)})
 
     def learn(
         self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
@@ -143,13 +146,16 @@ class PolicyLearner:
         return ActingPolicies({SOLE_POLICY: PolicyWeights(self.spec, saved)})
 
     def policy(self, name: str | None = None) -> Policy:
-        return Policy(self.spec, self.weights)
+        return Policy(self.spec, done_exploring(self.weights, self._settings))
 
     def policy_names(self) -> list[str]:
         return []
 
     def policy_file(self) -> dict[str, Any]:
-        return {"blueprint": self.described, "weights": self.weights}
+        return {
+            "blueprint": self.described,
+            "weights": done_exploring(self.weights, self._settings),
+        }
 
     def notes(self) -> list[str]:
         notes = self._notes + self._network_notes()
@@ -283,10 +289,12 @@ class PolicyLearner:
                     )
         critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
         state = {"attributes": attributes, "critic_connectors": critic}
-        return state | ({"data": self._fingerprint} if self._data else {})
+        state["exploration"] = {k: x for k, x in self.weights.items() if k == _EPSILON}
+        return state | ({"data": self.data_fingerprint} if self._data else {})
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        self._load_policy(checkpoint)
+        exploration = checkpoint["learner"].get("exploration", {})
+        self._load_policy(checkpoint | {"weights": checkpoint["weights"] | exploration})
         for name, saved in checkpoint["learner"]["attributes"].items():
             present = getattr(self._algorithm, name, None)
             setattr(self._algorithm, name, from_state(present, saved, self._task.device))
@@ -377,6 +385,14 @@ class OfflineLearner(PolicyLearner):
             with self._precision():
                 metrics = self._algorithm.update(self._dataset, progress)
             return self._accept(metrics, iteration), []
+
+
+def done_exploring(weights: Weights, settings: Settings) -> Weights:
+    """An epsilon-greedy policy with the epsilon that its run would end at. Any other as it is."""
+    final = getattr(settings, "epsilon", None)
+    if _EPSILON not in weights or not isinstance(final, float | str):
+        return weights
+    return weights | {_EPSILON: np.array(min(weights[_EPSILON], value_at(final, 1.0)), np.float32)}
 
 
 def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch | Rollouts, list[Any]] | None:

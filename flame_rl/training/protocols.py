@@ -20,6 +20,16 @@ class RolloutPlan(NamedTuple):
     calls: int
     """How many of `run.call_envs`'s calls their envs have had."""
     params: dict[str, Any]
+    task_id: str
+
+
+class Pause(NamedTuple):
+    """Where a run returns, to be resumed later."""
+
+    at: float = 1.0
+    """A share of its budget."""
+    is_scored: bool = False
+    """Whether its policy then plays whole episodes, for `Run._played`."""
 
 
 class Source(Protocol):
@@ -52,7 +62,13 @@ class Source(Protocol):
 
 
 class Learner(Protocol):
-    """Trains one policy or many, and holds all their state. `start` or `resume` comes first."""
+    """Trains one policy or many, and holds all their state. `start` or `resume` comes first.
+
+    Attributes:
+        data_fingerprint: Of the episodes in `data` or `demos`, or "".
+    """
+
+    data_fingerprint: str
 
     def start(self, init: Path | None) -> None:
         """Begins a new run, from the networks of the run or policy at `init` if there is one."""

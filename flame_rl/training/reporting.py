@@ -1,20 +1,18 @@
 """A run's counters, and the metrics that each iteration's rollouts add to them."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
+from flame_rl.rollout.request import RolloutResult
 from flame_rl.spaces import Array
 from flame_rl.spaces.checks import flattened
+from flame_rl.storage.scores import is_number
 from flame_rl.training.values import as_json
-
-_LONGEST_ARRAY = 16
 
 
 @dataclass
@@ -26,10 +24,19 @@ class TrainState:
     episodes: int = 0
     env_failures: int = 0
     seconds: float = 0.0
-    recent: list[tuple[float, int]] = field(default_factory=list)
-    """The return and length of the episodes that the means are taken over."""
+    recent: list[tuple[float, int, int]] = field(default_factory=list)
+    """The return, length and first iteration of the episodes that the means are taken over."""
     successes: list[bool] = field(default_factory=list)
     """Whether each of those succeeded. It is empty until the env has told of one."""
+    cohorts: dict[int, list[float]] = field(default_factory=dict)
+    """By the iteration in which they began: the count and the total return of ended episodes."""
+    task_id: str = ""
+    """That of the latest training episodes."""
+    task_changes: int = 0
+    task_starts: tuple[int, int] = (1, 1)
+    """The iterations in which the task before that one began, and that one."""
+    next_stop_check: int = 0
+    """The env steps before which `stop_return` does not have the policy play again."""
     cursors: dict[int, Any] = field(default_factory=dict)
     """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
     env_calls: list[Any] = field(default_factory=list)
@@ -58,25 +65,12 @@ class TrainState:
         return is_paused or self.is_finished(config)
 
 
-def episode_metrics(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, Any]:
-    """Counts an iteration's steps and episodes into the state, and gives its first metrics."""
-    counts, returns, lengths, latest = zip(*(result.stats for result in results), strict=True)
-    steps, ended = sum(result.steps for result in results), sum(counts)
-    state.env_steps += steps
-    state.episodes += ended
-    rate = _success_rate(state, results)
-    state.recent = list(itertools.chain(state.recent, *latest))[-RECENT_EPISODES:]
-    means: Any = [None, None]
-    if ended > RECENT_EPISODES:
-        means = sum(returns) / ended, sum(lengths) / ended
-    elif state.recent:
-        means = np.mean(state.recent, axis=0).tolist()
-    counters = {name: getattr(state, name) for name in ("iteration", "env_steps", "episodes")}
-    terms: dict[str, float] = defaultdict(float)
+def reward_metrics(results: Sequence[RolloutResult]) -> dict[str, float]:
+    steps, terms = sum(result.steps for result in results), defaultdict[str, float](float)
     for result in results:
         for name, total in result.reward_terms.items():
             terms[f"reward/{name}"] += float(total) / steps
-    return counters | {"return_mean": means[0], "length_mean": means[1]} | rate | terms
+    return terms
 
 
 def successes_of(results: Sequence[RolloutResult]) -> Array | None:
@@ -86,17 +80,6 @@ def successes_of(results: Sequence[RolloutResult]) -> Array | None:
     return np.concatenate(
         [np.zeros(len(x.cut), bool) if x.successes is None else x.successes for x in results]
     )
-
-
-def _success_rate(state: TrainState, results: Sequence[RolloutResult]) -> dict[str, float]:
-    """Over the episodes that `return_mean` covers."""
-    if (flags := successes_of(results)) is None and not state.successes:
-        return {}
-    counted = ~np.concatenate([result.cut for result in results])
-    new = (np.zeros_like(counted) if flags is None else flags)[counted].tolist()
-    known = (state.successes or [False] * len(state.recent)) + new
-    state.successes, window = known[-RECENT_EPISODES:], known[-max(len(new), RECENT_EPISODES) :]
-    return {"success_rate": sum(window) / len(window)} if window else {}
 
 
 def timing_metrics(results: Sequence[RolloutResult], seconds: float) -> dict[str, float]:
@@ -121,11 +104,7 @@ def as_row(metrics: dict[str, Any]) -> dict[str, Any]:
     if all(type(value) in (int, float) and math.isfinite(value) for value in known):
         return metrics
     row = dict(as_json(metrics, "Metrics", parse_constant=lambda _: None))
-    return row | {k: v for key in row for k, v in flattened(row[key], key) if _is_number(v)}
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return row | {k: v for key in row for k, v in flattened(row[key], key) if is_number(v)}
 
 
 class NumericMetrics(dict[str, Any]):
@@ -135,7 +114,7 @@ class NumericMetrics(dict[str, Any]):
     """
 
     def __init__(self, row: dict[str, Any]) -> None:
-        super().__init__({key: value for key, value in row.items() if _is_number(value)})
+        super().__init__({key: value for key, value in row.items() if is_number(value)})
         self._others = {key: value for key, value in row.items() if key not in self}
         self._order = list(row)
 
@@ -160,36 +139,13 @@ class InfoMetrics:
 
     def measure(self, results: Sequence[RolloutResult]) -> dict[str, float]:
         """Each key's mean over the steps, and over the last steps of the episodes that ended."""
-        parts = (part for result in results for part in result.batches.values())
-        batches = [part.to_batch() for part in parts] if self._keys else []
-        found: dict[str, list[Array]] = defaultdict(list)
-        for batch in batches:
-            self._seen = {*(self._seen or ()), *batch.table["infos"]}
-        tables = [dict(self._numbers(batch.table["infos"])) for batch in batches]
-        for key in dict.fromkeys(key for table in tables for key in table):
-            for batch, table in zip(batches, tables, strict=True):
-                column = table[key] if key in table else np.zeros(len(batch.elapsed))
-                ended = batch.final_rows[batch.terminated | batch.truncated]
-                found[f"info/{key}_mean"].append(column[batch.step_rows + 1])
-                found[f"info/{key}_final"].append(column[ended])
-        joined = {name: np.concatenate(parts) for name, parts in found.items()}
-        known = {name: values[values == values] for name, values in joined.items()}  # Less NaNs.
-        return {name: float(values.mean()) for name, values in known.items() if len(values)}
-
-    def _numbers(self, infos: dict[str, Array]) -> Iterator[tuple[str, Array]]:
-        """The columns of one number: a key's own, those nested in it, or a short array's."""
-        for key in self._keys:
-            nested = [(k, x) for k, x in infos.items() if k.startswith(f"{key}/")]
-            yield from nested
-            if (
-                not nested
-                and key in infos
-                and (values := infos[key].reshape(len(infos[key]), -1)).size
-            ):
-                if values.shape[1] == 1:
-                    yield key, values[:, 0]
-                elif values.shape[1] <= _LONGEST_ARRAY:
-                    yield from ((f"{key}/{i}", column) for i, column in enumerate(values.T))
+        totals: dict[str, Any] = defaultdict(float)
+        for result in results if self._keys else ():
+            for part in result.batches.values():
+                self._seen = {*(self._seen or ()), *part.table["infos"]}
+            for name, total in result.info_totals.items():
+                totals[name] += total
+        return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
     def unseen(self) -> list[str]:
         """A warning for each key that no step has had."""

@@ -63,7 +63,7 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     """The algorithm's settings, and the config with what the recipe chose of the run's own."""
     spaces = interpret(env.observation_space, env.images), env.action_space
     defaults, options = dict(kind.defaults(*spaces)), config.run_settings(kind)
-    if config.eval_env:
+    if config.eval_env or options.eval_env_kwargs is not None:
         defaults["eval_every"] = 10
     if is_atari(config.env):
         defaults["recovery_steps"] = env.limit

@@ -36,6 +36,8 @@ class Run:
         self._state, self._learner = state, learner
         self._latest: tuple[int, Policy] | None = None
         self._stop = False
+        self._played: dict[str, Any] | None = None
+        """For a search: a row of metrics from whole episodes of the latest policy."""
         self._env: EnvInfo | None = None
         """While it is training."""
 

@@ -1,14 +1,17 @@
 """A run's envs as the driver sees them: what they are like, and whole episodes played in them."""
 
 import dataclasses
+import json
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
-from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec
+from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec, kwargs_for
 from flame_rl.policy.function import FunctionSpec
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.request import (
@@ -21,12 +24,20 @@ from flame_rl.rollout.request import (
 from flame_rl.rollout.worker import RolloutWorker
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array
+from flame_rl.training import contents
+from flame_rl.training.config import RunSettings
 from flame_rl.training.executors import Executors
 from flame_sdk import ObjectFuture
 from flame_sdk.internal import dumps
 
 STEP_CAP = 10_000
 """Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
+LONGEST_SCORED = 100_000
+"""Evaluation plays on to here instead, and then gives no score."""
+NEVER_ENDS = (
+    f"An episode had not ended after {LONGEST_SCORED:,} steps, so it has no return. To score the "
+    "first N steps of each, set max_episode_steps=N."
+)
 NOT_REPEATABLE = (
     "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
     "reset(seed=...) should erase all history, and its randomness should come from self.np_random. "
@@ -35,10 +46,37 @@ NOT_REPEATABLE = (
 _LARGEST_CHUNK = 32
 
 
-class RunEnvs:
-    """Sends the envs "train" and any "eval" to executors. Only "train" gets `env_kwargs`.
+@dataclasses.dataclass
+class _TakenCalls:
+    """Those of a run's first `seen` calls that one of its envs takes, and what they amount to.
 
     Attributes:
+        settings: The latest arguments of each method named `set...`, which replace the earlier.
+        history: A fingerprint of all other calls, any of which may add to those before.
+    """
+
+    calls: list[EnvCall] = dataclasses.field(default_factory=list)
+    seen: int = 0
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    history: str = ""
+
+    def add(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.calls.append((method, args, kwargs))
+        if not method.startswith("set"):
+            self.history = contents.digest(json.dumps([self.history, method, args, kwargs]))
+        elif method != "set_env_params":
+            # All but the last argument may say what is set, as in set_attr("mass", 2).
+            values = [*args, *kwargs.values()]
+            names = [x for x in values[:-1] if isinstance(x, str | int)]
+            self.settings[repr((method, names, [*kwargs]))] = values
+
+
+class RunEnvs:
+    """Sends the envs "train" and any "eval" to executors. The second follows the first's
+    arguments and curriculum, as far as it takes them, unless there are `eval_env_kwargs`.
+
+    Attributes:
+        specs: How each is built.
         infos: What each env turned out to be like.
         watched_keys: As in a RolloutRequest.
         calls: All that `run.call_envs` has asked for so far.
@@ -52,22 +90,30 @@ class RunEnvs:
         loop: Loop | None,
         settings: Settings,
         seed: int,
-        wrappers: Any = (),
-        device: str = "cpu",
-        gpu_share: float = 0.0,
+        options: RunSettings,
     ) -> None:
         self.executors, self.settings, self.seed, self.loop = executors, settings, seed, loop
+        self._options = options
         self.watched_keys: tuple[str, ...] = ()
         self.calls: list[EnvCall] = []
         self.params: dict[str, Any] = {}
-        self._calls_sent: dict[Purpose, int] = {}
-        how: Any = {name: getattr(settings, name) for name in ENV_SETTINGS} | {"wrappers": wrappers}
-        specs = {}
+        self._calls_sent: dict[tuple[str, Purpose], int] = {}
+        self._taken = {name: _TakenCalls() for name in envs}
+        self._eval_methods: dict[str, bool] = {}
+        self._fixed_in_eval = getattr(envs.get("eval"), "keywords", ())
+        how: Any = {name: getattr(settings, name) for name in ENV_SETTINGS}
+        how["least_limit"] = 0 if options.keep_time_limits else settings.max_episode_steps
+        self.specs = {}
         for name, env in envs.items():
-            specs[name] = EnvSpec(env, **how if name == "train" else how | {"env_kwargs": {}})
-            dumps(specs[name], specs[name].name)  # For an error that names it as the user does.
+            if name == "eval" and options.eval_env_kwargs is not None:
+                how["env_kwargs"] = options.eval_env_kwargs
+            elif name == "eval":
+                how["env_kwargs"] = kwargs_for(env, settings.env_kwargs, envs["train"])
+            spec = self.specs[name] = EnvSpec(env, wrappers=options.wrappers, **how)
+            dumps(spec, spec.name)  # For an error that names it as the user does.
         dumps(loop, "collect")
-        executors.serve(RolloutWorker(specs, loop, device), gpu_share)
+        gpu_share = options.act_gpu if options.act_device.startswith("cuda") else 0
+        executors.serve(RolloutWorker(self.specs, loop, options.act_device), gpu_share)
         self.infos: dict[str, EnvInfo] = {  # On one executor, which then has no other env alive.
             name: executors.call("Building and resetting the env", 0, "inspect", name, seed)
             for name in envs
@@ -92,7 +138,7 @@ class RunEnvs:
         They are numbered from `first`, which picks their seeds.
         """
         size = min(math.ceil(count / CHUNKS), _LARGEST_CHUNK)
-        fields.setdefault("max_steps", self.step_cap(env))
+        fields.setdefault("max_steps", self._cap_for(env, purpose))
         fields["watched_keys"] = self.watched_keys
         fields["curriculum"] = self._curriculum(env, purpose)
         if acting.always_sample:
@@ -132,21 +178,62 @@ class RunEnvs:
         abridged = self._curriculum("train", Purpose.LEARNING)
         return score(abridged) or score(Curriculum(self.params, self.calls))  # type: ignore[no-any-return]
 
+    def task_id(self, env: str) -> str:
+        """A fingerprint of what the curriculum has changed in an env, or "" if nothing."""
+        taken = self._calls_of(env)
+        changes = self._params_of(env), taken.settings, taken.history
+        return contents.digest(json.dumps(changes, sort_keys=True)) if any(changes) else ""
+
+    def never_ends(self, env: str, result: RolloutResult) -> bool:
+        """Whether evaluation gave up on one of these episodes."""
+        has_limit = self.settings.max_episode_steps or self.infos[env].limit
+        return not has_limit and bool(result.lengths.max(initial=0) > LONGEST_SCORED)
+
     def step_cap(self, env: str) -> int:
         return self.settings.max_episode_steps or max(self.infos[env].limit, STEP_CAP)
 
+    def _cap_for(self, env: str, purpose: Purpose) -> int:
+        if purpose != Purpose.EVALUATION or self._options.keep_time_limits:
+            return self.step_cap(env)
+        return self.settings.max_episode_steps or max(self.infos[env].limit, LONGEST_SCORED + 1)
+
+    def _params_of(self, env: str) -> dict[str, Any]:
+        if env != "train" and self._options.eval_env_kwargs is not None:
+            return {}
+        fixed = self._fixed_in_eval if env == "eval" else ()
+        known = {*(self.infos[env].params or ())}.difference(fixed)
+        return {name: value for name, value in self.params.items() if name in known}
+
+    def _calls_of(self, env: str) -> _TakenCalls:
+        taken = self._taken[env]
+        for method, args, kwargs in self.calls[taken.seen :]:
+            if env == "train" or self._eval_env_takes(method):
+                if method == "set_env_params":
+                    kwargs = {k: x for k, x in kwargs.items() if k in self._params_of(env)}
+                taken.add(method, args, kwargs)
+        taken.seen = len(self.calls)
+        return taken
+
+    def _eval_env_takes(self, method: str) -> bool:
+        if self._options.eval_env_kwargs is not None:
+            return False
+        if method not in self._eval_methods:
+            asked = "has_method", "eval", method, self.seed
+            self._eval_methods[method] = self.executors.call("Building eval_env", 0, *asked)
+        return self._eval_methods[method]
+
     def _curriculum(self, env: str, purpose: Purpose) -> Curriculum:
-        """An `eval_env` gets no calls, and only the parameters that it has."""
-        if env != "train":
-            known = self.infos[env].params or {}
-            return Curriculum({name: x for name, x in self.params.items() if name in known})
-        skipped = self._calls_sent.get(purpose, 0)
-        self._calls_sent[purpose] = len(self.calls)
-        return Curriculum(self.params, self.calls[skipped:], skipped)
+        calls, skipped = self._calls_of(env).calls, self._calls_sent.get((env, purpose), 0)
+        self._calls_sent[env, purpose] = len(calls)
+        return Curriculum(self._params_of(env), calls[skipped:], skipped)
 
     def _result(self, request: RolloutRequest, label: str, future: ObjectFuture) -> RolloutResult:
         result: RolloutResult | None = self.executors.get([future])[0]
-        if result:
-            return result
-        whole = dataclasses.replace(request, curriculum=Curriculum(self.params, self.calls))
-        return self.executors.call(label, None, "collect", whole)  # type: ignore[no-any-return]
+        if not result:
+            whole = Curriculum(request.curriculum.params, self._calls_of(request.env).calls)
+            request = dataclasses.replace(request, curriculum=whole)
+            result = cast(RolloutResult, self.executors.call(label, None, "collect", request))
+        if request.purpose == Purpose.EVALUATION:  # What a failing env cut short is no return.
+            for returns in (result.returns, *(result.agent_returns or {}).values()):
+                returns[result.cut] = np.nan
+        return result

@@ -67,6 +67,7 @@ class RolloutSource:
                 replay_limit=self._settings.recovery_steps,
                 own_loop=bool(self._envs.loop),
                 watched_keys=self._envs.watched_keys,
+                info_metrics=self._settings.info_keys,
                 curriculum=curriculum,
                 state=self._states.get(group),
                 **fields,

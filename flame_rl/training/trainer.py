@@ -3,35 +3,40 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
+from flame_rl.rollout.request import RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
 from flame_rl.storage.run_folder import RunFolder
+from flame_rl.storage.scores import Score
 from flame_rl.training.config import RunConfig
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.progress import ProgressDisplay
-from flame_rl.training.protocols import Learner, RolloutPlan, Source
+from flame_rl.training.protocols import Learner, Pause, RolloutPlan, Source
 from flame_rl.training.reporting import (
     InfoMetrics,
     NumericMetrics,
     TrainState,
     as_row,
-    episode_metrics,
-    successes_of,
+    reward_metrics,
     timing_metrics,
 )
+from flame_rl.training.returns import TrainingReturns
 from flame_rl.training.run import Run
-from flame_rl.training.run_envs import NOT_REPEATABLE, RunEnvs
+from flame_rl.training.run_envs import NOT_REPEATABLE, STEP_CAP, RunEnvs
+from flame_rl.training.scoring import Scorer
 from flame_rl.training.values import as_json
 from flame_sdk import FlameError
+
+_CAPPED = (
+    f"This run learns from whole episodes, and truncates them at {STEP_CAP:,} steps. If they are "
+    "meant to be longer, set max_episode_steps."
+)
 
 log = logging.getLogger("flame")
 
@@ -59,31 +64,35 @@ class Trainer:
         """With `overlap`, that of the next iteration's rollouts."""
         if saved := state.next_rollouts:
             acting = learner.load_acting(saved["acting"])
-            self._next_plan = RolloutPlan(acting, saved["calls"], saved["params"])
+            self._next_plan = RolloutPlan(**saved)._replace(acting=acting)
         rows = folder.open_metrics(state.iteration - bool(state.unfinished))
         self.run = Run(folder.path, self._settings, rows, state, learner)
         self._can_checkpoint = True
         """False while an update or a callback has the state half changed."""
         self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
+        self._scorer = Scorer(envs, learner, state)
+        self._returns = TrainingReturns(state, self._settings.horizon)
         self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
 
-    def train(self, display: ProgressDisplay, pause_at: float) -> None:
-        """`pause_at` is the share of the budget after which it returns, to be resumed later."""
+    def train(self, display: ProgressDisplay, pause: Pause) -> None:
         config, state, self.run._env = self._config, self._state, self._envs.infos["train"]
-        self._began, self._pause_at = time.monotonic() - state.seconds, pause_at
+        self._began, self._pause_at = time.monotonic() - state.seconds, pause.at
         display.begin(state.env_steps, state.progress(config))
         with display, InterruptGuard() as self._interrupts:
             self._checkpoint()
             try:
                 self._check_repeatable()
-                while not state.is_due_to_stop(config, pause_at):
+                while not state.is_due_to_stop(config, pause.at):
                     if not state.unfinished:
                         self._iterate()
                     self._finish_iteration()
                     display.report(self.run.metrics[-1], state.progress(config))
-                    if self._checkpoint_is_due() or state.is_due_to_stop(config, pause_at):
+                    if self._checkpoint_is_due() or state.is_due_to_stop(config, pause.at):
                         self._checkpoint()
+                if pause.is_scored and self._source.envs:
+                    with self._interrupts.allowed():
+                        self.run._played = self._scorer.play_as_in_training()
                 for warning in self._info.unseen():
                     log.warning("%s", warning)
             except BaseException as error:
@@ -104,28 +113,45 @@ class Trainer:
         collected, self._can_checkpoint = time.perf_counter(), False
         source.advance(results)
         state.iteration += 1
-        row = episode_metrics(state, results) | self._failures(results)
+        row = self._returns.add(results, plan.task_id) | reward_metrics(results)
         row |= self._info.measure(results)
+        self._note_faults(results)
         self._is_in_flight = False
         if self._overlaps:  # The next rollouts start now, with the weights from before this update.
             self._next_plan = self._plan()
             if state.progress(self._config) < 1:
                 source.submit(self._next_plan, state.iteration)
                 self._is_in_flight = True
-        if state.recent and not self._settings.eval_every:
-            self._keep_if_best(row["return_mean"], state.iteration - 1)
+        if not self._settings.eval_every and (state.recent or state.best):
+            self._nominate(Score.of(row, "return_mean"))
         losses, batches = learner.learn(results, plan.acting, state.iteration, progress)
         row |= losses | timing_metrics(results, collected - start)
         row |= {
             f"schedule/{k}": schedules.value_at(x, progress) for k, x in self._schedules.items()
         }
         row["learn_seconds"] = time.perf_counter() - collected
-        state.unfinished, self._can_checkpoint = {"row": row, "batches": batches}, True
+        state.unfinished = {
+            "row": row,
+            "batches": batches,
+            "is_doubtful": self._returns.is_doubtful,
+        }
+        self._can_checkpoint = True
 
     def _plan(self) -> RolloutPlan:
         state = self._state
         acting = self._learner.acting(state.iteration)
-        return RolloutPlan(acting, len(state.env_calls), state.env_params)
+        return RolloutPlan(
+            acting, len(state.env_calls), state.env_params, self._envs.task_id("train")
+        )
+
+    def _nominate(self, score: Score) -> None:
+        """The recent mean shows a fall at once, and the unbiased one is not lifted by luck."""
+        unbiased = self._returns.unbiased_mean
+        if score.value is None or unbiased is None:
+            self._scorer.keep_if_best(score, "training", is_settled=False)
+        else:
+            lower = score._replace(value=min(score.value, unbiased))
+            self._scorer.keep_if_best(lower, "training", is_settled=True)
 
     def _finish_iteration(self) -> None:
         """Evaluation → callbacks → log. A run that was stopped in evaluation resumes here."""
@@ -135,46 +161,37 @@ class Trainer:
         spent = state.progress(config)
         is_due = every and (state.iteration % every == 0 or spent >= 1)
         # A search needs a score where it pauses. That one must not change how the run goes on.
-        scores = self._evaluate() if is_due or (every and spent >= self._pause_at) else {}
+        scores = {}
+        if is_due or (every and spent >= self._pause_at):
+            with self._interrupts.allowed():
+                scores = self._scorer.evaluate()
+        if spent >= 1 and state.unfinished.get("is_doubtful"):
+            with self._interrupts.allowed():
+                row |= self._scorer.last_returns()
         state.unfinished, self._can_checkpoint = None, False
         state.seconds = time.monotonic() - self._began
-        row |= self._source.metrics(scores) | scores | {"seconds": state.seconds}
-        if scores and is_due:
-            self._keep_if_best(scores["eval_return_mean"], state.iteration)
+        row |= self._scored(scores, counts=bool(is_due)) | {"seconds": state.seconds}
         if config.callbacks:
             row = self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
-        is_settled = is_due if every else len(state.recent) == RECENT_EPISODES
-        score: Any = row.get("eval_return_mean" if every else "return_mean") if is_settled else None
-        is_reached = None not in (score, config.stop_return) and score >= config.stop_return
-        if self.run._stop or is_reached:
+        if self.run._stop and every and not is_due:
+            row |= self._scored(self._scorer.evaluate(), counts=True)
+        row["iteration"], goal = state.iteration, config.stop_return
+        may_reach = goal is not None and (is_due or not every)
+        if self.run._stop or (may_reach and self._scorer.has_reached(cast(float, goal), row)):
             state.stopped_under = [config.steps, config.iterations, config.stop_return]
-        row = as_row(row | {"iteration": state.iteration})
+        row = as_row(row)
         self._folder.append(row)
         self.run.metrics.append(row)
         self._can_checkpoint = True
 
-    def _evaluate(self) -> dict[str, float]:
-        env = "eval" if "eval" in self._envs.infos else "train"
-        count = self._settings.eval_episodes
-        how = {"deterministic": True, "returns_only": True}
-        with self._interrupts.allowed():
-            results = self._play(env, count, Purpose.EVALUATION, **how)
-        returns = np.concatenate([result.returns for result in results])
-        returns, successes = returns[~np.isnan(returns)], successes_of(results)
-        if not len(returns):  # No trained policy played.
-            return {}
-        scores = self._failures(results)
-        if successes is not None:
-            scores["eval_success_rate"] = successes.mean().item()
-        return scores | {
-            "eval_return_mean": float(returns.mean()),
-            "eval_return_std": float(returns.std()),
-            "eval_length_mean": sum(result.steps for result in results) / count,
-        }
-
-    def _play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
-        acting = self._learner.acting(self._state.iteration, count)
-        return list(self._envs.episodes(env, acting, count, purpose, **fields))
+    def _scored(self, scores: dict[str, Any], counts: bool) -> dict[str, Any]:
+        """The metrics that follow from an evaluation, which may be none."""
+        state = self._state
+        if counts:
+            score = Score.of(scores | {"iteration": state.iteration}, "eval_return_mean")
+            self._scorer.keep_if_best(score, "evaluation", is_settled=score.value is not None)
+        failures = {"env_failures": state.env_failures} if self._settings.env_retries else {}
+        return self._source.metrics(scores) | scores | failures
 
     def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> dict[str, Any]:
         state, earlier_calls = self._state, len(self._state.env_calls)
@@ -186,8 +203,6 @@ class Trainer:
             plain = as_json(state.state, "The values in run.state")
             state.state.clear()
             state.state.update(plain)
-        if state.best and state.env_params != self._envs.params:
-            state.best["settled"] = False  # Its score is from another task.
         self._envs.params = state.env_params
         if state.env_calls and not earlier_calls:
             self._say_if_calls_leave_engine()
@@ -195,7 +210,7 @@ class Trainer:
         used = _kinds_of_change(state.env_params, state.env_calls[earlier_calls:])
         if not used <= self._tried:
             self._tried |= used
-            self._play("train", 1, Purpose.PROBE, max_steps=1)
+            self._scorer.play("train", 1, Purpose.PROBE, max_steps=1)
         return row
 
     def _say_if_calls_leave_engine(self) -> None:
@@ -207,7 +222,7 @@ class Trainer:
                 env.engine,
             )
 
-    def _failures(self, results: Sequence[RolloutResult]) -> dict[str, float]:
+    def _note_faults(self, results: Sequence[RolloutResult]) -> None:
         self._state.env_failures += sum(result.failures for result in results)
         for flaw in {x for result in results for x in result.flaws} - self._flaws:
             self._flaws.add(flaw)
@@ -218,15 +233,11 @@ class Trainer:
                 "started, and this run is no longer exactly repeatable. Replay needs envs "
                 "that each follow a seed, and episodes no longer than recovery_steps."
             )
-        return {"env_failures": self._state.env_failures} if self._settings.env_retries else {}
-
-    def _keep_if_best(self, score: float, iteration: int) -> None:
-        best, by = self._state.best, "evaluation" if self._settings.eval_every else "training"
-        # A mean over the first few episodes to end says little, so it is never held on to.
-        settled = by == "evaluation" or len(self._state.recent) == RECENT_EPISODES
-        if not best or best["by"] != by or not best["settled"] or score >= best["score"]:
-            about = {"score": score, "by": by, "settled": settled, "iteration": iteration}
-            self._state.best = about | self._policy_file()
+        has_limit = self._settings.max_episode_steps or self._envs.infos["train"].limit
+        whole = (result for result in results if result.ages is None and not has_limit)
+        if _CAPPED not in self._flaws and any((x.lengths == STEP_CAP).any() for x in whole):
+            self._flaws.add(_CAPPED)
+            log.warning(_CAPPED)
 
     def _check_repeatable(self) -> None:
         with self._interrupts.allowed():
@@ -252,16 +263,17 @@ class Trainer:
             state["next_rollouts"] = plan._asdict() | {"acting": acting}
         if unfinished := self._state.unfinished:
             batches = [steps.to_batch().to_data() for steps in unfinished["batches"]]
-            state["unfinished"] = {"row": as_row(unfinished["row"]), "batches": batches}
+            state["unfinished"] = unfinished | {
+                "row": as_row(unfinished["row"]),
+                "batches": batches,
+            }
         self._folder.sync()
         for name, data in self._learner.reports().items():
             write_atomically(self._folder.path / name, data)
-        parts = self._policy_file(), self._learner.state_dict(), state
+        curriculum = {"env_params": self._state.env_params, "env_calls": self._state.env_calls}
+        parts = self._learner.policy_file() | curriculum, self._learner.state_dict(), state
         checkpoints.save(self._folder.path, *parts, self._settings.keep_checkpoints)
         self._saved, self._saved_at = self._position(), time.monotonic()
-
-    def _policy_file(self) -> dict[str, Any]:
-        return self._learner.policy_file() | {"env_params": self._state.env_params}
 
     def _position(self) -> tuple[int, bool]:
         return self._state.iteration, not self._state.unfinished

@@ -1,10 +1,12 @@
 """Learning curves. Runs that differ only by seed are drawn as their mean and their range."""
 
+import itertools
 import logging
 import math
+import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from flame_rl.errors import InputError
 from flame_rl.naming.imports import require_extra
 from flame_rl.spaces import Array
 from flame_rl.storage.files import output_file
-from flame_rl.training.run_groups import RunGroup, read_groups, shown
+from flame_rl.storage.scores import Score, is_evaluation, is_number
+from flame_rl.training.run_groups import RunGroup, StoredRun, read_groups, shown, words
 
 AXES = {"steps": "env_steps", "time": "seconds", "iterations": "iteration"}
 _POINTS, _COLUMNS, _MOST_LABELS = 500, 3, 10
@@ -27,11 +30,13 @@ log = logging.getLogger("flame")
 class Curve:
     """One line of a plot: the runs that differ only by seed."""
 
-    env: str
+    task: str
     label: str
     runs: list[Array]
     """For each seed, its x and y values [2, points]."""
     is_offline: bool = False
+    changes: list[float] = field(default_factory=list)
+    """The x values at which a curriculum changed the task."""
 
     def band(self) -> tuple[Array, Array]:
         """The x values that every run covers, and each run's y values there [runs, points]."""
@@ -47,14 +52,26 @@ def read_curves(folders: Sequence[Path], metric: str, axis: str) -> list[Curve]:
     if empty:
         log.warning("Left out, as they have no value of %s: %s", metric, ", ".join(empty))
 
-    def points(rows: list[dict[str, Any]]) -> Array:
-        return np.array([(row.get(AXES[axis]), row[metric]) for row in rows], float).T
+    return [curve for group in groups for curve in _curves_of(group, metric, AXES[axis])]
 
-    def curve(group: Any) -> Curve:
-        runs, is_offline = group.runs, "gradient_steps" in group.runs[0].rows[0]
-        return Curve(group.env, _label(group, groups), [points(x.rows) for x in runs], is_offline)
 
-    return list(map(curve, groups))
+def _curves_of(group: RunGroup, metric: str, x_key: str) -> Iterator[Curve]:
+    """Seeds have one curve only if their curricula changed the task alike, at the same steps."""
+    alike = defaultdict(list)
+    for run in group.runs:
+        rows = [row for row in run.rows if is_number(row.get(metric))]
+        measured = rows if is_evaluation(rows[0], metric) else run.rows
+        stages = itertools.groupby(measured, lambda row: Score.of(row, metric).task)
+        firsts = [(task, next(stage)) for task, stage in stages]
+        changes = tuple((task, row["iteration"]) for task, row in firsts if task)
+        points = np.array([(row.get(x_key), row[metric]) for row in rows], float).T
+        alike[changes].append((run, points, [row.get(x_key, 0) for _, row in firsts[1:]]))
+    for same in alike.values():
+        runs, points, places = zip(*same, strict=True)
+        label = _label(group, runs, is_part=len(alike) > 1)
+        yield Curve(
+            group.title, label, list(points), "gradient_steps" in runs[0].rows[0], places[0]
+        )
 
 
 def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
@@ -64,15 +81,15 @@ def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
 
     panels: dict[str, list[Curve]] = defaultdict(list)
     for curve in read_curves(folders, metric, axis):
-        panels[curve.env].append(curve)
+        panels[curve.task].append(curve)
     rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with output_file(path, *_KINDS) as draft, matplotlib.rc_context(style):
         figure = Figure(figsize=(1.5 + 4.5 * columns, 3.8 * rows), layout="constrained")
-        for number, (env, curves) in enumerate(panels.items(), 1):
+        for number, (task, curves) in enumerate(panels.items(), 1):
             units = {"gradient steps" if x.is_offline else "env steps" for x in curves}
             xlabel = " or ".join(sorted(units)) if axis == "steps" else AXES[axis]
-            labels = {"title": env, "xlabel": xlabel, "ylabel": metric}
+            labels = {"title": textwrap.fill(task, 50), "xlabel": xlabel, "ylabel": metric}
             _draw(figure.add_subplot(rows, columns, number, **labels), curves)
         figure.savefig(draft, dpi=120)
 
@@ -87,6 +104,8 @@ def _draw(axes: Any, curves: Sequence[Curve]) -> None:
         dot = "o" if len(x) and x[0] == x[-1] else ""
         lines += axes.plot(x, ys.mean(axis=0), dashes + dot, color=colour, linewidth=1.5)
         axes.fill_between(x, ys.min(axis=0), ys.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+        for place in curve.changes if len(curve.changes) <= _MOST_LABELS else ():
+            axes.axvline(place, color=colour, linestyle=":", linewidth=0.6)
         for run in curve.runs:  # Those that have come further than the rest go on alone.
             axes.plot(*run[:, run[0] >= x.max(initial=0)], color=colour, linewidth=0.6)
     best = sorted(
@@ -100,9 +119,11 @@ def _draw(axes: Any, curves: Sequence[Curve]) -> None:
     axes.grid(alpha=0.25)
 
 
-def _label(group: RunGroup, groups: Sequence[RunGroup]) -> str:
-    apart = [f"{words:.45}" for words in group.words_apart(groups)]
-    words = [shown(group.algorithm), *apart[:3], *["..."] * (len(apart) > 3)]
-    runs, seeds = len(group.runs), len({run.config.get("seed") for run in group.runs})
-    count = f" ({runs} {'seeds' if seeds == runs else 'runs'})" if runs > 1 else ""
-    return " ".join(words) + count
+def _label(group: RunGroup, runs: Sequence[StoredRun], is_part: bool) -> str:
+    apart = [f"{text:.45}" for text in words(group.settings_apart)]
+    label = " ".join([shown(group.algorithm), *(apart if len(apart) <= 3 else [*apart[:3], "..."])])
+    seeds = sorted({run.config.get("seed", 0) for run in runs})
+    if is_part:
+        return f"{label} (seed {', '.join(map(str, seeds))})"
+    kind = "seeds" if len(seeds) == len(runs) else "runs"
+    return f"{label} ({len(runs)} {kind})" if len(runs) > 1 else label

@@ -48,21 +48,20 @@ def record(
     players: Any, env: str, path: Path, settings: Mapping[str, Any], seed: int, deterministic: bool
 ) -> int:
     """Records the first episode that `evaluate` plays with this seed. Returns its length."""
-    limit = min(
-        parse("max_episode_steps", settings.get("max_episode_steps", 0), int) or LONGEST, LONGEST
-    )
+    limit = parse("max_episode_steps", settings.get("max_episode_steps", 0), int)
+    least = 0 if settings.get("keep_time_limits") else limit
     kwargs = parse("env_kwargs", settings.get("env_kwargs"), dict)
     if settings.get("engine") == "vector":
         raise InputError("A video needs a single env. Give one with --env, and --set engine=auto.")
     wrappers = settings.get("wrappers", ())
     try:
-        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"}, wrappers)
+        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"}, wrappers, least_limit=least)
     except InputError:  # It takes no render_mode, and may draw all the same.
-        spec = EnvSpec(env, kwargs, wrappers)
+        spec = EnvSpec(env, kwargs, wrappers, least_limit=least)
     with output_file(path, *_KINDS) as draft:
         recorded = functools.partial(FrameRecorder, spec, draft)
         given = {key: settings[key] for key in _KEPT_SETTINGS if key in settings}
-        given["max_episode_steps"] = limit
+        given |= {"max_episode_steps": min(limit or LONGEST, LONGEST), "keep_time_limits": True}
         how: Any = {"deterministic": deterministic, "returns_only": True}
         (result,) = play(
             recorded, players, 1, seed, Purpose.EVALUATION, {"workers": 0}, given, **how

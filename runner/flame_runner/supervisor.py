@@ -7,6 +7,8 @@ SIGTERM and a moment to clean up; the byte "k" kills it at once. This then ends 
 left behind, even one that has made itself a daemon, and exits as the command did. It is a process
 of its own because a command stuck in native code cannot watch for anything.
 
+The command may make the folder $FLAME_SCRATCH, which is removed once it has ended.
+
 With an OWNER_PID of 0, it runs behind a stand-in, which the owner may kill with no harm.
 """
 
@@ -97,12 +99,18 @@ def main(owner: int, command: list[str]) -> None:
         main(stand_in, command)
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
+    name = f"flame-scratch-{os.urandom(8).hex()}"
+    scratch = os.environ["FLAME_SCRATCH"] = os.path.join(os.environ.get("TMPDIR") or "/tmp", name)
     child = start(command)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     status = os.waitstatus_to_exitcode(watch(child, owner, signals))
     end_orphans()
+    if os.path.isdir(scratch):
+        import shutil  # It is slow to import, and most commands make no such folder.
+
+        shutil.rmtree(scratch, ignore_errors=True)
     if os.getppid() != owner and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)  # Where orphans cannot be adopted, the group is what is left.
     exit_with(status)

@@ -1,7 +1,10 @@
 """`compare`: its statistics against SciPy's, how often it is wrong, and how it groups runs."""
 
+import cProfile
 import csv
 import json
+import pstats
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ from scipy import stats
 import flame_rl
 from drivers import flame
 from flame_rl.experiments import estimates
+from flame_rl.viz.curves import read_curves
 
 
 def store(folder, score, seed, steps=300, **settings):
@@ -35,21 +39,22 @@ def welch(x, y, axis):
 def test_the_statistics_are_scipys(ours, theirs):
     rng = np.random.default_rng(ours)
     x, y = rng.normal(1, 2, ours).round(1), rng.normal(0, 1, theirs).round(1)
-    assert estimates.interquartile_mean(x) == pytest.approx(stats.trim_mean(x, 0.25))
+    assert estimates.trimmed_mean(x, 0.25)[0] == pytest.approx(stats.trim_mean(x, 0.25))
+    interval = stats.ttest_1samp(x, 0).confidence_interval()
+    assert estimates.trimmed_mean(x, 0) == pytest.approx((x.mean(), *interval))
     assert estimates.probability_of_improvement(x, y) == pytest.approx(
         stats.mannwhitneyu(x, y).statistic / (ours * theirs)
     )
     test = stats.permutation_test((x, y), welch, alternative="greater", n_resamples=20_000, rng=0)
     assert estimates.p_value(x, y) == pytest.approx(test.pvalue, abs=0.01 if ours > 9 else 1e-9)
-    tail = stats.norm.cdf(-np.sqrt(ours / (ours - 1)) * stats.t.ppf(0.975, ours - 1))
-    assert estimates.expanded_tail(ours) == pytest.approx(tail, rel=0.01)
-    for mine, reference in (
-        (estimates.mean, np.mean),
-        (estimates.interquartile_mean, lambda x, axis: stats.trim_mean(x, 0.25, axis)),
-    ):
-        how = {"confidence_level": 1 - 2 * tail, "method": "percentile", "n_resamples": 50_000}
-        interval = stats.bootstrap((x,), reference, **how, rng=0).confidence_interval
-        assert estimates.bootstrap_interval(x, mine) == pytest.approx(interval, abs=0.15 * x.std())
+
+
+@pytest.mark.parametrize("share", [0, 0.25])
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+def test_an_interval_covers_as_often_as_it_says(seeds, share):
+    draws = np.random.default_rng(seeds).normal(100, 10, (4000, seeds))
+    intervals = (estimates.trimmed_mean(scores, share) for scores in draws)
+    assert 0.93 <= np.mean([low <= 100 <= high for _, low, high in intervals]) <= 0.97
 
 
 @pytest.mark.parametrize(("gap", "least", "most"), [(0, 0.0, 0.08), (2, 0.7, 1.0)])
@@ -61,19 +66,19 @@ def test_how_often_five_seeds_a_side_show_a_difference(gap, least, most):
 
 def test_nested_runs_are_grouped_ranked_and_timed():
     for seed in range(5):
-        store(f"runs/deep/er/a{seed}", 30 + seed, seed, lr=0.1, env_kwargs={"g": 1, "m": 2})
-        store(f"runs/b/{seed}", 9 + 3 * seed, seed, lr=0.1, env_kwargs={"g": 2, "m": 2})
-        store(f"runs/c/{seed}", 10 + 2 * seed, seed, lr=0.2, env_kwargs={"g": 2, "m": 2})
-    store("runs/copy", 30, 0, lr=0.1, env_kwargs={"g": 1, "m": 2})
+        store(f"runs/deep/er/a{seed}", 30 + seed, seed, lr=0.1, gamma=1)
+        store(f"runs/b/{seed}", 9 + 3 * seed, seed, lr=0.1, gamma=0.5)
+        store(f"runs/c/{seed}", 10 + 2 * seed, seed, lr=0.2, gamma=0.5)
+    store("runs/copy", 30, 0, lr=0.1, gamma=1)
     store("runs/going", 99, 7, steps=200, lr=0.3)
     result = flame_rl.compare("runs", threshold=18)
     first, second, third = result.groups
-    assert first["settings"] == {"lr": 0.1, "env_kwargs.g": 1}
+    assert first["settings"] == {"lr": 0.1, "gamma": 1}
     assert (first["seeds"], first["mean"], first["iqm"]) == (5, 32, 32)
     assert (first["steps_to_threshold"], first["seconds_to_threshold"]) == (200, 4)
     assert (second["reached"], second["steps_to_threshold"]) == (2, None)
     assert [x["verdict"] for x in result.groups] == ["better", "no clear difference", None]
-    assert (first["probability_beats_next"], third["label"]) == (1, "ppo lr=0.2 env_kwargs.g=2")
+    assert (first["probability_beats_next"], third["label"]) == (1, "ppo lr=0.2 gamma=0.5")
     assert "have not finished: runs/going" in str(result)
     assert "repeat another run's settings and seed" in str(result)
     assert json.loads(flame("compare", "runs", "--threshold=18", "--json").stdout) == vars(result)
@@ -95,3 +100,63 @@ def test_runs_in_progress_are_compared_at_the_same_step():
     result = flame_rl.compare("a", "b")
     assert [group["mean"] for group in result.groups] == [15, 10]
     assert "as of 100 steps" in result.notes[0]
+
+
+def test_minimize_turns_the_ranking_and_the_threshold_round():
+    for seed in range(4):
+        store(f"a/{seed}", 30 + seed, seed, lr=1)
+        store(f"b/{seed}", 3 + seed, seed, lr=2)
+    first, second = flame_rl.compare("a", "b", threshold=5, minimize=True).groups
+    assert (first["mean"], first["verdict"], first["probability_beats_next"]) == (4.5, "better", 1)
+    assert (first["reached"], second["reached"]) == (4, 0)
+
+
+def rewrite(path, old, new):
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "differ",
+    [
+        lambda: rewrite("b/config.toml", "mass = 1", "mass = 2"),
+        lambda: rewrite("b/config.toml", "[settings]", "[settings]\nwrappers = ['ClipAction']"),
+        lambda: rewrite("b/config.toml", "env_files = 'a'", "env_files = 'b'"),
+        lambda: rewrite("b/metrics.jsonl", '"iteration": 3', '"iteration": 3, "task_id": "hard"'),
+    ],
+)
+def test_runs_on_different_tasks_are_neither_pooled_nor_ranked(differ):
+    for seed, name in enumerate("ab"):
+        store(name, 30, seed, lr=1, env_kwargs={"arm": {"mass": 1}})
+        with open(f"{name}/config.toml", "a") as file:
+            file.write("[contents]\nenv_files = 'a'\n")
+    assert [group["seeds"] for group in flame_rl.compare("a", "b").groups] == [2]
+    differ()
+    one, other = flame_rl.compare("a", "b").groups
+    assert one["task"] != other["task"]
+    assert one["verdict"] is other["verdict"] is None
+    assert len(read_curves([Path("a"), Path("b")], "return_mean", "steps")) == 2
+
+
+def test_offline_runs_are_told_apart_by_their_data_and_their_eval_env():
+    how = {"data": "data", "steps": 2, "hidden": (4,), "eval_episodes": 1, "workers": 0}
+    for number, (recording, eval_env) in enumerate(
+        [(0, None), (0, None), (1, None), (1, "CartPole-v0")]
+    ):
+        shutil.rmtree("data", ignore_errors=True)
+        flame_rl.collect("CartPole-v1", None, 2, recording, out="data", workers=0)
+        flame_rl.train(
+            "bc", "CartPole-v1", **how, eval_env=eval_env, seed=number, out=f"runs/{number}"
+        )
+    groups = flame_rl.compare("runs").groups
+    assert ([x["seeds"] for x in groups], len({x["task"] for x in groups})) == ([2, 1, 1], 3)
+
+
+def test_eight_times_the_runs_take_under_twelve_times_the_work():
+    calls = {}
+    for count in (2, 40, 320):
+        for number in range(count):
+            store(f"{count}/{number}", number, 0, lr=number)
+        with cProfile.Profile() as profile:
+            str(flame_rl.compare(str(count)))
+        calls[count] = pstats.Stats(profile).total_calls
+    assert calls[320] < 12 * calls[40]

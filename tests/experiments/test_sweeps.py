@@ -18,7 +18,7 @@ from flame_sdk import Runner
 from small_runs import TINY, TINY_FLAGS, outcome, train
 
 SHORT = TINY | {"iterations": 4, "quiet": True}
-SEARCH = SHORT | {"iterations": 9, "horizon": 32, "minibatch": 64, "trials": 8, "seeds": 2}
+SEARCH = SHORT | {"iterations": 18, "horizon": 16, "minibatch": 64, "trials": 8, "seeds": 2}
 SEARCH |= {
     "vary": {"lr": "log(1e-4, 1e-1)", "activation": ["tanh", "relu"], "epochs": "uniform(1, 3)"}
 }
@@ -51,7 +51,7 @@ def test_an_offline_sweep_sends_its_data_and_notices_a_change(runner):
     assert outcome(only.folder) == outcome("run")
     shutil.rmtree("data")
     flame_rl.collect("CartPole-v1", None, 4, seed=1, out="data", workers=0)
-    with pytest.raises(flame_rl.InputError, match="Put the data back"):
+    with pytest.raises(flame_rl.InputError, match="Put it back"):
         sweep(seeds=2)
 
 
@@ -103,7 +103,7 @@ def test_a_search_halves_its_trials_and_scores_the_winner_on_fresh_seeds(searche
         (first.settings, second.seed) == (winner.settings, 2) == (searched.winner, first.seed + 1)
     )
     assert searched.score == (first.score + second.score) / 2
-    train("CartPole-v1", iterations=9, horizon=32, minibatch=64, **winner.settings)
+    train("CartPole-v1", iterations=18, horizon=16, minibatch=64, **winner.settings)
     assert outcome("run") == outcome(winner.folder)
     assert {type(x.settings["epochs"]) for x in trials} == {int}
 
@@ -116,7 +116,7 @@ def test_a_search_is_the_same_on_three_executors(searched, runner):
 def test_a_search_is_the_same_on_one_executor_and_after_sigkill(searched):
     begin = functools.partial(flame_rl.sweep, "ppo", "CartPole-v1", out="s", workers=1, **SEARCH)
     with Driver(begin) as driver:
-        wait_until(lambda: Path("s/trial-5/trial.json").exists())
+        wait_until(Path("s/trial-5/config.toml").exists)
         os.kill(driver.pid, signal.SIGKILL)
         assert driver.wait().status == -signal.SIGKILL
     assert not Path("s/winner/seed-2/trial.json").exists()
@@ -204,7 +204,7 @@ def test_a_stored_search_goes_on_as_it_was_recorded():
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ({"vary": dict.fromkeys("abcdefghijkl", range(10))}, "3,000,000,000,000 runs"),
+        ({"vary": dict.fromkeys("abcdefghijkl", range(10))}, "5,000,000,000,000 runs"),
         ({"vary": {"lr": range(10**12)}}, "the limit is 10,000"),
         ({"vary": {"lr": "log(1e-4, 1)"}}, "Give trials"),
         ({"vary": {"lr": "log(0, 1)"}, "trials": 4}, "over 0"),

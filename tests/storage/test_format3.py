@@ -140,8 +140,22 @@ def make_overlap():
     (STORED / "overlap.json").write_text(json.dumps(kept) + "\n")
 
 
+def make_sweeps():
+    """tests/experiments continues them."""
+    how = TINY | {"iterations": 3, "horizon": 32, "seeds": 1, "workers": 0}
+    grid = {"vary": {"epochs": [1]}, "eval_env": "CartPole-v1", "eval_episodes": 1}
+    flame_rl.sweep("ppo", "CartPole-v1", **how, **grid, out=STORED / "grid")
+    search = {"vary": {"epochs": [1, 2]}, "trials": 2}
+    flame_rl.sweep("ppo", "CartPole-v1", **how, **search, out=STORED / "search")
+    for name in ("grid", "search"):
+        for lock in (STORED / name).glob("**/.flame"):
+            for spare in [lock, *sorted(lock.parent.glob("checkpoints/0*"))[:-1]]:
+                spare.unlink()
+
+
 if __name__ == "__main__":
     make()
     make_pixels()
     make_from_data()
     make_overlap()
+    make_sweeps()

@@ -1,14 +1,20 @@
 """MLflow on a local store and Weights & Biases offline, each through its real client."""
 
+import contextlib
 import json
+import os
+import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import flame_rl
-from drivers import drive
+from drivers import drive, wait_until
 from faulty_envs import Match
+from flame_rl.experiments import trial
+from flame_rl.storage.tracking import Trackers
 from small_runs import TINY, arguments, outcome, resume, signal_after, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,7 +40,7 @@ def tracked_in_mlflow():
 def test_mlflow_has_the_settings_and_each_row_once_across_a_kill():
     how = {"checkpoint_every": 2, "mlflow": True, "callbacks": [signal_after(4)]}
     drive(flame_rl.train, **arguments(**how))
-    assert len(tracked_in_mlflow()[0][1]) == 3
+    assert [(run.info.status, len(rows)) for run, rows in tracked_in_mlflow()] == [("KILLED", 3)]
     rows = resume(callbacks=[], iterations=5).metrics
     ((run, history),) = tracked_in_mlflow()
     assert sorted(x.step for x in history) == [row["env_steps"] for row in rows]
@@ -88,3 +94,56 @@ def test_a_tracker_that_fails_changes_nothing_and_a_resume_sends_what_is_missing
     assert outcome("run") == outcome(train(out="alone").folder)
     resume()
     assert len(tracked_in_mlflow()[0][1]) == 4
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(RuntimeError, "FAILED"), (KeyboardInterrupt, "KILLED")]
+)
+def test_a_run_that_did_not_finish_is_not_shown_as_finished(error, status):
+    def fail(run, metrics, episodes):
+        if metrics["iteration"] == 2:
+            raise error
+
+    with pytest.raises(error):
+        train(mlflow=True, callbacks=[fail])
+    assert [run.info.status for run, _ in tracked_in_mlflow()] == [status]
+
+
+def test_a_copy_is_tracked_apart_and_a_moved_run_is_not():
+    train(mlflow=True, iterations=1)
+    shutil.copytree("run", "copy")
+    resume("copy", iterations=3)
+    resume(Path("run").rename("moved"), iterations=2)
+    assert sorted(len(history) for _, history in tracked_in_mlflow()) == [2, 3]
+
+
+def test_a_trials_rows_are_tracked_as_it_goes():
+    def wait_for_tracker(run, metrics, episodes):
+        def has_rows():
+            with contextlib.suppress(Exception):
+                return len(tracked_in_mlflow()[0][1]) == 2
+
+        trial._STATUS_SECONDS = 0
+        if metrics["iteration"] == 3:
+            wait_until(has_rows)
+
+    import mlflow
+
+    mlflow.MlflowClient().create_experiment("flame-rl")
+    how = TINY | {"iterations": 3, "seeds": 1, "workers": 1, "quiet": True}
+    flame_rl.sweep("ppo", Match, out="s", mlflow=True, callbacks=[wait_for_tracker], **how)
+    assert [run.info.status for run, _ in tracked_in_mlflow()] == ["FINISHED"]
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "no"}, "no")]
+)
+def test_telemetry_is_off_unless_it_is_asked_for(monkeypatch, given, sent):
+    started = []
+    monkeypatch.setattr(os, "environ", given)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: started.append(env))
+    Trackers(["mlflow"])
+    assert (started[0]["MLFLOW_DISABLE_TELEMETRY"], started[0]["WANDB_ERROR_REPORTING"]) == (
+        sent,
+        "false",
+    )

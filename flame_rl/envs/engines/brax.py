@@ -32,7 +32,7 @@ class BraxEngine(Engine):
 
     def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
         task, kwargs = spec.name.removeprefix("brax:"), dict(spec.kwargs)
-        limit = kwargs.pop("max_episode_steps", _EPISODE_STEPS)
+        limit = max(kwargs.pop("max_episode_steps", _EPISODE_STEPS), spec.least_limit)
         self._compiled = compiled = _compile(task, json.dumps(kwargs, sort_keys=True))
         self._actions = np.zeros((size, compiled.action_size), np.float32)
         actions = spaces.Box(-1, 1, (compiled.action_size,))
