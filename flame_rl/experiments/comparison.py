@@ -43,6 +43,8 @@ class Comparison:
         return json.dumps(vars(self), default=str)
 
     def to_csv(self) -> str:
+        if not self.groups:
+            return ""
         writer = csv.DictWriter(text := io.StringIO(), self.groups[0], lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: _cell(x) for key, x in group.items()} for group in self.groups)
@@ -93,8 +95,6 @@ def compare(
         by_task[group.title].append(group)
     groups = [x for same in by_task.values() for x in _comparable(same, metric, notes, left_out)]
     notes += [note for reason, names in left_out.items() for note in _left_out(reason, names)]
-    if not groups:
-        raise InputError(" ".join([f"No run ends with a value of {metric!r}.", *notes]))
     if early := [
         run
         for x in groups

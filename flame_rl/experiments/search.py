@@ -40,13 +40,13 @@ def find_winner(plan: SweepPlan, pool: TrialPool, folder: Path) -> Trial:
         pool.run(trials[start:], RUNGS[0], tries_again=False)
         if not plan.objective.endswith("success_rate") and not any(x.error for x in trials):
             pool.check_scored(trials, may_come_later=True)  # A mistyped objective is met early.
-    for rung in RUNGS[1:]:
-        if all(trial.error for trial in trials):
-            pool.check_scored(trials)
-        trials = _survivors(plan, trials)
-        pool.run(trials, rung, tries_again=False)
-    pool.check_scored(trials)
-    finalists = _ranked(plan, trials)
+    finalists: list[Trial] = []
+    while not finalists:  # If all that go to the end break down, the next best take their place.
+        last = _run_to_the_end(plan, pool, trials)
+        finalists, ended = _ranked(plan, last), {trial.folder for trial in last}
+        trials = [trial for trial in trials if not (trial.folder in ended or trial.error)]
+        if not trials:
+            pool.check_scored(last)
     if len({trial._task for trial in finalists}) > 1 and not plan.earlier:
         raise InputError(
             "The curriculum has left the last trials on different tasks, so their scores cannot be "
@@ -54,6 +54,15 @@ def find_winner(plan: SweepPlan, pool: TrialPool, folder: Path) -> Trial:
             "own, such as the level reached."
         )
     return finalists[0]
+
+
+def _run_to_the_end(plan: SweepPlan, pool: TrialPool, trials: list[Trial]) -> list[Trial]:
+    """Gives those that passed the last cut, or the last ones if all have failed before it."""
+    pool.run(trials, RUNGS[0], tries_again=False)
+    for rung in RUNGS[1:]:
+        trials = _survivors(plan, trials) or trials
+        pool.run(trials, rung, tries_again=False)
+    return trials
 
 
 def _survivors(plan: SweepPlan, trials: Sequence[Trial]) -> list[Trial]:

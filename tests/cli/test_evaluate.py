@@ -24,11 +24,11 @@ def test_eval_plays_the_chosen_checkpoint_on_the_runs_own_env(run, checkpoint):
     assert (report["return_mean"], report["lengths"]) == (expected.mean, [40] * 3)
 
 
-def test_another_env_keeps_the_runs_settings_for_envs_but_not_its_arguments(run):
-    driver = flame("eval", run, "--env=Pendulum-v1", "--episodes=1", "--json", "--workers=0")
-    policy = flame_rl.load_policy(run)
-    expected = flame_rl.evaluate(policy, "Pendulum-v1", 1, max_episode_steps=40, workers=0)
-    assert json.loads(driver.stdout)["returns"] == expected.returns.tolist()
+def test_a_named_env_keeps_the_runs_arguments_and_settings(run):
+    flags = "--env=Pendulum-v1", "--episodes=1", "--seed=0", "--json", "--workers=0"
+    how = {"env_kwargs": {"g": 1.0}, "max_episode_steps": 40, "workers": 0}
+    expected = flame_rl.evaluate(flame_rl.load_policy(run), "Pendulum-v1", 1, **how)
+    assert json.loads(flame("eval", run, *flags).stdout)["returns"] == expected.returns.tolist()
 
 
 def test_eval_imports_a_module_that_the_run_names_only_when_allowed():

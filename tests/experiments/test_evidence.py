@@ -61,8 +61,9 @@ def test_no_trial_is_dropped_before_it_has_learned():
     assert iterations(found) == {0.1: 3, 0.2: 3, 0.3: 9}
 
 
-def test_a_nan_never_wins():
-    found = search(lambda lr, iteration: float("nan") if lr == 0.3 and iteration > 1 else lr)
+@pytest.mark.parametrize("last_number", [1, 7])
+def test_a_nan_never_wins(last_number):
+    found = search(lambda lr, i: float("nan") if lr == 0.3 and i > last_number else lr)
     assert found.winner == {"lr": 0.2}
 
 

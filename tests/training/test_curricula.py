@@ -98,7 +98,7 @@ def test_single_envs_take_parameters_at_their_next_reset_and_resume_exactly():
 @pytest.mark.parametrize("eval_env", [None, "batched_envs:Count"])
 def test_parameters_reach_evaluation_and_the_stored_run(eval_env):
     def returns(*flags):
-        line = ["eval", "run", "--json", "--allow-imports", "--workers=0", *flags]
+        line = ["eval", "run", "--json", "--allow-imports", "--seed=0", "--workers=0", *flags]
         return json.loads(CliRunner().invoke(app, line).stdout)["return_mean"]
 
     how = {"eval_every": 1, "eval_env": eval_env, "checkpoint_every": 1}

@@ -55,17 +55,19 @@ def test_evaluation_uses_eval_env_and_changes_neither_weights_nor_normalizer():
     assert tensors("run") == tensors(train(out="alone").folder)
 
 
-def test_the_best_checkpoint_is_the_one_that_evaluated_best():
-    """Evaluation follows the curriculum, which pays only during the second iteration's."""
-
+def test_the_best_checkpoint_is_the_one_that_evaluated_best(tmp_path):
     class Paying(Uneven):
-        def set_level(self, level):
-            self.pay = level
+        """It pays only in the second iteration's evaluation."""
 
-    def pay(run, metrics, episodes):
-        run.call_envs("set_level", 5 if metrics["iteration"] == 1 else 0)
+        def step(self, action):
+            self.pay = 5 if (tmp_path / "iteration").read_text() == "2" else 0
+            return super().step(action)
 
-    train(Paying, eval_every=1, checkpoint_every=1, keep_checkpoints=5, callbacks=[pay])
+    def count(run, metrics, episodes):
+        (tmp_path / "iteration").write_text(str(metrics["iteration"] + 1))
+
+    (tmp_path / "iteration").write_text("1")
+    train(Paying, eval_every=1, checkpoint_every=1, keep_checkpoints=5, callbacks=[count])
     best, second = (tensors("run", f"checkpoints/{n}.safetensors") for n in ("best", "00000002"))
     assert best.items() <= second.items()
     assert best != tensors("run")

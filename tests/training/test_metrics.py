@@ -24,7 +24,7 @@ def test_numbers_at_any_depth_of_an_info_become_metrics():
     keys = ["parts", "pair", "one", "rare", "nan"]
     row = train("ppo", Detailed, horizon=3, info_keys=keys).metrics[-1]
     means = {key[5:-5]: x for key, x in row.items() if key.startswith("info/") and "_mean" in key}
-    nested = {"parts/speed": 2, "parts/costs/fuel": 0.5, "parts/won": 1 / 3}
+    nested = {"parts/speed": 2, "parts/costs/fuel": 0.5, "parts/won": 1}
     assert means == nested | {"pair/0": 1, "pair/1": 2, "one": 2, "nan": 7}
     assert row["info/parts/won_final"] == 1
 

@@ -127,8 +127,9 @@ def test_a_mean_that_most_running_episodes_have_outlasted_is_withdrawn():
             return super().reset(**seeding)
 
     assert [row["return_mean"] for row in train(Longer).metrics] == [4, None, None, None]
-    with pytest.raises(flame_rl.InputError, match="last policy has no value of return_mean"):
-        flame_rl.compare("run")
+    result = flame_rl.compare("run")
+    assert not result.groups
+    assert "last policy has no value of return_mean" in str(result)
 
 
 @pytest.mark.parametrize("how", [{}, {"eval_every": 1}, {"horizon": 0}])

@@ -17,7 +17,16 @@ from flame_runner.provision.snapshot import Snapshot, take_snapshot
 EXECUTOR_NEEDS = ("cloudpickle", "numpy")
 COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
 RUNNER_NEEDS = (*EXECUTOR_NEEDS, "pathspec", "uv")
-TRAINER_NEEDS = (*COLLECTOR_NEEDS, "filelock", "rich", "safetensors", "tomli-w", "torch", "typer")
+TRAINER_NEEDS = (
+    *COLLECTOR_NEEDS,
+    "filelock",
+    "rich",
+    "safetensors",
+    "scipy",
+    "tomli-w",
+    "torch",
+    "typer",
+)
 EXTRAS = {
     "atari": ("ale-py", "gymnasium>=1.1"),
     "brax": ("brax", "mujoco<4", "mujoco-mjx<4"),
