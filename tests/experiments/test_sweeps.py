@@ -60,9 +60,11 @@ def test_a_search_scores_offline_trials_at_every_rung():
     how = {"steps": 18, "steps_per_iteration": 2, "hidden": (8,), "eval_episodes": 2, "seeds": 1}
     how |= {"vary": {"lr": "log(1e-4, 1e-2)"}, "trials": 3, "quiet": True, "workers": 0}
     found = flame_rl.sweep("bc", "CartPole-v1", data=data, **how, stop_return=1, out="s")
-    steps = [x.env_steps for x in found.trials]
-    assert min(steps) < max(steps) == 18  # As in flame train, which first evaluates there.
-    assert None not in [x.score for x in found.trials]
+    scores = [json.loads((x.folder / "trial.json").read_text())["scores"] for x in found.trials[:3]]
+    # A pause does not meet stop_return, which flame train would first look at in the end.
+    assert max(scores, key=len).keys() == {"0.1111", "0.3333", "1"}
+    assert max(x.env_steps for x in found.trials[:3]) == 18
+    assert None not in [score for each in scores for score in each.values()]
 
 
 def test_datasets_with_the_same_returns_are_told_apart():
