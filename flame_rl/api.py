@@ -195,7 +195,7 @@ def collect(
             whole = list(batches)
             is_mixed = not whole or "agent" in whole[0].table["extras"]
             return Episodes(whole) if is_mixed else Batch.join(whole)
-        datasets.write_episodes(Path(out).expanduser(), batches)
+        datasets.write_episodes(Path(out).expanduser(), batches, EnvSpec.name_of(env))
     return datasets.load_episodes(out)
 
 

@@ -21,6 +21,7 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer, Hindsight
 from flame_rl.errors import InputError
+from flame_rl.spaces import Array
 from flame_rl.spaces.images import has_image
 
 
@@ -126,8 +127,10 @@ class ReplayBuffer:
             _check_relabelling(actor)
             how = settings.her_goals, settings.n_step, settings.gamma, score_goals
             self._hindsight = Hindsight(self._replay, *how)
-            if demos:
-                self._hindsight.relabel(capacity + demos.final_rows, demos.lengths.max(), _rng())
+        if demos and self._hindsight:
+            for alike in _of_like_length(demos.lengths):
+                finals, reach = capacity + demos.final_rows[alike], demos.lengths[alike].max()
+                self._hindsight.relabel(finals, reach, _rng())
         self.collected = self.replayed = 0
 
     def minibatches(self, experience: Experience, progress: float) -> Iterator[Minibatch]:
@@ -169,6 +172,14 @@ class ReplayBuffer:
         if self._hindsight:
             self._hindsight.load_state_dict(state["hindsight"])
         self.collected, self.replayed = state["collected"], state["replayed"]
+
+
+def _of_like_length(lengths: Array) -> list[Array]:
+    """Sets of episodes that can each be padded to their longest in little memory."""
+    if len(lengths) * lengths.max() <= 2 * lengths.sum() + 2**20:
+        return [np.arange(len(lengths))]
+    octaves = np.log2(lengths).astype(int)
+    return [np.flatnonzero(octaves == octave) for octave in np.unique(octaves)]
 
 
 def _rng() -> np.random.Generator:

@@ -13,6 +13,7 @@ import numpy as np
 
 from flame_rl.data.batch import Batch
 from flame_rl.data.replay import ReplaySample, ReplayStorage, check_room
+from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Tree, trees
 
 GoalScorer = Callable[[Tree, Tree, dict[str, Array]], tuple[Array, Array | None]]
@@ -21,6 +22,7 @@ the env can tell."""
 
 _LONGEST_WAIT = 1000
 """Steps after which those of an episode that goes on are relabelled too."""
+_FEWEST_DIFFERING = 5
 _COLUMNS = {"goals": np.int64, "returns": np.float64, "spans": np.int16, "terminal": bool}
 
 log = logging.getLogger("flame")
@@ -37,7 +39,7 @@ class Hindsight:
         check_room(ring.capacity, (ring.table, row))
         self._table = trees.zeros_like(row, ring.rows)
         """A step that has yet to be relabelled has spans of 0."""
-        self._warnings = set[str]()
+        self._warnings, self._telling, self._differing = set[str](), 0, 0
 
     def add(self, batch: Batch, rows: Array, seeds: Array, rng: np.random.Generator) -> None:
         """After the ring has taken a batch into these rows, whose episodes have these seeds."""
@@ -97,7 +99,9 @@ class Hindsight:
         own, own_places = np.unique(reached, return_inverse=True)
         rows = np.concatenate([own, pairs // size])
         others = trees.take(seen["achieved_goal"], pairs % size)
-        desired = trees.concatenate([trees.take(seen["desired_goal"], own), others])
+        # A step is paid for the goal that it acted on, which the env may then have replaced.
+        acted_on = trees.take(seen["desired_goal"], table["preceding"][own])
+        desired = trees.concatenate([acted_on, others])
         desired = trees.tree_map(lambda x, y: x.astype(y.dtype), desired, seen["desired_goal"])
         rewards, ends = self._score(
             trees.take(seen["achieved_goal"], rows), desired, trees.take(table["infos"], rows)
@@ -116,17 +120,27 @@ class Hindsight:
         return rewards[places], ends[places] | is_fatal
 
     def _compare(self, rows: Array, computed: Array) -> None:
-        given = self._ring.table["rewards"][self._ring.table["preceding"][rows]]
-        differs = ~np.isclose(given, computed, rtol=1e-3, atol=1e-4)
-        if differs.any():
-            self._warn_once(
-                "A step's reward was %g, and compute_reward gives %g for it, so her teaches "
-                "another task. A wrapper that changes rewards or goals needs a compute_reward of "
-                "its own, and any key of info that it reads belongs in info_keys.",
-                *(x[differs.argmax()] for x in (given, computed)),
+        """Refuses a compute_reward that is not the env's reward, but for the odd rounding."""
+        table = self._ring.table
+        before, goals = table["preceding"][rows], table["observations"]["desired_goal"]
+        given = table["rewards"][before]
+        # Where the goal has moved, the env may have paid for either.
+        stays = [
+            (x[rows] == x[before]).reshape(len(rows), -1).all(axis=1) for x in trees.leaves(goals)
+        ]
+        differs = np.all(stays, axis=0) & ~np.isclose(given, computed, rtol=1e-3, atol=1e-4)
+        # A sparse reward tells something only at its few other values.
+        self._telling += int((differs | (given != np.median(given))).sum())
+        self._differing += int(differs.sum())
+        if differs.any() and self._differing >= max(_FEWEST_DIFFERING, self._telling / 4):
+            at = differs.argmax()
+            raise ContractError(
+                f"A step's reward was {given[at]:g}, and compute_reward gives {computed[at]:g} for "
+                "it, so her would teach another task. Give a wrapper that changes rewards or goals "
+                "a compute_reward of its own, and put any key of info that it reads in info_keys."
             )
 
-    def _warn_once(self, message: str, *values: Any) -> None:
+    def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
-            log.warning(message, *values)
+            log.warning(message)

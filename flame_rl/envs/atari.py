@@ -18,6 +18,7 @@ from flame_sdk.internal import suggest
 
 LONGEST_GAME = 27_000
 """Steps: half an hour of play."""
+_FOR_TWO_PLAYERS = ("combat", "joust", "maze_craze", "warlords")
 _SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "maxpool": False}
 
 
@@ -27,6 +28,10 @@ def registration_of(name: str) -> EnvSpec:
     if not (game := known.get("".join(filter(str.isalnum, name.lower())))):
         raise InputError(
             f"There is no Atari game {name!r}. {suggest(name.lower(), known.values())}"
+        )
+    if game in _FOR_TWO_PLAYERS:  # To load one ends the process.
+        raise InputError(
+            f"{game} needs two players, and ale-py plays only one. Choose another game."
         )
     path = f"{__name__}:{AtariGame.__name__}"
     return EnvSpec(f"atari-{game}", path, max_episode_steps=LONGEST_GAME, kwargs={"game": game})

@@ -41,10 +41,14 @@ def score_goals(
     has_endings = any("compute_terminated" in dir(layer) for layer in layers_of(env))
     try:
         reward_of = _method(env, "compute_reward")
-        ends_at = _method(env, "compute_terminated") if has_endings else lambda *_: False
+        ends_at: Any = has_endings and _method(env, "compute_terminated")
         for row, pair in enumerate(zip(*goals, strict=True)):
             info = trees.take(infos, row) if infos else {}
-            reward, end = reward_of(*pair, info), ends_at(*pair, info)
+            reward, end = reward_of(*pair, info), False
+            try:
+                end = ends_at(*pair, info) if has_endings else False
+            except NotImplementedError:  # As GoalEnv's does, where a subclass has none.
+                has_endings = False
             rewards[row] = reward if isinstance(reward, float) else as_reward(reward)
             ends[row] = end if type(end) is bool else as_flag(end, "terminated")
         if not np.isfinite(rewards).all():

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator, KeysView, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
@@ -146,17 +146,21 @@ class _WithMask:
             return result  # The engine names that breach.
         if self._name in result[-1] or (len(result) == 5 and result[2]):  # None is needed.
             return result
-        return *result[:-1], {**result[-1], self._name: self._mask()}
+        return *result[:-1], {
+            **result[-1],
+            self._name: as_mask(self._name, _read(self._layer, self._name), self._space),
+        }
 
-    def _mask(self) -> Any:
-        value, space = _read(self._layer, self._name), self._space
-        if not _lists(self._name) or np.asarray(value).dtype == bool:
-            return value
-        if isinstance(space, spaces.Discrete) and _is_mask(value, int(space.n), self._name):
-            return value
-        if (indices := _indices(value, space)) is None:
-            raise InvalidValue(f"{self._name} gave {value!r:.60}, not a list of different actions")
-        return np.isin(np.arange(space.n), indices)
+
+def as_mask(member: str, value: Any, space: Space) -> Any:
+    """What one of an env's MEMBERS gave, which under some names may be a list of actions."""
+    if not _lists(member) or np.asarray(value).dtype == bool:
+        return value
+    if isinstance(space, spaces.Discrete) and _is_mask(value, int(space.n), member):
+        return value
+    if (indices := _indices(value, space)) is None:
+        raise InvalidValue(f"{member} gave {value!r:.60}, not a list of different actions")
+    return np.isin(np.arange(cast(spaces.Discrete, space).n), indices)
 
 
 def _holder(env: Any, name: str) -> Any:

@@ -68,7 +68,7 @@ class EnvSpec:
                 "made to it. Pass a factory: a function that builds the env, changes it and "
                 "returns it."
             )
-        self.name = env if isinstance(env, str) else getattr(env, "__name__", "the env")
+        self.name = self.name_of(env)
         self.entry_point = self.name
         """What batched engines are looked up by."""
         requirements(env)
@@ -89,6 +89,10 @@ class EnvSpec:
             _check_arguments(found, self.kwargs | ours, self.name)
         if self.is_batched:  # That only checks its parameters.
             self.build()
+
+    @staticmethod
+    def name_of(env: EnvLike) -> str:
+        return env if isinstance(env, str) else getattr(env, "__name__", "the env")
 
     @property
     def needs_subprocess(self) -> bool:

@@ -214,8 +214,10 @@ def _autoreset_mode(env: Any, name: str, size: int) -> str:
     return str(mode)
 
 
-def _row(infos: Mapping[str, Any], slot: int) -> dict[str, Any]:
+def _row(infos: Mapping[str, Any] | list[dict[str, Any]], slot: int) -> dict[str, Any]:
     """One slot's info. A key such as "_score" says which slots have "score"."""
+    if isinstance(infos, list):  # As from the wrapper DictInfoToList.
+        return infos[slot]
     return {
         key: _row(values, slot) if isinstance(values, Mapping) else values[slot]
         for key, values in infos.items()

@@ -181,7 +181,11 @@ class TrialPool(contextlib.ExitStack):
         runner, lock = self._workers.runner, contextlib.ExitStack()
         config = self._plan.config(trial.settings | {"seed": trial.seed})
         self._check_contents(config)
-        data = {k: self._send(x) for k, x in config.settings.items() if isinstance(x, DataSpec)}
+        data = {
+            k: self._send(x, config.env)
+            for k, x in config.settings.items()
+            if isinstance(x, DataSpec)
+        }
         config.settings = {k: x for k, x in config.settings.items() if k not in data}
         lock.enter_context(holding(trial.folder))
         if len(checkpoints.iterations(trial.folder)) > 1:  # Only the latest is sent.
@@ -233,8 +237,9 @@ class TrialPool(contextlib.ExitStack):
             for what in filter(found.get, found):
                 self._plan.check_data(self._folder, what, f"the fingerprint {found[what]}")
 
-    def _send(self, data: DataSpec) -> ObjectRef:
+    def _send(self, data: DataSpec, env: Any) -> ObjectRef:
         """Once for the whole sweep, since executors may not have the driver's files."""
+        data.check_env(env)
         if (key := repr(data)) not in self._starts:
             recordings = list(data.recordings())
             self._plan.check_data(self._folder, key, summary(recordings))

@@ -52,6 +52,12 @@ class RunParts(NamedTuple):
     source: Source
     learner: Learner
 
+    @property
+    def has_her(self) -> bool:
+        from flame_rl.algorithms.replay import ReplaySettings
+
+        return isinstance(self.envs.settings, ReplaySettings) and self.envs.settings.her
+
     def prepare_acting(self) -> Guesses:
         """Once the learner has its policies. Refuses an env whose mask they would ignore."""
         acting, env = self.learner.acting(0, 1), self.envs.infos["train"]
@@ -175,6 +181,8 @@ def _make_source_and_learner(
         )
     if env.agents and (data or has_her):
         raise InputError("data, demos and her take an env of one agent. Leave them out.")
+    if data:
+        data.check_env(config.env)
     if has_her:
         _check_goals(envs)
     if config.collect and (is_evolution or env.agents):

@@ -11,6 +11,7 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.seeding import Purpose
+from flame_rl.spaces import trees
 from flame_rl.training.config import RunConfig
 from flame_rl.training.reporting import InfoMetrics
 from flame_rl.training.run_envs import NOT_REPEATABLE
@@ -108,6 +109,8 @@ class _Trial:
             if number < 2:  # The first builds the env, and so is not timed.
                 self._steps = self._seconds = 0
             _attempt(functools.partial(self._play, number), report)
+        if report.ok and "eval" in envs.infos:
+            _attempt(self._evaluate, report)
         if report.ok:
             report.steps_per_second = self._steps / self._seconds
             report.warnings += self._infos.unseen()
@@ -140,6 +143,10 @@ class _Trial:
             envs.episodes("train", self._parts.learner.acting(0, 1), 1, Purpose.PROBE, **how)
         )
         self._infos.measure(results)
+        for batch in results[0].batches.values() if self._parts.has_her else ():
+            reached = trees.take(batch.to_batch().table, slice(1, None))
+            goals = (reached["observations"][key] for key in ("achieved_goal", "desired_goal"))
+            envs.score_goals(*goals, reached["infos"])
         if results[0].failures:
             self._report.warnings.append(
                 f"The env failed in episode {number + 1}, and was rebuilt."
@@ -147,6 +154,10 @@ class _Trial:
         self._has_ended |= results[0].steps < how["max_steps"]
         self._steps += results[0].steps
         self._seconds += results[0].seconds
+
+    def _evaluate(self) -> None:
+        acting = self._parts.learner.acting(0, 1)
+        list(self._envs.episodes("eval", acting, 1, Purpose.PROBE, max_steps=self._cap()))
 
     def _cap(self) -> int:
         affordable = int(_SECONDS * self._steps / self._seconds) if self._seconds else 0

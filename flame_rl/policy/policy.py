@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.connectors import HideKeys, Pipelines
-from flame_rl.envs.masks import MEMBERS, USUAL_KEY
+from flame_rl.envs.masks import MEMBERS, USUAL_KEY, as_mask
 from flame_rl.errors import InputError
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Weights
@@ -135,17 +135,27 @@ class Policy:
         for row, observation in enumerate(rows):
             self._observations.write(observations, row, observation)
         self._observations.check(observations)
-        if needed and any(info is None for info in infos):
-            remedy = "Call policy.act(obs, info=info)"
-            raise InvalidValue(f"it needs info[{needed[0]!r}], its action mask. {remedy}")
-        # The usual key stands in for what an env's method gives.
         methods = set(needed) & {*MEMBERS}
-        infos = [
-            {**dict.fromkeys(methods, x[USUAL_KEY]), **x} if x and USUAL_KEY in x else x
-            for x in infos
-        ]
+        if needed and any(info is None for info in infos):
+            given = (
+                f"{{{needed[0]!r}: what the env's {needed[0]} gives}}"
+                if methods - {USUAL_KEY}
+                else "info"
+            )
+            remedy = f"Call policy.act(obs, info={given})"
+            raise InvalidValue(f"it needs info[{needed[0]!r}], its action mask. {remedy}")
+        infos = [self._with_masks(info, methods) for info in infos]
         history.reward(np.array([as_reward(reward) for reward in rewards]))
         return history, observations, keep_infos(infos, needed + self._spec.info_keys, {})
+
+    def _with_masks(self, info: Any, methods: set[str]) -> Any:
+        """The usual key stands in for what an env's method gives."""
+        for name in methods if info else ():
+            if name in info:
+                info = {**info, name: as_mask(name, info[name], self.action_space)}
+            elif USUAL_KEY in info:
+                info = {**info, name: info[USUAL_KEY]}
+        return info
 
     def _is_batch(self, given: Any) -> bool:
         """Whether it has an axis more than one observation."""

@@ -155,6 +155,8 @@ def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def info_value(value: Any) -> Array:
     """A copy, as one array. Gymnasium gives the mask of a composite space in parts."""
+    if isinstance(value, list) and len({np.size(part) for part in value}) > 1:
+        value = tuple(value)
     if isinstance(value, tuple | dict):
         return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
     return np.asarray(value).copy()

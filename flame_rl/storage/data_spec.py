@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from flame_rl.data.episode import Episode
@@ -68,6 +69,20 @@ class DataSpec:
         if is_empty:
             raise InputError(f"{self} has no steps. Give it episodes that have some.")
 
+    def check_env(self, env: Any) -> None:
+        """Refuses a dataset that names another of Gymnasium's tasks, whatever its shapes."""
+        ours = _stock_task(env)
+        for part in (part for part in self.parts if ours and isinstance(part, str)):
+            if part.startswith(PREFIX):
+                declared = minari_datasets.env_id(part.removeprefix(PREFIX))
+            else:
+                declared = datasets.read_manifest(Path(part)).get("env")
+            if _stock_task(declared) not in ("", ours):
+                raise InputError(
+                    f"{part} was recorded on {declared}, and this run is on {env}. Train on that "
+                    "env, or give data of this one. Episodes that are given as a list name no env."
+                )
+
     def __repr__(self) -> str:
         return f"{self.name}={self.record}"
 
@@ -85,8 +100,14 @@ def summary(recordings: Sequence[Recording]) -> str:
     return f"{counts}, fingerprint {digest.hexdigest()[:12]}"
 
 
+def _stock_task(env: Any) -> str:
+    """The name of one of Gymnasium's own ids, less its version. Empty for any other env."""
+    known = gymnasium.registry.get(env) if isinstance(env, str) else None
+    return known.name if known and str(known.entry_point).startswith("gymnasium.") else ""
+
+
 def _items(name: str, given: Any) -> Iterator[str | Episode]:
-    if isinstance(given, datasets.StoredEpisodes):
+    if isinstance(given, datasets.StoredEpisodes) and given.is_as_stored():
         given = given.folder
     if isinstance(given, Episode) or (isinstance(given, str) and given.startswith((PREFIX, "<"))):
         yield given
@@ -117,6 +138,5 @@ def _read(part: str | Recording) -> Iterable[Recording]:
         return [part]
     if part.startswith(PREFIX):
         return minari_datasets.read(part.removeprefix(PREFIX))
-    datasets.check_whole(Path(part))
     episodes = enumerate(datasets.load_episodes(part))
     return (Recording.of(episode, f"episode {number} of {part}") for number, episode in episodes)

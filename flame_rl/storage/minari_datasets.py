@@ -24,6 +24,11 @@ def size(name: str) -> tuple[int, int]:
         return int(dataset.total_steps), sum(np.asarray(x).nbytes for x in trees.leaves(step))
 
 
+def env_id(name: str) -> str | None:
+    with _reading(name) as dataset:
+        return dataset.env_spec.id if dataset.env_spec else None
+
+
 def read(name: str) -> Iterator[Recording]:
     with _reading(name) as dataset:
         for number, episode in enumerate(dataset.iterate_episodes()):

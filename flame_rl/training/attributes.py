@@ -1,6 +1,7 @@
 """An algorithm's attributes as the plain data of a checkpoint, and back."""
 
 import copy
+import inspect
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from flame_rl.policy.torch_networks import to_array
 
-_TENSOR = "torch.Tensor"
+_TENSOR, _OBJECT = "torch.Tensor", "callable object"
 
 
 class NotData(Exception):
@@ -30,6 +31,8 @@ def to_state(value: Any) -> Any:
         return type(value)(map(to_state, value))
     if isinstance(value, int | float | str | None):
         return value
+    if is_callable_object(value):
+        return _OBJECT, to_state(vars(value))
     raise NotData
 
 
@@ -46,6 +49,11 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
             present.data.copy_(torch.tensor(saved[1]))
             return present
         return torch.tensor(saved[1], device=device)
+    if isinstance(saved, tuple) and len(saved) == 2 and str(saved[0]) == _OBJECT:
+        if not is_callable_object(present):
+            raise ValueError("it holds an object that the algorithm's __init__ does not make")
+        vars(present).update(from_state(vars(present), saved[1], device))
+        return present
     if isinstance(saved, dict):
         parts = present if isinstance(present, dict) else {}
         loaded = copy.copy(parts)  # A defaultdict or a Counter stays one.
@@ -57,6 +65,12 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
         items = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
         return type(saved)(from_state(items.get(i), x, device) for i, x in enumerate(saved))
     return saved
+
+
+def is_callable_object(value: Any) -> bool:
+    """An instance of a user's class with `__call__`, which unlike a function may keep state."""
+    is_ours = type(value).__module__.partition(".")[0] in ("flame_rl", "torch")
+    return inspect.isfunction(type(value).__call__) and hasattr(value, "__dict__") and not is_ours
 
 
 def _has_state(value: Any) -> bool:

@@ -39,7 +39,7 @@ from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import mismatch, trees
 from flame_rl.storage import policies
 from flame_rl.storage.data_spec import DataSpec
-from flame_rl.training.attributes import NotData, from_state, to_state
+from flame_rl.training.attributes import NotData, from_state, is_callable_object, to_state
 from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
 
@@ -281,8 +281,8 @@ class PolicyLearner:
             try:
                 attributes[name] = to_state(value)
             except NotData:
-                constant = isinstance(value, Task | Settings | torch.device) or callable(value)
-                if not constant:
+                is_function = callable(value) and not is_callable_object(value)
+                if not (is_function or isinstance(value, Task | Settings | torch.device)):
                     self._warn_once(
                         f"Checkpoints leave out the algorithm's {name}, a {type(value).__name__}. "
                         "If it changes, give it state_dict and load_state_dict."

@@ -16,6 +16,8 @@ from flame_rl.spaces.checks import InvalidValue
 from flame_rl.storage.data_spec import DataSpec
 
 _AT_BOUND = 1 - 1e-6
+_JOINED_AT_ONCE = 256
+"""Episodes. A short one's arrays take far more memory than its values."""
 
 log = logging.getLogger("flame")
 
@@ -34,6 +36,7 @@ def load_data(
         )
     rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
+    joined: list[Batch] = []
     batches = []
     for recording in data.recordings():
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
@@ -47,7 +50,10 @@ def load_data(
         if preprocessor.has_masks:
             _check_masks(recording, batch, preprocessor, layout)
         batches.append(batch)
-    whole = Batch.join(batches)
+        if len(batches) == _JOINED_AT_ONCE:
+            joined.append(Batch.join(batches))
+            batches.clear()
+    whole = Batch.join(joined + batches)
     if problem := far_outside(spec.observation_space, whole.table["observations"]):
         log.warning("In %s, %s. Check that the data is in the env's units.", data.name, problem)
     return whole

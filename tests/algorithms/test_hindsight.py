@@ -9,6 +9,7 @@ import pytest
 import flame_rl
 from flame_rl import InputError
 from flame_rl.algorithms.api import ReplaySettings
+from flame_rl.algorithms.replay import _of_like_length
 from flame_rl.connectors import ClipRewards, PreviousReward
 from recording import train
 from toy_envs import Line
@@ -102,9 +103,41 @@ def test_a_reward_that_takes_only_batches_is_explained():
         replayed(Batched)
 
 
-def test_a_wrapper_that_changes_rewards_is_warned_of_once(caplog):
-    replayed(lambda: gymnasium.wrappers.TransformReward(Line(), lambda x: 10 * x))
-    assert caplog.text.count("her teaches another task") == 1
+def test_a_wrapper_that_changes_rewards_is_refused():
+    with pytest.raises(flame_rl.ContractError, match="her would teach another task"):
+        replayed(lambda: gymnasium.wrappers.TransformReward(Line(), lambda x: 10 * x))
+
+
+def test_a_goal_that_is_replaced_once_it_is_reached_is_no_disagreement():
+    class Errands(gymnasium.Env):
+        space = gymnasium.spaces.Discrete(3)
+        observation_space = gymnasium.spaces.Dict(achieved_goal=space, desired_goal=space)
+        action_space = space
+
+        def reset(self, *, seed=None, options=None):
+            self.goal, self.time = 1, 0
+            return {"achieved_goal": 0, "desired_goal": 1}, {}
+
+        def step(self, action):
+            reward, self.time = self.compute_reward(action, self.goal, {}), self.time + 1
+            self.goal = (self.goal + int(reward)) % 3
+            seen = {"achieved_goal": action, "desired_goal": self.goal}
+            return seen, reward, False, self.time == 5, {}
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return float(achieved_goal == desired_goal)
+
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            raise NotImplementedError
+
+    assert replayed(Errands)[:, -2].max() == 1
+
+
+def test_demos_of_very_different_lengths_are_padded_little():
+    lengths = np.array([3] * 3000 + [10_000])
+    sets = _of_like_length(lengths)
+    assert sorted(np.concatenate(sets)) == list(range(3001))
+    assert sum(len(each) * lengths[each].max() for each in sets) == lengths.sum()
 
 
 def test_with_no_compute_terminated_endings_are_kept_and_it_says_so(caplog):

@@ -151,3 +151,8 @@ def test_collected_games_can_be_cloned_and_others_need_their_lives():
         flame_rl.train("bc", "atari:Breakout", data=[logged], **how)
     how["env_kwargs"] = {"end_at_lost_life": False}
     assert flame_rl.train("bc", "atari:Breakout", data=[logged], **how).metrics
+
+
+def test_a_game_for_two_players_is_refused():
+    with pytest.raises(flame_rl.InputError, match="needs two players"):
+        flame_rl.make_env("atari:joust")

@@ -1,4 +1,5 @@
 import functools
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -8,6 +9,7 @@ import pytest
 import flame_rl
 from faulty_envs import Match
 from flame_rl.errors import InputError
+from flame_rl.storage.data_spec import DataSpec
 from flame_runner.errors import TaskError
 from small_runs import collect_episode, files
 
@@ -89,3 +91,43 @@ def test_a_dataset_is_still_read_after_a_change_of_working_folder(monkeypatch):
     episodes = collect(Match, episodes=2, out="data")
     monkeypatch.chdir("data")
     assert episodes[1].done
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda shards: shards[-1].unlink(), "00000007.safetensors is missing"),
+        (lambda shards: shards[2].unlink(), "00000002.safetensors is missing"),
+        (lambda shards: Path("data/dataset.json").unlink(), "dataset.json is missing"),
+        (
+            lambda shards: shutil.copy(shards[1], "data/episodes-00000001 (1).safetensors"),
+            r"\(1\).* a copy",
+        ),
+        (lambda shards: shutil.copy(shards[1], shards[2]), "00000002.safetensors is a copy"),
+        (lambda shards: shutil.copy(Path("other", shards[1].name), "data"), "another dataset"),
+    ],
+)
+def test_a_dataset_that_is_not_whole_is_refused_with_the_cause(spoil, words):
+    collect(Match, episodes=16, out="data")
+    collect(Match, episodes=16, out="other")
+    spoil(sorted(Path("data").glob("episodes-*")))
+    with pytest.raises(InputError, match=words):
+        flame_rl.load_episodes("data")
+    assert len(flame_rl.load_episodes("data", partial=True)) >= 14
+
+
+@pytest.mark.parametrize("view", [iter, list])
+def test_a_change_to_loaded_episodes_takes_effect_and_leaves_the_folder_alone(view):
+    episodes, before = collect(Match, episodes=16, out="data"), files("data")
+    assert DataSpec.of("data", episodes).parts == [str(Path("data").absolute())]
+    for episode in view(episodes):
+        episode.set_rewards(7.0, 0)
+    assert [episode.rewards[0] for episode in episodes] == [7] * 16
+    assert [each.rewards[0] for each in DataSpec.of("data", episodes).recordings()] == [7] * 16
+    assert files("data") == before
+
+
+def test_shards_that_are_only_read_are_not_kept():
+    episodes = collect(Match, episodes=16, out="data")
+    assert sum(map(len, episodes)) == 160
+    assert (len(episodes._held), episodes._edited) == (1, {})

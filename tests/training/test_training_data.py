@@ -109,7 +109,14 @@ def test_a_missing_shard_is_named_and_the_rest_can_be_used():
     first.unlink()
     with pytest.raises(InputError, match=f"{first.name} is missing"):
         clone("data", "CartPole-v1")
-    assert clone(list(flame_rl.load_episodes("data")), "CartPole-v1").metrics
+    assert clone(flame_rl.load_episodes("data", partial=True), "CartPole-v1").metrics
+
+
+def test_a_dataset_of_another_task_with_the_same_shapes_is_refused():
+    flame_rl.collect("Walker2d-v5", None, 1, out="data", workers=0)
+    with pytest.raises(InputError, match="recorded on Walker2d-v5, and this run is on HalfCheetah"):
+        clone("data", "HalfCheetah-v5")
+    assert clone(list(flame_rl.load_episodes("data")), "HalfCheetah-v5").metrics
 
 
 def test_observations_in_other_units_are_warned_of(caplog):
