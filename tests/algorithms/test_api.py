@@ -56,6 +56,7 @@ def test_td3_resumes_exactly(td3, settings):
     assert outcome("run") == outcome(train(td3, "Pendulum-v1", **how).folder)
 
 
+@pytest.mark.slow
 def test_td3_explores_with_its_noise_and_exports(td3):
     run = train(td3, "Pendulum-v1", **TINY, lr=0.02, exploration_noise=0.05)
     obs = gymnasium.make("Pendulum-v1").reset(seed=0)[0]

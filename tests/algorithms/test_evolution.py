@@ -25,6 +25,7 @@ ALL = ["es", "ars", "pgpe"]
 
 
 @pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.slow
 def test_cartpole_is_solved(algorithm):
     run = train(algorithm, "CartPole-v1", iterations=60, eval_every=3, stop_return=500)
     policy = flame_rl.load_policy(run.folder)

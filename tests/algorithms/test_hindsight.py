@@ -64,6 +64,7 @@ def test_an_episode_that_never_ends_is_relabelled_too():
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "sac", "crossq"])
+@pytest.mark.slow
 def test_each_replay_algorithm_reaches_its_goals(algorithm):
     env = functools.partial(Line, continuous=algorithm != "dqn", limit=8)
     how = SMALL | {"iterations": 60, "lr": 5e-3, "intensity": 24}

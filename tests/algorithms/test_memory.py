@@ -29,6 +29,7 @@ RECALL = {
 
 @pytest.mark.parametrize("algorithm", RECALL)
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
+@pytest.mark.slow
 def test_only_a_memory_recalls_a_cue(algorithm, memory):
     size = {} if memory == "none" else {"memory_size": 16, "sequence": 8}
     how = RECALL[algorithm] | size | {"hidden": [16], "lr": 0.01}

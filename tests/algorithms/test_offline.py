@@ -164,6 +164,7 @@ def test_steps_are_gradient_steps_and_the_last_is_evaluated():
     assert [row["return_mean"] for row in rows] == [None, None, 1]
 
 
+@pytest.mark.slow
 def test_the_command_trains_and_its_config_repeats_the_run():
     flame_rl.collect("CartPole-v1", None, 5, out="my data", workers=0)
     flame("train", "bc", "--env=CartPole-v1", "--set=data=my data", "--steps=5", "--out=a")

@@ -97,6 +97,7 @@ def test_help_lists_an_algorithms_settings():
     assert re.search(r"horizon=\d+ +Steps of each env", text)
 
 
+@pytest.mark.slow
 def test_the_a2c_example_learns_and_resumes_exactly():
     source = A2C.read_text()
     assert len(source.splitlines()) < 80

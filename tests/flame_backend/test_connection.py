@@ -73,6 +73,7 @@ def test_an_unreachable_cache_is_named(cluster):
     assert "FLAME_CACHE_ENDPOINT" in output
 
 
+@pytest.mark.slow
 def test_a_full_cluster_is_said_and_an_idle_driver_keeps_its_workers(cluster):
     read_to(holder := cluster.drive(HOLD), "holding")
     executors = {process.pid for process in cluster.executors()}

@@ -52,6 +52,7 @@ def test_agents_with_the_same_spaces_share_a_policy():
     ]
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_more_flags():
     flame = [sys.executable, "-m", "flame_rl"]
     env = ["--env", "mpe2.simple_spread_v4:parallel_env"]
@@ -108,6 +109,7 @@ def test_frozen_weights_are_fetched_once_and_only_if_they_play(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_learners_on_executors_give_the_same_weights_even_if_one_is_killed(algorithm):
     def kill_a_learner(run, metrics, episodes):
         if metrics["iteration"] == 3:

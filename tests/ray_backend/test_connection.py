@@ -221,6 +221,7 @@ def test_a_batched_env_with_a_curriculum_has_the_local_weights(start, tmp_path):
     assert outcome(tmp_path / "cluster") == outcome(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_overlap_compile_precision_and_scale_give_the_local_weights(start, tmp_path):
     program = """
 import flame_rl
@@ -266,6 +267,7 @@ flame_rl.train("ppo", "toy_games:Nim", backend="ray", workers=1, learners=1, lea
     assert "no room for an executor (gpu=0.5) for 1 s" in last
 
 
+@pytest.mark.slow
 def test_a_search_is_the_one_that_runs_locally(start, tmp_path):
     program = """
 import flame_rl

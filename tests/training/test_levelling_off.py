@@ -1,4 +1,5 @@
 import psutil
+import pytest
 
 import flame_rl
 from drivers import drive
@@ -6,6 +7,7 @@ from faulty_envs import Match
 from small_runs import rows
 
 
+@pytest.mark.slow
 def test_memory_and_open_files_level_off_over_20000_tiny_episodes():
     """Each iteration sends out 270 kB of new weights, so keeping them would cost 40 MB."""
 

@@ -62,6 +62,7 @@ def train_until_killed(moment, chance, **arguments):
     train(**arguments, callbacks=[curriculum, schedule])
 
 
+@pytest.mark.slow
 def test_a_curriculum_run_killed_at_20_random_moments_ends_as_one_left_alone():
     arguments = {"iterations": 70, "checkpoint_every": 2, "eval_every": 7, "eval_episodes": 2}
     train(**arguments, out="alone", callbacks=[curriculum])

@@ -15,6 +15,8 @@ from flame_runner.provision.cache import cache_folder
 from flame_sdk import Runner, SetupError
 from wheelhouse import build_wheel, demo_libraries, write_files, write_source_package
 
+pytestmark = pytest.mark.slow
+
 
 def on_executor(function, **options):
     with Runner(workers=1, **options) as runner:

@@ -16,6 +16,8 @@ from flame_runner.provision.project import Project
 from flame_sdk import SetupError
 from wheelhouse import build_wheel, write_files, write_source_package
 
+pytestmark = pytest.mark.slow
+
 PROJECT = '[project]\nname = "app"\nversion = "0"\n'
 
 

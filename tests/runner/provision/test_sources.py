@@ -21,6 +21,8 @@ from flame_runner.provision.project import project_of
 from flame_sdk import SetupError
 from wheelhouse import build_wheel, write_files, write_source_package
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "hunter2secret"
 APP = (
     '[project]\nname = "app"\nversion = "0"\nrequires-python = ">=3.11"\ndependencies = ["mysim"]\n'
