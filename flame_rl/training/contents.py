@@ -10,6 +10,7 @@ import re
 import sys
 import sysconfig
 import textwrap
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
     Path(__file__).parents[1],
 )
+_parsing = threading.Lock()
+"""Python 3.11's `ast.parse` can fail if another thread is in it too."""
 
 
 def of_code(code: Any) -> str:
@@ -33,7 +36,8 @@ def of_code(code: Any) -> str:
 
     Comments, docstrings and layout do not count. It is empty for a library's, or with no source.
     """
-    parts = list(_sources(code, set()))
+    with _parsing:
+        parts = list(_sources(code, set()))
     return digest("\n".join(parts)) if parts else ""
 
 

@@ -135,6 +135,7 @@ def test_intensity_holds_however_steps_are_collected(algorithm, how):
         assert 0 <= row["replayed_steps"] - 1.5 * max(0, row["env_steps"] - 20) < 32
 
 
+@pytest.mark.slow
 def test_dqn_resumed_halfway_through_exploring_goes_on_as_it_was():
     how = QUICK | {"algorithm": "dqn", "env": "CartPole-v1", "iterations": 8, "workers": 0}
     how |= {"warm_up": 70, "explore_for": 1.0, "target_every": 7, "quiet": True}

@@ -96,6 +96,7 @@ def test_it_is_obeyed_in_training_evaluation_and_random_play(name, capsys):
 
 
 @pytest.mark.parametrize("how", [{"collect": collect_episode}, {"step_timeout": 60, "envs": 1}])
+@pytest.mark.slow
 def test_a_method_is_obeyed_in_a_loop_and_in_a_subprocess(how):
     run = train("ppo", WITH_METHOD, **how)
     assert run.metrics[-1]["return_mean"] == 3

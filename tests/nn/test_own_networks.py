@@ -52,6 +52,7 @@ def test_it_resumes_exactly(algorithm, names):
     assert outcome("a") == outcome(train(algorithm, Noise, **how).folder)
 
 
+@pytest.mark.slow
 def test_executors_and_the_export_have_the_same_network():
     network = odd(*sorted(PARTS.keys() - {"rebound", "attention", "weight_norm", "pruned"}))
     how = {"network": network, "iterations": 2, "horizon": 16, "envs": 2, "epochs": 1}

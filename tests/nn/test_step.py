@@ -57,6 +57,7 @@ def assert_close(run, other, **tolerance):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_no_built_in_step_reads_a_value_or_has_a_shape_that_depends_on_one(name, traces, caplog):
     algorithm, env, settings = BUILT_IN[name]
     if "steps_per_iteration" in settings:
@@ -86,6 +87,7 @@ def test_a_memory_is_said_to_run_eagerly(traces, caplog):
     assert (outcome(runs[0].folder), traces) == (outcome(runs[1].folder), [])
 
 
+@pytest.mark.slow
 def test_odd_networks_learn_the_same_when_traced(traces, caplog):
     """Batch normalization is left out, as Adam magnifies rounding in the bias that it cancels."""
     network = odd(*sorted(PARTS.keys() - {"rebound", "sparse", "batch_norm"}))

@@ -89,7 +89,7 @@ def test_what_is_no_data_is_refused(data, message):
 def test_another_envs_data_is_refused():
     record("data", env="CartPole-v1")
     with pytest.raises(InputError, match=r"episode 0 of .*data: observation has shape \(4,\)"):
-        clone("data")
+        clone(list(flame_rl.load_episodes("data")))
     with pytest.raises(InputError, match="episode 0 of demos: observation has shape"):
         train("sac", ENV, demos=record(env="CartPole-v1"))
 
