@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.naming.syntax import parse_expression
+
 _TOKENS = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
 
 
@@ -22,7 +24,7 @@ def name_in(text: str) -> str:
 def arguments_in(text: str) -> tuple[list[Any], dict[str, Any]] | None:
     """None unless they are all literals. A bare name has none."""
     try:
-        call = ast.parse("f(" + (text.strip().partition("(")[2] or ")"), mode="eval").body
+        call = parse_expression("f(" + (text.strip().partition("(")[2] or ")"))
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
             return None
         keywords = {str(item.arg): ast.literal_eval(item.value) for item in call.keywords}

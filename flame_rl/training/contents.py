@@ -10,13 +10,12 @@ import re
 import sys
 import sysconfig
 import textwrap
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from flame_rl.envs.spec import builder_of
-from flame_rl.naming import calls, imports
+from flame_rl.naming import calls, imports, syntax
 from flame_rl.spaces.checks import flattened
 
 _MODELS = (".xml", ".mjcf", ".urdf")
@@ -27,8 +26,6 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
     Path(__file__).parents[1],
 )
-_parsing = threading.Lock()
-"""Python 3.11's `ast.parse` can fail if another thread is in it too."""
 
 
 def of_code(code: Any) -> str:
@@ -36,8 +33,7 @@ def of_code(code: Any) -> str:
 
     Comments, docstrings and layout do not count. It is empty for a library's, or with no source.
     """
-    with _parsing:
-        parts = list(_sources(code, set()))
+    parts = list(_sources(code, set()))
     return digest("\n".join(parts)) if parts else ""
 
 
@@ -95,7 +91,8 @@ def _tree_of(code: Any) -> ast.AST | None:
         file = Path(inspect.getfile(code))
         if code.__name__ == "<lambda>" or any(file.is_relative_to(str(x)) for x in _LIBRARIES):
             return None
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        with syntax.uninterrupted():
+            tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, TypeError, SyntaxError):
         return None
     for node in ast.walk(tree):

@@ -25,6 +25,7 @@ import numpy as np
 import tomli_w
 
 from flame_rl.errors import InputError
+from flame_rl.naming.syntax import parse_expression
 from flame_rl.storage.data_spec import DataSpec
 
 _LARGEST_ARRAY, _DEEPEST = 1000, 12
@@ -127,7 +128,7 @@ def _from_python(text: str) -> Any:
                 return (list if isinstance(node, ast.List) else tuple)(map(build, items))
         return ast.literal_eval(node)
 
-    return build(ast.parse(text.strip(), mode="eval").body)
+    return build(parse_expression(text.strip()))
 
 
 def _text(value: Any, place: str, unstorable: list[str]) -> str:

@@ -1,5 +1,7 @@
 """Runs that share a process with each other, and with the caller's own random numbers."""
 
+import ast
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +10,8 @@ import pytest
 import torch
 
 from flame_rl import seeding
+from flame_rl.naming import calls
+from flame_rl.training import contents, values
 from small_runs import collect_episode, outcome, train
 
 
@@ -19,6 +23,30 @@ def test_runs_in_threads_get_the_weights_that_they_get_alone(settings):
     alone = [run(seed, "alone") for seed in range(3)]
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(run, range(3), ["together"] * 3)) == alone
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        lambda: contents.of_code(collect_episode),
+        lambda: calls.arguments_in("FrameStack([[1, 2], [3, 4]], keys=('a', 'b'))"),
+        lambda: values.literal("{'a': [[1, 2], [3, 4]]}"),
+    ],
+)
+def test_parsing_outlasts_another_parse_in_a_garbage_collection(parse):
+    """That is where another thread gets its turn."""
+
+    def parse_another(phase, info):
+        ast.parse("1")
+
+    alone, thresholds = parse(), gc.get_threshold()
+    gc.callbacks.append(parse_another)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        assert parse() == alone
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse_another)
 
 
 def test_the_callers_generators_are_as_they_were():
