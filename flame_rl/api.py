@@ -221,6 +221,7 @@ def make_env(
     engine = settings.get("engine", "auto")
     limit = parse("max_episode_steps", settings.get("max_episode_steps", 0), int, 0)
     how = {"engine": engine, "least_limit": 0 if settings.get("keep_time_limits") else limit}
+    how["keep_normalizers"] = settings.get("keep_normalizers", False)
     spec = EnvSpec(env, settings["env_kwargs"], settings.get("wrappers", ()), **how)
     made = spec.make_vector(1, 0) if engine == "vector" else spec.make()
     if isinstance(made, gymnasium.Env) and limit:

@@ -17,7 +17,6 @@ class TD3:
         groups: int = 2
         horizon: int = 16
         hidden: tuple[int, ...] = (128, 128)
-        normalize_observations: bool = False
         intensity: float = 128.0  # With minibatches of 128, one gradient step for each env step.
         lr: float = setting(1e-3, "Adam's learning rate.", alias="learning_rate")
         tau: float = setting(0.01, "How far the target networks move at each update.", 0, 1)
@@ -31,13 +30,14 @@ class TD3:
         if settings.memory != "none":
             raise InputError("This TD3 has no recurrent form. Leave memory out, or use rnnsac.")
         self.settings = settings
-        self.actor = task.make_deterministic_actor(noise_std=1.0)  # Wide, until learning starts.
+        self.actor = task.make_deterministic_actor(settings.exploration_noise)
         self.critics = task.make_twin_critics()
         self.target_actor = task.make_target(self.actor)
         self.target_critics = task.make_target(self.critics)
         self.actor_optimizer = FlatAdam(self.actor.parameters())
         self.critic_optimizer = FlatAdam(self.critics.parameters())
-        self.replay = task.make_replay()
+        self.reward_scale = task.make_reward_normalizer(self.scale_values)
+        self.replay = task.make_replay(random_warm_up=True)
         self.critic_step = task.make_step(self.update_critics)
         self.actor_step = task.make_step(self.update_actor)
         self.updates = 0
@@ -51,9 +51,11 @@ class TD3:
             self.updates += 1
             if self.updates % settings.policy_delay == 0:
                 self.actor_step(steps)
-        if self.updates:
-            self.actor.noise_std.fill_(settings.exploration_noise)
         return self.replay.metrics(("value_loss", "value_mean"), figures)
+
+    def scale_values(self, factor):
+        self.critics.scale_values(factor)
+        self.target_critics.scale_values(factor)
 
     def update_critics(self, steps):
         """Clipped double Q-learning, with target policy smoothing (equations 10 and 14)."""

@@ -10,7 +10,8 @@ from flame_rl.algorithms.settings import Scale, SequenceSettings, Settings, sett
 from flame_rl.algorithms.task import Task
 from flame_rl.errors import InputError
 from flame_rl.nn.adam import FlatAdam
-from flame_rl.nn.critics import ValueNormalizer, polyak_update
+from flame_rl.nn.critics import polyak_update
+from flame_rl.nn.normalizers import ValueNormalizer
 from flame_rl.nn.step import Step
 from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import has_image

@@ -68,7 +68,8 @@ class CrossQ:
         trained = [*self.actor.parameters(), *self.log_temperature]
         self.actor_optimizer = FlatAdam(trained, betas=_BETAS)
         self.critic_optimizer = FlatAdam(self.critics.parameters(), betas=_BETAS)
-        self.replay = task.make_replay()
+        self.reward_scale = task.make_reward_normalizer(self._scale_values)
+        self.replay = task.make_replay(random_warm_up=True)
         self.critic_step = task.make_step(self._fit_critics)
         self.actor_step = task.make_step(self._improve_actor)
         self.updates = 0
@@ -86,6 +87,10 @@ class CrossQ:
             self.updates += 1
         metrics = self.replay.metrics(("policy_loss", "entropy", "temperature"), actor_figures)
         return self.replay.metrics(("value_loss",), critic_figures) | metrics
+
+    def _scale_values(self, factor: float) -> None:
+        self.critics.scale_values(factor)
+        self.log_temperature[0].data.add_(math.log(factor))
 
     def _fit_critics(self, steps: Minibatch, between: Any, lr: float) -> tuple[Tensor, Tensor]:
         """One step on equation 4."""

@@ -88,7 +88,8 @@ class DQN:
         self.actor = task.make_q_network(settings.dueling)
         self.target = task.make_target(self.actor)
         self.optimizer = FlatAdam(self.actor.parameters(), settings.max_grad_norm)
-        self.replay = task.make_replay()
+        self.reward_scale = task.make_reward_normalizer(self._scale_values)
+        self.replay = task.make_replay(random_warm_up=True)
         self.step = task.make_step(self._gradient_step)
         self.updates = 0
 
@@ -105,7 +106,15 @@ class DQN:
         if settings.explore_for and not isinstance(settings.epsilon, str):
             epsilon += (1 - epsilon) * max(0, 1 - progress / settings.explore_for)
         self.actor.epsilon.fill_(epsilon)
-        return self.replay.metrics(("value_loss", "value_mean"), figures) | {"epsilon": epsilon}
+        metrics = self.replay.metrics(("value_loss", "value_mean"), figures)
+        if figures:
+            metrics["value_mean"] *= self.reward_scale.value
+        return metrics | {"epsilon": epsilon}
+
+    def _scale_values(self, factor: float) -> None:
+        """Compressed values go about as the square root."""
+        for network in (self.actor, self.target):
+            network.scale_values(factor**0.5 if self.settings.compress_values else factor)
 
     def _learn(self, stack: Minibatch, lr: float) -> Iterator[tuple[Tensor, Tensor]]:
         """The target network's pass is made once for a whole stack, which is quicker."""
@@ -119,7 +128,7 @@ class DQN:
             yield loss, mean
 
     def _gradient_step(self, steps: Minibatch, target_q: Tensor, lr: float) -> tuple[Tensor, ...]:
-        """Gives the loss, the targets' mean in units of reward, and the errors."""
+        """Gives the loss, the targets' mean before compression, and the errors."""
         settings, (obs, next_obs) = self.settings, steps.inputs(self.actor.memory)
         with torch.no_grad():
             selecting_q = self.actor(next_obs) if settings.double else target_q

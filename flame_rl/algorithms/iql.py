@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov et al., 2022), which never values an action outside the data.
 
-Advantages are standardized before they weight the actor's loss, so rewards need no scaling.
+Rewards are normalized, and advantages are standardized before they weight the actor's loss.
 """
 
 from dataclasses import dataclass
@@ -59,6 +59,7 @@ class IQL:
         self.actor = task.make_actor() if settings.actor == "ppo" else task.make_squashed_actor()
         self.critics, self.value = task.make_twin_critics(), task.make_critic()
         self.target_critics = task.make_target(self.critics)
+        self.reward_scale = task.make_reward_normalizer(self._scale_values)
         networks = self.actor, self.critics, self.value
         self.optimizer = FlatAdam(x for network in networks for x in network.parameters())
         self.step = task.make_step(self._gradient_step)
@@ -66,7 +67,12 @@ class IQL:
     def update(self, data: Dataset, progress: float) -> dict[str, float]:
         lr = value_at(self.settings.lr, progress, decays=self.settings.decay_lr)
         figures = [self.step(steps, lr) for steps in data.minibatches()]
-        return data.metrics(("value_loss", "q_loss", "policy_loss", "value_mean"), figures)
+        metrics = data.metrics(("value_loss", "q_loss", "policy_loss", "value_mean"), figures)
+        return metrics | {"value_mean": metrics["value_mean"] * self.reward_scale.value}
+
+    def _scale_values(self, factor: float) -> None:
+        for network in (self.critics, self.target_critics, self.value):
+            network.scale_values(factor)
 
     def _gradient_step(self, steps: Minibatch, lr: float) -> tuple[Tensor, ...]:
         """Equations 5, 6 and 7. No two of their losses reach the same weights."""

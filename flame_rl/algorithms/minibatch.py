@@ -83,6 +83,7 @@ class Minibatch:
     Attributes:
         samples: The actions as they were drawn, before any rescaling or clipping.
         returns: The n-step returns. A step's target is `returns + discounts * next_values`.
+            With a reward normalizer, they are in its unit.
         discounts: Of the next observation's value. 0 where the episode has terminated.
         weights: The importance weights of prioritized replay, or ones.
         masks: The actions that were allowed, or None. `next_masks` goes with the next observations.
@@ -96,6 +97,7 @@ class Minibatch:
         preprocessing: Preprocessing,
         replay: ReplayStorage,
         sample: ReplaySample,
+        reward_unit: float = 1.0,
     ) -> None:
         self._has_memory = settings.memory != "none"
         _, self._for_actor, self._for_critic, self._device = preprocessing
@@ -105,7 +107,8 @@ class Minibatch:
         """Where in the window each step is, and then where each one's next observation is."""
         rows = sample.window.take(self._places)
         self._both = self._reader(self._places)
-        columns = sample.returns.take(now), sample.discounts.take(now), sample.weights[now % count]
+        returns = sample.returns.take(now) / reward_unit
+        columns = returns, sample.discounts.take(now), sample.weights[now % count]
         self.returns, self.discounts, self.weights = self._tensors(np.array(columns))
         self.samples = self._tensors(replay.table["extras"]["sample"][rows[: len(now)]])
         masks = self._masks(self._both)

@@ -12,6 +12,7 @@ from flame_rl.algorithms.minibatch import Minibatch, mean_metrics, most_stacked,
 from flame_rl.algorithms.settings import Scale, SequenceSettings, only_with, setting
 from flame_rl.data.batch import Batch
 from flame_rl.errors import InputError
+from flame_rl.nn.normalizers import RewardNormalizer
 
 _MOST_HELD_OUT = 4096
 """Steps that a held-out loss is measured on."""
@@ -51,8 +52,14 @@ class Dataset:
     metrics = staticmethod(mean_metrics)
 
     def __init__(
-        self, settings: OfflineSettings, preprocessing: Preprocessing, data: Batch
+        self,
+        settings: OfflineSettings,
+        preprocessing: Preprocessing,
+        data: Batch,
+        normalizer: RewardNormalizer | None = None,
     ) -> None:
+        self._normalizer = normalizer or RewardNormalizer(None, is_on=False)
+        self._normalizer._observe(data.table["rewards"][data.step_rows])
         self._settings, self._preprocessing = settings, preprocessing
         self._replay = open_storage(settings, preprocessing, data)
         # Neighbouring steps are alike, so whole episodes are held out. Every seed holds out the
@@ -89,4 +96,5 @@ class Dataset:
     def _at(self, rows: Any) -> Minibatch:
         n, gamma = self._settings.n_step, self._settings.gamma
         sample = self._replay.sample_at(rows, n, gamma, np.ones(len(rows)))
-        return Minibatch(self._settings, self._preprocessing, self._replay, sample)
+        unit = self._normalizer._settle()
+        return Minibatch(self._settings, self._preprocessing, self._replay, sample, unit)

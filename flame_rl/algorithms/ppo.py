@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,11 +78,10 @@ class PPO:
             scheduled=True,
         )
         log_std: float = setting(
-            -0.8,
-            "The initial log standard deviation of continuous actions.",
-            -20,
-            5,
-            alias="log_std_init",
+            -0.8, "The initial log standard deviation, where bounds are -1 and 1.", -20, 5
+        )
+        log_std_init: float | None = setting(
+            None, "In place of log_std: the same, in the env's own units.", -50, 50
         )
         share_encoder: bool = setting(False, "The actor and the critic share one image encoder.")
         standardize_pixels: bool = setting(False, "Scale each pixel by its running statistics.")
@@ -93,6 +93,8 @@ class PPO:
                     "desired_kl steers the learning rate, so lr is only its first value. Give lr "
                     "as a number; desired_kl may be a schedule."
                 )
+            if self.log_std_init is not None and self.log_std != type(self).log_std:
+                raise InputError("log_std and log_std_init set the same thing. Give one of them.")
             is_one_minibatch = 0 < self.envs * self.horizon < 1.5 * self.minibatch
             if self.desired_kl and self.epochs == 1 and is_one_minibatch:
                 raise InputError(
@@ -141,8 +143,12 @@ class PPO:
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings, self.has_lag = settings, task.has_lag
+        log_std: Any = settings.log_std
+        if settings.log_std_init is not None:
+            scales = task.action_scales  # That of a value whose bounds are equal is 0.
+            log_std = settings.log_std_init - np.log(np.where(scales > 0, scales, 1))
         self.actor = task.make_actor(
-            settings.log_std,
+            log_std,
             share_encoder=settings.share_encoder,
             standardize_pixels=settings.standardize_pixels,
         )

@@ -21,6 +21,7 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer, Hindsight
 from flame_rl.errors import InputError
+from flame_rl.nn.normalizers import RewardNormalizer
 from flame_rl.spaces import Array
 from flame_rl.spaces.images import has_image
 
@@ -30,10 +31,7 @@ class ReplaySettings(SequenceSettings):
     """The settings of an algorithm that learns from a ReplayBuffer."""
 
     tolerates_lag: ClassVar[bool] = True
-    _presets: ClassVar[dict[str, dict[str, Any]]] = {
-        # A normalizer would know only the goals that the env has set.
-        "her": {"normalize_observations": False, "n_step": 1, "gamma": 0.98}
-    }
+    _presets: ClassVar[dict[str, dict[str, Any]]] = {"her": {"n_step": 1, "gamma": 0.98}}
 
     activation: Literal["tanh", "relu"] = "relu"
     capacity: int = setting(100_000, "Steps that replay holds.", 2, alias="buffer_size")
@@ -108,6 +106,7 @@ class ReplayBuffer:
         preprocessing: Preprocessing,
         demos: Batch | None = None,
         score_goals: GoalScorer | None = None,
+        normalizer: RewardNormalizer | None = None,
     ) -> None:
         spec, actor, critic, _ = self._preprocessing = preprocessing
         settings._check_capacity(max(actor.lookback, critic.lookback))
@@ -122,10 +121,13 @@ class ReplayBuffer:
                 f"{self._count} draws, and each side needs one. Change it, or raise minibatch. To "
                 "learn from data alone, use iql or bc."
             )
-        self._hindsight = None
+        self._normalizer = normalizer or RewardNormalizer(None, is_on=False)
+        if demos:
+            self._normalizer._observe(demos.table["rewards"][demos.step_rows])
+        self._hindsight, self._score_goals = None, score_goals
         if score_goals:
             _check_relabelling(actor)
-            how = settings.her_goals, settings.n_step, settings.gamma, score_goals
+            how = settings.her_goals, settings.n_step, settings.gamma, self._score
             self._hindsight = Hindsight(self._replay, *how)
         if demos and self._hindsight:
             for alike in _of_like_length(demos.lengths):
@@ -145,19 +147,28 @@ class ReplayBuffer:
         settings, count, rng = self._settings, self._count, _rng()
         batch = experience._steps.to_batch()
         written = self._replay.add(batch)
+        self._normalizer._observe(batch.table["rewards"][batch.step_rows])
         if self._hindsight:
             self._hindsight.add(batch, *written, rng)
         self.collected += len(experience)
         importance = settings.importance + (1 - settings.importance) * progress
         due = self.collected - settings.warm_up
         while (owed := settings.intensity * due - self.replayed) > 0 and not self._replay.is_empty:
+            unit = self._normalizer._settle()
             times = min(math.ceil(owed / count), self._most_stacked, most())
             sample = self._replay.sample(
                 count, settings.n_step, settings.gamma, importance, rng, max(times, 1), self._demos
             )
             self.replayed += int(sample.real.sum())
             sample = self._hindsight.apply(sample, rng) if self._hindsight else sample
-            yield Minibatch(settings, self._preprocessing, self._replay, sample)
+            yield Minibatch(settings, self._preprocessing, self._replay, sample, unit)
+
+    def _score(self, *rows: Any) -> tuple[Array, Array | None]:
+        """The env itself may never have paid what hindsight does."""
+        assert self._score_goals
+        rewards, ends = self._score_goals(*rows)
+        self._normalizer._observe(rewards)
+        return rewards, ends
 
     def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""

@@ -35,14 +35,12 @@ class SAC:
     class Settings(ReplaySettings):
         _presets: ClassVar[dict[str, dict[str, Any]]] = {
             "rnnsac": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "capacity": 100_000}
-            | {"normalize_observations": True}
         }
 
         envs: int = 4
         groups: int = 2
         horizon: int = 16
         hidden: tuple[int, ...] = (128, 128)
-        normalize_observations: bool = False
         capacity: int = 1_000_000
         intensity: float = 128.0
         lr: float | str = setting(
@@ -61,7 +59,6 @@ class SAC:
             found: dict[str, Any] = {}
             if layout.choices:
                 found |= {"target_entropy": 0.5, "n_step": 5, "intensity": 32.0}
-                found |= {"normalize_observations": True}
             if has_image(observation_space):
                 found |= {"lr": 3e-4, "intensity": 8.0, "capacity": 100_000, "share_encoder": True}
             return found
@@ -83,13 +80,12 @@ class SAC:
         self.actor_optimizer = FlatAdam([*self.actor.head.parameters(), *self.log_temperature])
         self.target: Any = task.make_target(self._trained_by_critics())
         self.critic_optimizer = FlatAdam(self._trained_by_critics().parameters())
-        self.replay = task.make_replay()
+        self.reward_scale = task.make_reward_normalizer(self._scale_values)
+        self.replay = task.make_replay(random_warm_up=True)
         self.step = task.make_step(self._gradient_step)
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         figures, lr = [], value_at(self.settings.lr, progress)
-        if not self.replay.replayed:  # init= may have brought a shared part, and no target for it.
-            polyak_update(self.target, self._trained_by_critics(), 1.0)
         for steps in self.replay.minibatches(experience, progress):
             with torch.no_grad():
                 between = steps.between(self.actor.memory) if self.settings.n_step > 1 else None
@@ -97,6 +93,11 @@ class SAC:
             steps.update_priorities(errors)
             figures.append(more)
         return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
+
+    def _scale_values(self, factor: float) -> None:
+        for critics in (self.critics, self.target["critics"]):
+            critics.scale_values(factor)
+        self.log_temperature[0].data.add_(math.log(factor))
 
     def _trained_by_critics(self) -> nn.Module:
         shared: Any = {"memory": self.actor.memory, "encoder": self.actor.encoder}

@@ -39,6 +39,10 @@ class LearningOptions:
     overlap: bool = setting(False, "Collect while learning, with the weights of one update before.")
     compile: bool = setting(False, "Compile the whole gradient step. It needs a C++ compiler.")
     precision: Literal["float32", "bf16"] = setting("float32", "Of the learner's passes.")
+    keep_reward_units: bool = setting(False, "With replay or data, do not normalize the rewards.")
+    action_range: Any = setting(
+        None, "For each continuous value, the [low, high] that the policy's -1 and 1 stand for."
+    )
 
 
 class Scale(NamedTuple):
@@ -165,6 +169,8 @@ def in_use(settings: Settings) -> dict[str, Any]:
     applies = dict.fromkeys(("memory_size", "sequence", "burn_in"), has_memory)
     applies |= dict.fromkeys(("priority_exponent", "importance"), bool(is_prioritized))
     is_ours = isinstance(settings, MemorySettings)
+    if values.get("log_std_init", 0) is None:
+        del values["log_std_init"]
     return {k: v for k, v in values.items() if v or not is_ours or applies.get(k, True)}
 
 

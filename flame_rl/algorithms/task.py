@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from gymnasium import spaces
 from torch import nn
 
@@ -13,7 +14,7 @@ from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import LearningOptions, MemorySettings, Settings
-from flame_rl.connectors import HideKeys, Pipelines
+from flame_rl.connectors import HideKeys, Pipelines, RescaleActions, text
 from flame_rl.connectors.pipelines import Choice, customize
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer
@@ -22,10 +23,11 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
 from flame_rl.nn.critics import Critic, QNetwork, RenormCritics, TwinCritics
+from flame_rl.nn.normalizers import RewardNormalizer
 from flame_rl.nn.step import Step
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
 from flame_rl.policy.torch_networks import build_body, find_device
-from flame_rl.spaces import ActionLayout, Space, unbounded
+from flame_rl.spaces import ActionLayout, Array, Space, unbounded
 from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.trees import row_bytes
 from flame_sdk.internal import usable_memory
@@ -47,6 +49,7 @@ class Task:
         observation_space: The env's, before any connector.
         action_space: The env's.
         action_layout: The actions as a network sees them.
+        action_scales: For each continuous value, how much of the env's unit a network's 1 is.
         device: Where all networks and tensors are.
         has_lag: Whether experience comes from the weights of one update earlier, as with `overlap`.
     """
@@ -66,22 +69,36 @@ class Task:
         self._actor: PolicyNetwork | None = None
         self.has_lag, self._compiles = options.overlap, options.compile
         self._steps: list[Step] = []
+        self._targets: list[tuple[nn.Module, nn.Module]] = []
+        """Each target network, and its source."""
+        self._reward_normalizer: RewardNormalizer | None = None
+        self._keeps_reward_units = options.keep_reward_units
+        self._warming_replay: ReplayBuffer | None = None
+        """One that is to be filled with random actions until its `warm_up`."""
         self._copies: dict[int, Any] = {}
         self._for_replay: tuple[Batch | None, GoalScorer | None] = None, None
         """What `demos` and `her` need, until `make_replay` takes it."""
 
         def spec(hidden_keys: tuple[str, ...]) -> PolicySpec:
-            normalize = settings.normalize_observations
-            defaults = default_pipelines(
-                env, hidden_keys, normalize, network is None, env.connectors
-            )
+            normalize = settings.normalize_observations or env.has_normalizer(is_removed=True)
+            own = [*env.connectors]
+            if options.action_range:
+                ranges = RescaleActions(options.action_range)._ranges(env.action_space)
+                own.append(text.to_text(RescaleActions(ranges.tolist())))
+            defaults = default_pipelines(env, hidden_keys, normalize, network is None, own)
             pipelines = customize(defaults, connectors)
             _check_hidden(env, pipelines)
-            return PolicySpec(*both, defaults, pipelines, env.images, settings.info_keys)
+            made = PolicySpec(*both, defaults, pipelines, env.images, settings.info_keys)
+            made.keeps_normalizers = env.has_normalizer(is_removed=False)
+            return made
 
         _check_sizes(settings, env.observation_space)
         self._spec = spec(settings.critic_keys)
         self._for_actor = self._spec.preprocessor()
+        ranges = self._spec.action_ranges()
+        self.action_scales: Array = np.ones(self.action_layout.continuous)
+        if ranges is not None:
+            self.action_scales = (ranges[:, 1] - ranges[:, 0]) / 2
         self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
         self._preprocessing = Preprocessing(
             self._spec, self._for_actor, self._for_critic, self.device
@@ -89,7 +106,7 @@ class Task:
 
     def make_actor(
         self,
-        log_std: float = -0.5,
+        log_std: float | Array = -0.5,
         *,
         share_encoder: bool = False,
         standardize_pixels: bool = False,
@@ -167,7 +184,22 @@ class Task:
 
     def make_target(self, network: Module) -> Module:
         """A copy that takes no gradients, in eval mode. Move it with `polyak_update`."""
-        return copy.deepcopy(network).requires_grad_(False).eval()
+        target = copy.deepcopy(network).requires_grad_(False).eval()
+        self._targets.append((target, network))
+        return target
+
+    def make_reward_normalizer(
+        self, scale_values: Callable[[float], Any] | None = None
+    ) -> RewardNormalizer:
+        """Has minibatches give their returns in a unit that suits a critic, which is its `value`.
+
+        Keep it as an attribute, and make it before the replay buffer.
+
+        Args:
+            scale_values: Called with the factor that all learned values need, if the unit changes.
+        """
+        self._reward_normalizer = RewardNormalizer(scale_values, not self._keeps_reward_units)
+        return self._reward_normalizer
 
     def make_step(self, function: Callable[..., Any]) -> Step:
         """Wraps a gradient step, to run it eagerly, compiled or as a CUDA graph, as the run asks.
@@ -180,15 +212,22 @@ class Task:
         self._steps.append(Step(function, self.device, self._compiles, obstacle))
         return self._steps[-1]
 
-    def make_replay(self) -> ReplayBuffer:
-        """A replay buffer, for an algorithm with ReplaySettings. Make the policy network first."""
+    def make_replay(self, *, random_warm_up: bool = False) -> ReplayBuffer:
+        """A replay buffer, for an algorithm with ReplaySettings. Make the policy network first.
+
+        Args:
+            random_warm_up: Until `warm_up`, actions are uniform, unless the run has an `init`.
+        """
         if not (isinstance(self._settings, ReplaySettings) and self._actor):
             raise ContractError(
                 "make_replay needs Settings that extend ReplaySettings, and comes after the call "
                 "that makes the actor or the Q network."
             )
         more, self._for_replay = self._for_replay, (None, None)
-        return ReplayBuffer(self._settings, self._preprocessing, *more)
+        replay = ReplayBuffer(self._settings, self._preprocessing, *more, self._reward_normalizer)
+        if random_warm_up and self._settings.warm_up:
+            self._warming_replay = replay
+        return replay
 
     def _unsuited(self, needed: str) -> InputError:
         return InputError(

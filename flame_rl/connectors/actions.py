@@ -1,31 +1,54 @@
 """Connectors that bring continuous actions within their bounds."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from flame_rl.connectors.base import ActionConnector
-from flame_rl.spaces import Array, Space, Tree, as_tree, has_bounds, tree_map
+from flame_rl.errors import InputError
+from flame_rl.spaces import ActionLayout, Array, Space, Tree, as_tree, has_bounds, leaves, tree_map
 
 
 class RescaleActions(ActionConnector):
-    """Maps -1 to 1 onto the bounds of each Box value that has both."""
+    """Maps -1 to 1 onto the bounds of each Box value that has both.
+
+    Args:
+        ranges: A [low, high] for each continuous value, to map onto in place of its bounds.
+    """
+
+    def __init__(self, ranges: Sequence[Sequence[float]] = ()) -> None:
+        self._given = ranges
 
     def setup(self, action_space: Space) -> None:
-        def scaling(leaf: Any) -> list[Array] | None:
-            if not isinstance(leaf, spaces.Box):
+        ranges = self._ranges(action_space)
+
+        def scaling(plan: list[Any]) -> list[Array] | None:
+            columns, shape, first_choices = plan
+            if first_choices is not None or (ranges[columns] == (-1, 1)).all():
                 return None
-            low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
-            bounded = has_bounds(leaf)
-            # With one bound or none, the middle is the allowed value nearest to 0.
-            nearest = np.clip(0.0, low, high)
-            low, high = np.where(bounded, low, nearest - 1), np.where(bounded, high, nearest + 1)
-            if (low == -1).all() and (high == 1).all():
-                return None
+            low, high = (side.reshape(shape) for side in ranges[columns].T)
             return [(low + high) / 2, (high - low) / 2]
 
-        self._scalings = tree_map(scaling, as_tree(action_space))
+        self._scalings = tree_map(scaling, ActionLayout(action_space).plans)
+
+    def _ranges(self, action_space: Space) -> Array:
+        """[values, 2]: what -1 and 1 become."""
+        natural = natural_ranges(action_space)
+        if not self._given:
+            return natural
+        with contextlib.suppress(TypeError, ValueError):
+            given = np.array(self._given, np.float64)
+            if given.shape == natural.shape and np.isfinite(given).all():
+                is_fixed = natural[:, 0] == natural[:, 1]
+                if (is_fixed | (given[:, 0] < given[:, 1])).all():
+                    return given
+        raise InputError(
+            f"action_range needs a finite [low, high] for each of the {len(natural)} continuous "
+            f"value(s), as in [[0, 500], [-1, 1]], not {self._given!r:.80}."
+        )
 
     def __call__(self, actions: Tree) -> Tree:
         return tree_map(lambda s, a: a if s is None else s[0] + s[1] * a, self._scalings, actions)
@@ -65,6 +88,22 @@ class ClipActions(ActionConnector):
             return leaf.maximum(low).minimum(high)
 
         return tree_map(clip, self._space, step.actions)
+
+
+def natural_ranges(action_space: Space) -> Array:
+    """[values, 2]: the bounds of each continuous value.
+
+    With one bound or none, it is 1 to either side of the allowed value nearest to 0.
+    """
+    ranges = [np.zeros((0, 2))]
+    for box in leaves(as_tree(action_space)):
+        if isinstance(box, spaces.Box):
+            bounds = np.stack([box.low.ravel(), box.high.ravel()], axis=1).astype(np.float64)
+            nearest = np.clip(0.0, bounds[:, :1], bounds[:, 1:])
+            ranges.append(
+                np.where(has_bounds(box).reshape(-1, 1), bounds, nearest + np.array([-1, 1]))
+            )
+    return np.concatenate(ranges)
 
 
 def _bounds(leaf: Any) -> list[Array] | None:

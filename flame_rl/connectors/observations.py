@@ -26,6 +26,9 @@ from flame_sdk.internal import suggest
 
 Moments = tuple[int, Array, Array]
 """A count of samples, and their mean and variance."""
+_FLOAT32_ROUNDING, _SUM_ROUNDING = 2.0**-24, 1e-12
+_LEAST_STD = 1e-14
+"""A simulator's float64 arithmetic leaves about this much where a value should be 0."""
 
 
 class Flatten(ObservationConnector):
@@ -91,7 +94,10 @@ class FlatEncoder:
 
 
 class NormalizeObservations(ObservationConnector):
-    """Scales each Box but bounded images by the mean and standard deviation in training."""
+    """Scales each Box but bounded images by the mean and standard deviation in training.
+
+    A value that never varied there becomes 0, since no network has learned what it means.
+    """
 
     def __init__(self, clip: float = 10.0) -> None:
         if not clip > 0:
@@ -99,14 +105,18 @@ class NormalizeObservations(ObservationConnector):
         self._clip = clip
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
-        self.state["count"] = np.array(0)
+        self.state |= {"count": np.array(0), "epsilon": np.array(0.0)}
+        self._resolutions: list[float] = []
+        """For each leaf, the share of a value under which its variation is only rounding."""
         self._wide: list[int] = []
         """The leaves whose values float32 cannot all hold."""
 
         def register(leaf: Any) -> int | None:
             if not needs_normalizing(leaf):
                 return None
-            number = len(self.state) // 2
+            number = len(self._resolutions)
+            rounding = np.finfo(leaf.dtype).eps if leaf.dtype.kind == "f" else 0
+            self._resolutions.append(max(min(float(rounding), _FLOAT32_ROUNDING), _SUM_ROUNDING))
             if leaf.dtype.itemsize > 4 or leaf.dtype.kind != "f":
                 self._wide.append(number)
             self.state[f"mean{number}"] = np.zeros(leaf.shape)
@@ -140,7 +150,9 @@ class NormalizeObservations(ObservationConnector):
     def _needs_float64(self) -> bool:
         """Whether float32 would round some value by over a hundredth of its standard deviation."""
         scalings = (self._scaling(number) for number in self._wide)
-        return any(((abs(mean) * f > 2**24 / 100) | (f < 1e-37)).any() for mean, f in scalings)
+        return any(
+            ((abs(mean) * f > 2**24 / 100) | ((f > 0) & (f < 1e-37))).any() for mean, f in scalings
+        )
 
     def _measure(self, steps: Steps) -> list[Moments]:
         pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))
@@ -157,7 +169,10 @@ class NormalizeObservations(ObservationConnector):
     def _scaling(self, number: int) -> tuple[Array, Array]:
         variance = self.state[f"variance{number}"]
         if self._scales.get(number, (None,))[0] is not variance:
-            self._scales[number] = variance, 1 / np.sqrt(variance + 1e-8)
+            std, epsilon = np.sqrt(variance + self.state["epsilon"]), self.state["epsilon"]
+            noise = self._resolutions[number] * abs(self.state[f"mean{number}"]) + _LEAST_STD
+            varies = (std > noise) | (epsilon > 0)
+            self._scales[number] = variance, np.asarray(varies / np.where(varies, std, 1))
         return self.state[f"mean{number}"], self._scales[number][1]
 
     def _scale(self, number: int | None, column: Array) -> Array:

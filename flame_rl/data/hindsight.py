@@ -5,7 +5,6 @@ gives the rewards and the endings for those, once, and each step keeps its n-ste
 """
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from flame_rl.data.batch import Batch
 from flame_rl.data.replay import ReplaySample, ReplayStorage, check_room
+from flame_rl.data.rollout import TableReader
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Tree, trees
 
@@ -24,8 +24,6 @@ _LONGEST_WAIT = 1000
 """Steps after which those of an episode that goes on are relabelled too."""
 _FEWEST_DIFFERING = 5
 _COLUMNS = {"goals": np.int64, "returns": np.float64, "spans": np.int16, "terminal": bool}
-
-log = logging.getLogger("flame")
 
 
 class Hindsight:
@@ -39,7 +37,8 @@ class Hindsight:
         check_room(ring.capacity, (ring.table, row))
         self._table = trees.zeros_like(row, ring.rows)
         """A step that has yet to be relabelled has spans of 0."""
-        self._warnings, self._telling, self._differing = set[str](), 0, 0
+        self._telling, self._differing = 0, 0
+        self._best_rewards = {"ending": -np.inf, "other": -np.inf}
 
     def add(self, batch: Batch, rows: Array, seeds: Array, rng: np.random.Generator) -> None:
         """After the ring has taken a batch into these rows, whose episodes have these seeds."""
@@ -86,10 +85,14 @@ class Hindsight:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return trees.take(self._table, slice(len(self._ring)))  # type: ignore[no-any-return]
+        best = np.array([*self._best_rewards.values()])
+        return {**trees.take(self._table, slice(len(self._ring))), "best_rewards": best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        trees.put(self._table, slice(len(self._ring)), state)
+        trees.put(self._table, slice(len(self._ring)), {name: state[name] for name in _COLUMNS})
+        self._best_rewards.update(
+            zip(self._best_rewards, state.get("best_rewards", ()), strict=False)
+        )
 
     def _outcomes(self, reached: Array, goals: Array) -> tuple[Array, Array]:
         """The reward for coming to each row with each goal, and whether the episode then ends."""
@@ -108,12 +111,7 @@ class Hindsight:
         )
         self._compare(own, rewards[: len(own)])
         if ends is None:
-            ends = np.zeros(len(rows), bool)
-            if table["terminal"][own].any():
-                self._warn_once(
-                    "The env has no compute_terminated, so her keeps each step's ending for any "
-                    "goal. If reaching the goal is what ends an episode, add that method."
-                )
+            ends = self._inferred_ends(rewards, table["terminal"][own])
         # An ending that the goal does not explain, such as a fall, holds for any goal.
         is_fatal = (table["terminal"][own] & ~ends[: len(own)])[own_places.reshape(reached.shape)]
         places = len(own) + places.reshape(keys.shape)
@@ -128,7 +126,9 @@ class Hindsight:
         stays = [
             (x[rows] == x[before]).reshape(len(rows), -1).all(axis=1) for x in trees.leaves(goals)
         ]
-        differs = np.all(stays, axis=0) & ~np.isclose(given, computed, rtol=1e-3, atol=1e-4)
+        differs = np.all(stays, axis=0) & ~np.isclose(
+            given, computed, rtol=1e-3, atol=1e-4 * abs(computed).max()
+        )
         # A sparse reward tells something only at its few other values.
         self._telling += int((differs | (given != np.median(given))).sum())
         self._differing += int(differs.sum())
@@ -140,7 +140,28 @@ class Hindsight:
                 "a compute_reward of its own, and put any key of info that it reads in info_keys."
             )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            log.warning(message)
+    def _inferred_ends(self, rewards: Array, terminal: Array) -> Array:
+        """For an env with no compute_terminated. The first `rewards` are of these real steps.
+
+        If steps that end an episode have paid more than any other, reaching the goal ends one.
+        """
+        real, best = rewards[: len(terminal)], self._best_rewards
+        best["ending"] = float(real[terminal].max(initial=best["ending"]))
+        best["other"] = float(real[~terminal].max(initial=best["other"]))
+        return (rewards > best["other"]) & (-np.inf < best["other"] < best["ending"])
+
+
+class AchievedGoalReader:
+    """Steps as if each were after the goal that it had achieved, for a normalizer to learn from.
+
+    Hindsight shows the policy such goals, which may be far from any that the env sets.
+    """
+
+    def __init__(self, source: TableReader) -> None:
+        self._source, self.elapsed = source, source.elapsed
+
+    def read(self, column: str, back: int) -> Tree:
+        values = self._source.read(column, back)
+        if column != "observations":
+            return values
+        return values | {"desired_goal": values["achieved_goal"]}

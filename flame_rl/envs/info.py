@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from flame_rl.envs.masks import USUAL_KEY, Mask
+from flame_rl.envs.normalizers import Normalizer
 from flame_rl.spaces import Space
 from flame_rl.spaces.images import ImageRule
 
@@ -26,6 +27,7 @@ class EnvInfo:
     """Its own time limit, or 0 if none is known."""
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    normalizers: tuple[Normalizer, ...] = ()
     blanks: dict[str, str] = field(default_factory=dict)
     """The observation's keys that are not supported, and so must be hidden, with their spaces."""
     connectors: tuple[str, ...] = ()
@@ -57,6 +59,10 @@ class EnvInfo:
         """The one that is obeyed."""
         usable = [mask for mask in self.masks if not mask.problem]
         return min(usable, key=lambda mask: mask.is_member or mask.key != USUAL_KEY, default=None)
+
+    def has_normalizer(self, is_removed: bool) -> bool:
+        """Whether it has, or else had, a wrapper that normalizes observations."""
+        return any(x.is_of_observations and x.is_removed == is_removed for x in self.normalizers)
 
     def under(self, images: ImageRule, masks: str) -> Self:
         """As a run with these two settings takes it."""

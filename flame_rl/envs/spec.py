@@ -18,6 +18,7 @@ from flame_rl.envs import masks
 from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import as_game, has_agents
+from flame_rl.envs.normalizers import without_normalizers
 from flame_rl.envs.wrappers import BlankKeys, find_wrapper, layers_of, parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
@@ -48,6 +49,7 @@ class EnvSpec:
     one_env = False
     least_limit = 0
     """A time limit of the env's own that is under this is raised to it."""
+    keep_normalizers = False
 
     def __init__(
         self, env: EnvLike, env_kwargs: Any = None, wrappers: Sequence[Any] = (), **settings: Any
@@ -188,7 +190,7 @@ class EnvSpec:
                 close_env(env)
                 raise
             env = wrapped
-        return env
+        return env if self.keep_normalizers else without_normalizers(env)
 
     def _portable(self, given: registration.EnvSpec) -> registration.EnvSpec:
         """Replaces names in the user's script, which no executor can import, with the code."""

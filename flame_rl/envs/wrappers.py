@@ -16,20 +16,6 @@ from flame_rl.naming import calls, imports
 from flame_rl.spaces import with_blanks
 from flame_sdk.internal import suggest
 
-_STATISTICS = {
-    "obs_rms": (
-        "{} normalizes observations by statistics that each env keeps for itself. They are not "
-        "saved, so the saved policy will score otherwise than in training. Remove that wrapper, "
-        "and set normalize_observations=true, which is saved with the policy."
-    ),
-    "return_rms": (
-        "{} normalizes rewards by statistics that each env keeps for itself. They are not saved, "
-        "and returns are reported as it scales them. Remove that wrapper: PPO and DQN scale "
-        "returns themselves, and the connector ScaleRewards does so for any algorithm."
-    ),
-}
-"""By the attribute that holds them, in Gymnasium's wrappers and in those modelled on them."""
-
 
 def parse_wrappers(given: Any) -> list[Any]:
     """The setting `wrappers` as a list. Each is text, if text can rebuild it."""
@@ -157,13 +143,3 @@ def after_calls(made: Sequence[Any], env: Any) -> Any:
         if has_method(name, env):
             call_method(env, name, args, kwargs)
     return env
-
-
-def unsaved_state(env: Any) -> list[str]:
-    """A warning for each wrapper that learns running statistics."""
-    return [
-        warning.format(type(layer).__name__)
-        for layer in layers_of(env)
-        for name, warning in _STATISTICS.items()
-        if name in getattr(layer, "__dict__", ()) and getattr(layer, "update_running_mean", True)
-    ]

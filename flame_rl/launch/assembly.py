@@ -8,6 +8,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from flame_rl import algorithms
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.envs.goals import check_goal_space
+from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import WATCHED_KEYS
 from flame_rl.envs.spec import requirements
 from flame_rl.errors import InputError
@@ -24,10 +26,12 @@ from flame_rl.spaces import mismatch
 from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.images import check_keys
 from flame_rl.storage import checkpoints, policies
+from flame_rl.storage.run_folder import read_settings
+from flame_rl.training import action_ranges
 from flame_rl.training.config import ARGUMENTS, FLAGS_ONLY, RunConfig, RunSettings, parse_scale
 from flame_rl.training.evaluation import game_policies
 from flame_rl.training.executors import Executors, is_local
-from flame_rl.training.guesses import Guesses, examine
+from flame_rl.training.guesses import Guesses, check_images, check_normalizers, examine
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.parsing import parse_settings
 from flame_rl.training.protocols import Learner, Source
@@ -54,9 +58,7 @@ class RunParts(NamedTuple):
 
     @property
     def has_her(self) -> bool:
-        from flame_rl.algorithms.replay import ReplaySettings
-
-        return isinstance(self.envs.settings, ReplaySettings) and self.envs.settings.her
+        return _has_her(self.envs.settings)
 
     def prepare_acting(self) -> Guesses:
         """Once the learner has its policies. Refuses an env whose mask they would ignore."""
@@ -79,9 +81,10 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         kind = algorithm.Settings
         named = resolve.with_defaults(named.parsed(kind), kind)
         resolve.check_combination(named, kind, algorithm.__name__)
+        start = None
         if is_new and named.init:
-            start = policies.read(checkpoints.choose(named.init, None))
-            named = resolve.with_init(named, kind, start["blueprint"])
+            start = policies.read(checkpoints.choose(named.init, None))["blueprint"]
+            named = resolve.with_init(named, kind, start, read_settings(Path(named.init)))
         if named.run_settings(kind).scale == "auto":
             scale = max(1, executors.runner.workers)
             named = dataclasses.replace(named, settings=named.settings | {"scale": scale})
@@ -89,9 +92,24 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         envs = _inspect(named.with_code(), early, named.run_settings(kind), executors)
         envs.settings, named = resolve.resolve(named, kind, envs.infos["train"])
         resolve.check_combination(named, kind, algorithm.__name__)  # With what a recipe has chosen.
+        if is_new and not named.network:
+            check_images(envs.infos["train"])
+        if is_new:
+            named = _with_action_range(named, kind, envs.infos["train"], start)
         config, options = named.with_code(), named.run_settings(kind)
         source, learner = _make_source_and_learner(algorithm, config, options, envs)
         yield RunParts(named, config, options, envs, source, learner)
+
+
+def _with_action_range(
+    config: RunConfig, kind: type[Settings], env: EnvInfo, start: dict[str, Any] | None
+) -> RunConfig:
+    options = config.run_settings(kind)
+    if options.action_range is not None or env.agents or hasattr(kind, "action_range"):
+        return config
+    if (ranges := action_ranges.choose(env, start, options.data or options.demos)) is None:
+        return config
+    return dataclasses.replace(config, settings=config.settings | {"action_range": ranges.tolist()})
 
 
 def _open_executors(config: RunConfig, where: Mapping[str, Any]) -> Executors:
@@ -141,6 +159,13 @@ def _inspect(
     envs = RunEnvs(executors, given, config.collect, settings, config.seed or 0, options)
     envs.infos = {name: x.under(options.images, options.masks) for name, x in envs.infos.items()}
     env = envs.infos["train"]
+    for each in () if options.keep_normalizers else envs.infos.values():
+        check_normalizers(each)
+    if (options.data or options.demos) and any(each.is_removed for each in env.normalizers):
+        raise InputError(
+            f"Episodes that were recorded under {env.normalizers[0].name} would not be in the "
+            "env's units. Remove that wrapper, from the env and from where the data is recorded."
+        )
     check_keys(env.observation_space, options.images)
     ours, theirs = (x.agents or {"": x} for x in (env, envs.infos.get("eval", env)))
     if ours.keys() != theirs.keys():
@@ -171,7 +196,7 @@ def _make_source_and_learner(
 
     env, settings, data = envs.infos["train"], envs.settings, options.data or options.demos
     is_evolution = isinstance(settings, PopulationSettings)
-    has_her = isinstance(settings, ReplaySettings) and settings.her
+    has_her = _has_her(settings)
     if isinstance(settings, ReplaySettings) and settings.warm_up >= (config.steps or math.inf):
         log.warning("warm_up is as long as the run, so nothing will be learned. Lower it.")
     if settings.max_episode_steps and not env.is_seedable:
@@ -201,13 +226,19 @@ def _make_source_and_learner(
     else:
         source, kind = RolloutSource(envs, settings), PolicyLearner
     how = LearningOptions(
-        overlap=options.overlap, compile=options.compile, precision=options.precision
+        **{x.name: getattr(options, x.name) for x in dataclasses.fields(LearningOptions)}
     )
     build = functools.partial(kind, algorithm, settings, config.network, config.connectors, how)
     if env.agents:
         return source, MultiAgentLearner(build, config.device, envs, options)
     options.check_one_agent()
     return source, build(env, envs.seed, config.device, data, envs.score_goals if has_her else None)
+
+
+def _has_her(settings: Settings) -> bool:
+    from flame_rl.algorithms.replay import ReplaySettings
+
+    return isinstance(settings, ReplaySettings) and settings.her
 
 
 def _check_goals(envs: RunEnvs) -> None:

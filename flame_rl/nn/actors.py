@@ -13,7 +13,7 @@ from flame_rl.policy.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
 from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.policy.torch_networks import build_body
-from flame_rl.spaces import ActionLayout, Space, Tree
+from flame_rl.spaces import ActionLayout, Array, Space, Tree
 
 # Finite, so that 0 times it is 0, and no gradient is NaN.
 _RULED_OUT = -1e30
@@ -67,13 +67,15 @@ class Actor(PolicyNetwork):
     log_std: Tensor
     bounded: Tensor
 
-    def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float) -> None:
+    def __init__(self, body: nn.Module, layout: ActionLayout, log_std: float | Array) -> None:
         super().__init__(body)
         self.register_buffer("bounded", torch.tensor(layout.bounded), persistent=False)
         self.groups = LogitPadder(layout)
         self._continuous, self._has_choices = layout.continuous, bool(layout.choices)
         if layout.continuous:
-            self.log_std = nn.Parameter(torch.full((layout.continuous,), log_std))
+            self.log_std = nn.Parameter(
+                torch.zeros(layout.continuous) + torch.tensor(log_std).float()
+            )
 
     def forward(
         self, inputs: Tree, samples: Tensor, masks: Tensor | None = None

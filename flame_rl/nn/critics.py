@@ -1,17 +1,16 @@
-"""Value functions: of states and of actions, their targets, and the scale of their returns."""
+"""Value functions: of states and of actions, and their targets."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flame_rl.nn.actors import PolicyNetwork
-from flame_rl.policy.torch_networks import TORCH_ACTIVATIONS, in_float32
-from flame_rl.spaces import Array, Tree
+from flame_rl.policy.torch_networks import MLP, TORCH_ACTIVATIONS, in_float32
+from flame_rl.spaces import Tree
 
 
 class Critic(nn.Module):
@@ -24,6 +23,10 @@ class Critic(nn.Module):
     def forward(self, inputs: Tree) -> Tensor:
         """A value [n] for each observation."""
         return self.body(inputs).squeeze(1)  # type: ignore[no-any-return]
+
+    def scale_values(self, factor: float) -> None:
+        """Multiplies every value that it gives, unless the network is the user's own."""
+        _scale_last_layer(self.body, factor)
 
 
 class QNetwork(PolicyNetwork):
@@ -46,6 +49,10 @@ class QNetwork(PolicyNetwork):
             return outputs
         advantages, value = outputs.split([outputs.shape[1] - 1, 1], dim=1)
         return advantages + (value - advantages.mean(dim=1, keepdim=True))  # type: ignore[no-any-return]
+
+    def scale_values(self, factor: float) -> None:
+        """Multiplies every value that it gives, unless the network is the user's own."""
+        _scale_last_layer(self.body, factor)
 
 
 class TwinCritics(nn.Module):
@@ -74,6 +81,10 @@ class TwinCritics(nn.Module):
         with in_float32(x):
             return torch.baddbmm(last_bias, x.float(), last_weight)
 
+    def scale_values(self, factor: float) -> None:
+        """Multiplies every value that it gives."""
+        _multiply(self._layers[-1], factor)
+
 
 class RenormCritics(nn.Module):
     """Two action-value MLPs with batch renormalization before each layer, as CrossQ has them."""
@@ -99,6 +110,11 @@ class RenormCritics(nn.Module):
             with in_float32(x):
                 values.append(last(x.float()))
         return torch.stack(values)
+
+    def scale_values(self, factor: float) -> None:
+        """Multiplies every value that it gives."""
+        for layers in self.layers:
+            _multiply(layers[-1].parameters(), factor)
 
 
 class BatchRenorm(nn.Module):
@@ -136,30 +152,15 @@ class BatchRenorm(nn.Module):
         return torch.addcmul(self.bias + self.weight * shift, normalized, self.weight * ratio)
 
 
-class ValueNormalizer:
-    """The root mean square of all returns so far. A critic learns returns divided by it.
+def _scale_last_layer(body: nn.Module, factor: float) -> None:
+    if isinstance(mlp := getattr(body, "mlp", body), MLP):
+        _multiply(mlp.layers[-1].parameters(), factor)
 
-    Update it with `experience.returns`. Returns that bootstrap from the critic would grow with
-    the scale that they raise.
-    """
 
-    def __init__(self) -> None:
-        self._count, self._mean_square = 0, 0.0
-
-    @property
-    def value(self) -> float:
-        return math.sqrt(self._mean_square) or 1.0
-
-    def update(self, returns: Array) -> None:
-        self._count += len(returns)
-        gap = float(np.square(returns).mean()) - self._mean_square
-        self._mean_square += gap * len(returns) / self._count
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "mean_square": self._mean_square}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count, self._mean_square = state["count"], state["mean_square"]
+@torch.no_grad()
+def _multiply(parameters: Iterable[Tensor], factor: float) -> None:
+    for parameter in parameters:
+        parameter.mul_(factor)
 
 
 @torch.no_grad()

@@ -6,7 +6,14 @@ import numpy as np
 
 from flame_rl.connectors.base import CopyingReader, StepReader
 from flame_rl.data.batch import Table
-from flame_rl.policy.distributions import DISTRIBUTIONS, Rng, Weights, choice_probs, with_prefix
+from flame_rl.policy.distributions import (
+    DISTRIBUTIONS,
+    WARMING_UP,
+    Rng,
+    Weights,
+    choice_probs,
+    with_prefix,
+)
 from flame_rl.policy.numpy_networks import NumpyMemory, NumpyMLP
 from flame_rl.policy.spec import NetworkSpec, PolicySpec
 from flame_rl.spaces import ActionLayout, Array, Space, Tree, trees
@@ -35,6 +42,7 @@ class BatchedPolicy:
         """Takes the actor's state dict under "actor.", and the connectors' under "connectors."."""
         self.preprocessor.load_state_dict(with_prefix(weights, "connectors."))
         self.load_actor(with_prefix(weights, "actor."))
+        self._head = DISTRIBUTIONS["uniform" if WARMING_UP in weights else self.spec.network.head]
 
     def load_actor(self, weights: Weights) -> None:
         self.actor_weights = weights

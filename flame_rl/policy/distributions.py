@@ -14,6 +14,8 @@ Rng = np.random.Generator | None
 Distribution = Callable[[ActionLayout, Weights, Array, Array | None, Rng], tuple[Array, Array]]
 """Takes outputs [n, outputs] and masks [n, choices]. Gives samples and log-probabilities [n]."""
 
+WARMING_UP = "warming_up"
+"""A key of the weights of a policy that is to act uniformly for now."""
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
 """Of a standard deviation that a network gives."""

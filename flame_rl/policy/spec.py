@@ -19,7 +19,7 @@ from flame_rl.connectors import (
 from flame_rl.connectors.pipelines import Preprocessor, customize
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import USUAL_KEY
-from flame_rl.spaces import Space, as_tree, leaves, unbounded
+from flame_rl.spaces import Array, Space, as_tree, leaves, unbounded
 from flame_rl.spaces.images import ImageRule, interpret, needs_normalizing
 
 NetworkBuilder = Callable[[Any, Any], Any]
@@ -76,6 +76,13 @@ class PolicySpec:
     info_keys: tuple[str, ...] = ()
     """The keys of `info` that were kept in training, which connectors may read."""
     network: NetworkSpec = field(default_factory=NetworkSpec)
+    keeps_normalizers: bool = False
+    """Whether it may have learned from a wrapper's normalized observations, and so needs that."""
+
+    def action_ranges(self) -> Array | None:
+        """[values, 2]: the actions that -1 and 1 stand for. None if nothing rescales them."""
+        rescalers = (x for x in self.pipelines.policy_to_env if isinstance(x, RescaleActions))
+        return next((x._ranges(self.action_space) for x in rescalers), None)
 
     def preprocessor(self) -> Preprocessor:
         """A new one, whose connectors are its own."""

@@ -18,10 +18,11 @@ from flame_rl.envs.games import Game, View
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
 from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.normalizers import normalizers_of
 from flame_rl.envs.spec import EnvSpec, atari_advice
 from flame_rl.envs.subprocess_env import EnvFailure
 from flame_rl.envs.vector_engine import VectorEngine
-from flame_rl.envs.wrappers import blanks_of, layers_of, unsaved_state
+from flame_rl.envs.wrappers import blanks_of, layers_of
 from flame_rl.errors import ContractError
 from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
@@ -54,12 +55,12 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
         if isinstance(engine, VectorEngine):
             found += engine.apply(_masks_in_methods) if all(x.problem for x in found) else ()
             more |= {"is_seedable": engine.is_seedable, "blanks": engine.blanks}
-            more |= {"warnings": (*engine.apply(unsaved_state), *engine.warnings)}
-            more |= {"notes": engine.notes}
+            more |= {"warnings": tuple(engine.warnings), "notes": engine.notes}
+            more |= {"normalizers": tuple(engine.apply(normalizers_of))}
         if isinstance(engine, GymnasiumEngine):
             found += engine.apply(masks.in_members) if all(x.problem for x in found) else ()
             more |= {"blanks": engine.apply(blanks_of), "params": engine.apply(_params_of)}
-            more |= {"warnings": tuple(engine.apply(unsaved_state))}
+            more |= {"normalizers": tuple(engine.apply(normalizers_of))}
             more |= {"notes": tuple(_notes(spec, difference, more["params"] is not None))}
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
@@ -144,10 +145,10 @@ def _inspect_game(spec: EnvSpec, seed: int, kind: str) -> EnvInfo:
             mask.key for each in agents.values() for mask in each.masks if mask.source == "info"
         }
         agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys, ())) for n in names}
-        unused, warnings = group.apply(masks.in_game_members), tuple(group.apply(unsaved_state))
+        unused, normalizers = group.apply(masks.in_game_members), (*group.apply(normalizers_of),)
     if not any(each.mask for each in agents.values()):
         agents = {n: dataclasses.replace(x, masks=(*x.masks, *unused)) for n, x in agents.items()}
-    return dataclasses.replace(agents[names[0]], agents=agents, warnings=warnings)
+    return dataclasses.replace(agents[names[0]], agents=agents, normalizers=normalizers)
 
 
 def _describe(

@@ -53,10 +53,9 @@ def cannot_write(path: Path, error: OSError) -> FlameError:
 def holding(folder: Path) -> Iterator[None]:
     """Makes and locks a folder. Undoes both if in the end it holds no run, sweep or episodes."""
     if "/runtime_resources/working_dir_files/" in f"{folder.resolve()}/":
-        log.warning(
-            "%s is in Ray's copy of the job's working folder, which Ray deletes when the job ends. "
-            "To keep it, give out= (--out) an absolute path on lasting storage.",
-            folder,
+        raise InputError(
+            f"{folder} is in Ray's copy of the job's working folder, which Ray deletes when the "
+            "job ends. Give out= (--out) an absolute path on lasting storage."
         )
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     with _lock(folder):

@@ -3,6 +3,7 @@
 A new default is a migration too: a run that has no value for the setting gets the one it ran with.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ _ALGORITHMS_BEFORE_3 = {
     "flame_rl.algorithms.sac:RNNSAC": "rnnsac",
 }
 """Classes that have become presets."""
+_WITHOUT_REWARD_NORMALIZER = ("ppo", "reinforce", "bc", "es", "ars", "pgpe")
+_NORMALIZER_STATE = re.compile(r"((?:connectors\.)?env_to_policy\.\d+\.)variance0")
 
 
 def upgrade_algorithm(name: str) -> str:
@@ -29,7 +32,7 @@ def upgrade_settings(
 ) -> None:
     """In place, for the settings of a `config.toml`."""
     if format < 4:
-        settings.update(_settings_before_4(has_eval_env) | settings)
+        settings.update(_settings_before_4([algorithm], has_eval_env) | settings)
     if format >= 3:
         return
     earlier = _GUESSES_BEFORE_3 | _OPTIONS_BEFORE_3
@@ -51,6 +54,7 @@ def upgrade_content(content: dict[str, Any], format: int) -> None:
     if format < 3:
         _add_guesses(content)
     if format < 4:
+        _keep_normalizing(content)
         if "blueprint" in content:
             # A policy file of then does not say what calls its run had made.
             content |= {"env_params": {}, "env_calls": standing.get("env_calls")}
@@ -68,12 +72,29 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
     record.setdefault("data", {})
     if record["format"] < 4:
         has_eval_env = "eval_env" in record["given"] | record["vary"]
-        earlier = {"settings": _settings_before_4(has_eval_env), "seeds": record["seeds"]}
+        names = record["vary"].get("algorithm") or [record["given"].get("algorithm")]
+        earlier = {"settings": _settings_before_4(names, has_eval_env), "seeds": record["seeds"]}
         record |= {"minimize": False, "earlier": earlier}
 
 
-def _settings_before_4(has_eval_env: bool) -> dict[str, Any]:
-    return {"keep_time_limits": True} | ({"eval_env_kwargs": {}} if has_eval_env else {})
+def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:
+    settings = {"keep_time_limits": True, "keep_normalizers": True, "action_range": []}
+    if not all(name in _WITHOUT_REWARD_NORMALIZER for name in algorithms):
+        settings["keep_reward_units"] = True
+    return settings | ({"eval_env_kwargs": {}} if has_eval_env else {})
+
+
+def _keep_normalizing(content: Any) -> None:
+    """As every policy in it did: with an epsilon in each variance, and under any wrapper."""
+    if isinstance(content, dict):
+        if {"defaults", "connectors", "network"} <= content.keys():
+            content["keeps_normalizers"] = True
+        for key in [*content]:
+            if isinstance(key, str) and (found := _NORMALIZER_STATE.fullmatch(key)):
+                content[f"{found[1]}epsilon"] = np.array(1e-8)
+        content = list(content.values())
+    for part in content if isinstance(content, list | tuple) else ():
+        _keep_normalizing(part)
 
 
 def _add_guesses(content: dict[str, Any]) -> None:

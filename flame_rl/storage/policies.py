@@ -3,15 +3,15 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from flame_rl.connectors import Pipelines, text
+from flame_rl.connectors import Pipelines, RescaleActions, text
 from flame_rl.connectors.pipelines import KINDS, Choice, customize
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
-from flame_rl.spaces import Space, space_from_data, space_to_data
+from flame_rl.spaces import Array, Space, space_from_data, space_to_data
 from flame_rl.storage import checkpoints, tensors
 from flame_sdk.internal import suggest
 
@@ -85,7 +85,21 @@ def rebuild(
         raise InputError(f"The policy in {file} has a built-in network. Leave network= out.")
     built = NetworkSpec(**stored | {"builder": network})
     images, info_keys = data["images"], data["info_keys"]
-    return PolicySpec(*spaces_of(data), defaults, pipelines, images, info_keys, built)
+    spec = PolicySpec(*spaces_of(data), defaults, pipelines, images, info_keys, built)
+    spec.keeps_normalizers = data["keeps_normalizers"]
+    return spec
+
+
+def action_ranges(data: dict[str, Any]) -> Array | None:
+    """As `PolicySpec.action_ranges`, for a described policy."""
+    for line in filter(_is_rescaler, data["connectors"]["policy_to_env"]):
+        rescaler = cast(RescaleActions, text.from_text(line))
+        return rescaler._ranges(spaces_of(data).action_space)
+    return None
+
+
+def _is_rescaler(connector: str) -> bool:
+    return connector.startswith("RescaleActions(")
 
 
 def spaces_of(data: dict[str, Any]) -> Spaces:
@@ -126,13 +140,20 @@ def describe(spec: PolicySpec) -> dict[str, Any]:
         "network": network | {"builder": builder and imports.path_of(builder)},
         "info_keys": spec.info_keys,
         "images": spec.images,
+        "keeps_normalizers": spec.keeps_normalizers,
     }
 
 
 def check_connectors(data: dict[str, Any], pipelines: Pipelines, source: Path) -> None:
-    """Refuses connectors that would not act as those of a described policy did."""
+    """Refuses connectors that would not act as those of a described policy did.
+
+    The range of its actions is not compared.
+    """
     stored, given = (
-        _lines(texts, "env_to_policy", "policy_to_env")
+        [
+            "RescaleActions()" if _is_rescaler(line) else line
+            for line in _lines(texts, "env_to_policy", "policy_to_env")
+        ]
         for texts in (data["connectors"], _texts(pipelines))
     )
     if len(stored) != len(given) or not all(map(text.same, stored, given)):

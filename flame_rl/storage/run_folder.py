@@ -167,6 +167,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """Those of a run, or none for a path that has only a policy."""
+    folder = path.expanduser()
+    return read_config(folder)["settings"] if (folder / CONFIG).is_file() else {}
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The whole rows, so that a run in progress can be read."""
     try:

@@ -1,15 +1,23 @@
 """An algorithm's attributes as the plain data of a checkpoint, and back."""
 
+import collections
 import copy
-import inspect
+import random
+import sys
+from logging import Logger
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
+from flame_rl.algorithms.settings import Settings
+from flame_rl.algorithms.task import Task
 from flame_rl.policy.torch_networks import to_array
 
-_TENSOR, _OBJECT = "torch.Tensor", "callable object"
+_TENSOR, _OBJECT = "torch.Tensor", "object"
+_DEQUE, _SET, _RANDOM = "collections.deque", "set", "random.Random"
 
 
 class NotData(Exception):
@@ -17,22 +25,39 @@ class NotData(Exception):
 
 
 def to_state(value: Any) -> Any:
+    try:
+        return _to_state(value)
+    except RecursionError:  # It refers to itself, or to the algorithm.
+        raise NotData from None
+
+
+def _to_state(value: Any) -> Any:
     if _has_state(value):
-        return to_state(value.state_dict())
+        return _to_state(value.state_dict())
     if isinstance(value, torch.Tensor):
         return _TENSOR, to_array(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return value
     if isinstance(value, np.random.Generator):
-        return to_state(value.bit_generator.state)
+        return _to_state(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return _to_state(value.get_state(legacy=False))
+    if isinstance(value, torch.Generator):
+        return to_array(value.get_state())
+    if type(value) is random.Random:
+        return _RANDOM, value.getstate()
+    if type(value) is collections.deque:
+        return _DEQUE, ([*map(_to_state, value)], value.maxlen)
+    if type(value) is set:
+        return _SET, [*map(_to_state, value)]
     if isinstance(value, dict):
-        return {to_state(key): to_state(part) for key, part in value.items()}
+        return {_to_state(key): _to_state(part) for key, part in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(to_state, value))
+        return type(value)(map(_to_state, value))
     if isinstance(value, int | float | str | None):
         return value
-    if is_callable_object(value):
-        return _OBJECT, to_state(vars(value))
+    if _is_users_object(value):
+        return _OBJECT, _to_state({k: x for k, x in vars(value).items() if not is_constant(x)})
     raise NotData
 
 
@@ -44,13 +69,28 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
     if isinstance(present, np.random.Generator):
         present.bit_generator.state = saved
         return present
-    if isinstance(saved, tuple) and len(saved) == 2 and str(saved[0]) == _TENSOR:
+    if isinstance(present, np.random.RandomState):
+        present.set_state(saved)
+        return present
+    if isinstance(present, torch.Generator):
+        return present.set_state(torch.tensor(saved))
+    is_tagged = isinstance(saved, tuple) and len(saved) == 2 and isinstance(saved[0], str)
+    tag = saved[0] if is_tagged else None
+    if tag == _RANDOM:
+        present = present or random.Random()
+        present.setstate(saved[1])
+        return present
+    if tag == _DEQUE:
+        return collections.deque(from_state(None, saved[1][0], device), saved[1][1])
+    if tag == _SET:
+        return set(saved[1])
+    if tag == _TENSOR:
         if isinstance(present, torch.Tensor) and present.shape == saved[1].shape:
             present.data.copy_(torch.tensor(saved[1]))
             return present
         return torch.tensor(saved[1], device=device)
-    if isinstance(saved, tuple) and len(saved) == 2 and str(saved[0]) == _OBJECT:
-        if not is_callable_object(present):
+    if tag == _OBJECT:
+        if not _is_users_object(present):
             raise ValueError("it holds an object that the algorithm's __init__ does not make")
         vars(present).update(from_state(vars(present), saved[1], device))
         return present
@@ -67,10 +107,20 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
     return saved
 
 
-def is_callable_object(value: Any) -> bool:
-    """An instance of a user's class with `__call__`, which unlike a function may keep state."""
-    is_ours = type(value).__module__.partition(".")[0] in ("flame_rl", "torch")
-    return inspect.isfunction(type(value).__call__) and hasattr(value, "__dict__") and not is_ours
+def is_constant(value: Any) -> bool:
+    """Whether it is of a kind that a run is taken not to change: a function, a space, settings."""
+    if isinstance(value, Task | Settings | torch.device | torch.dtype | Space | Path | Logger):
+        return True
+    return callable(value) and not (_has_state(value) or _is_users_object(value))
+
+
+def _is_users_object(value: Any) -> bool:
+    """An instance of a plain class, whose attributes are its state."""
+    package = type(value).__module__.partition(".")[0]
+    is_ours = package in ("flame_rl", "torch", "gymnasium") or package in sys.stdlib_module_names
+    bases = type(value).__mro__[:-1]
+    is_plain = hasattr(value, "__dict__") and not any("__new__" in vars(base) for base in bases)
+    return is_plain and not is_ours
 
 
 def _has_state(value: Any) -> bool:

@@ -269,7 +269,10 @@ class RunSettings(LearningOptions):
     )
     keep_time_limits: bool = setting(
         False,
-        "max_episode_steps only lowers the env's limit, and evaluation stops at 10,000 steps.",
+        "max_episode_steps only lowers the env's limit, and whole episodes stop at 10,000 steps.",
+    )
+    keep_normalizers: bool = setting(
+        False, "Leave wrappers such as NormalizeObservation on, though their state is not saved."
     )
     act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
     act_gpu: float = setting(

@@ -28,12 +28,19 @@ from flame_rl.seeding import Purpose
 from flame_rl.spaces import Array, mismatch
 from flame_rl.training.config import RunSettings
 from flame_rl.training.executors import Executors
+from flame_rl.training.guesses import check_normalizers
 from flame_rl.training.parsing import parse, parse_settings
 from flame_rl.training.run_envs import NEVER_ENDS, RunEnvs
 from flame_sdk import FlameError
 from flame_sdk.internal import dumps, suggest
 
-PLAY_SETTINGS = (*ENV_SETTINGS, "max_episode_steps", "keep_time_limits", "wrappers")
+PLAY_SETTINGS = (
+    *ENV_SETTINGS,
+    "max_episode_steps",
+    "wrappers",
+    "keep_time_limits",
+    "keep_normalizers",
+)
 
 Actor = Policy | Callable[[Any], Any] | None
 Actors = Actor | Mapping[str, Actor]
@@ -108,8 +115,10 @@ def play(
         raise InputError(f"There is no setting {name!r} here. {suggest(name, known)}")
     count, seed = parse("episodes", episodes, int, 1), parse("seed", seed, int, 0, 2**63 - 1)
     rest = dict(given)
-    keeps = parse("keep_time_limits", rest.pop("keep_time_limits", False), bool)
-    options = RunSettings(wrappers=rest.pop("wrappers", ()), keep_time_limits=keeps)
+    raw = [x for x in each_policy if isinstance(x, Policy) and not x._spec.keeps_normalizers]
+    defaults = {"keep_time_limits": False, "keep_normalizers": not raw}
+    keeps: Any = {name: parse(name, rest.pop(name, x), bool) for name, x in defaults.items()}
+    options = RunSettings(wrappers=rest.pop("wrappers", ()), **keeps)
     values = parse_settings(Settings, rest)
     if isinstance(policy, Policy):
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
@@ -119,6 +128,8 @@ def play(
     with contextlib.closing(Executors(where, count, requirements(env))) as executors:
         envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
         info = envs.infos["train"]
+        if not options.keep_normalizers and info.has_normalizer(is_removed=False):
+            check_normalizers(info)
         if any(isinstance(x, Policy) and x._spec.network.needs_torch for x in each_policy):
             envs.provide_torch()
         if info.blanks and not fields.get("returns_only"):

@@ -22,24 +22,26 @@ from flame_rl.algorithms.task import Task
 from flame_rl.connectors import LearnerConnector
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch
-from flame_rl.data.hindsight import GoalScorer
+from flame_rl.data.hindsight import AchievedGoalReader, GoalScorer
 from flame_rl.data.recordings import fingerprint
 from flame_rl.data.rollout import Rollouts, TableReader, join, step_reader
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
-from flame_rl.nn.critics import ValueNormalizer
-from flame_rl.policy.distributions import Weights, with_prefix
+from flame_rl.nn.critics import polyak_update
+from flame_rl.policy.distributions import WARMING_UP, Weights, with_prefix
 from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
-from flame_rl.policy.spec import NetworkBuilder, NetworkSpec
+from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.policy.torch_networks import load_weights, repeatable_convolutions, to_array
 from flame_rl.rollout.population import search_noise
 from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
 from flame_rl.seeding import Purpose, derive, isolated
-from flame_rl.spaces import mismatch, trees
+from flame_rl.spaces import trees
 from flame_rl.storage import policies
 from flame_rl.storage.data_spec import DataSpec
-from flame_rl.training.attributes import NotData, from_state, is_callable_object, to_state
+from flame_rl.storage.run_folder import read_settings
+from flame_rl.training import inheritance
+from flame_rl.training.attributes import NotData, from_state, is_constant, to_state
 from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
 
@@ -72,6 +74,7 @@ class PolicyLearner:
             torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
         )
         self._settings, self._seed, self._warnings = settings, seed, set[str]()
+        self._env, self._options, self._has_her = env, options, bool(score_goals)
         self._data, self.data_fingerprint, self._notes = data, "", list[str]()
         with self._isolated():
             self._build(algorithm, self._read(data) if data else None, score_goals)
@@ -81,6 +84,7 @@ class PolicyLearner:
             raise ContractError("The algorithm's __init__ must call task.make_actor().")
         self._actor, self.spec = task._actor, task._spec
         self._parameters = self._all_parameters()
+        self._is_warming_up = task._warming_replay is not None
         self.described, self.weights = policies.describe(self.spec), self._read_weights()
 
     def _build(self, algorithm: Any, demos: Batch | None, score_goals: GoalScorer | None) -> None:
@@ -108,18 +112,26 @@ class PolicyLearner:
 
     def start(self, init: Path | None) -> None:
         if init:
-            self.start_from(policies.read_start(init), init)
+            stored = policies.read_start(init)
+            if "data" in read_settings(init) and not isinstance(self._settings, OfflineSettings):
+                stored.pop("learner", None)  # Its critics know no action outside the data.
+            self.start_from(stored, init)
         self.check_network()
 
     def check_network(self) -> None:
         """Refuses a user's network that would not act on executors as it learns here."""
         if fault := (own := self._actor.own_network) and own.fault():
             raise ContractError(fault)
+        if own and own.learns_in_eval_mode and own.draws_in_eval_mode():
+            raise ContractError(
+                "The actor draws random numbers in eval mode too, which distorts its log_probs. "
+                "Draw only if self.training, as in F.dropout(x, p, self.training)."
+            )
 
     def resume(self, checkpoint: dict[str, Any], source: Path) -> None:
         if "policies" in checkpoint:
             raise InputError(f"{source} is for an env of many agents. Use that env.")
-        self._check_fits(checkpoint["blueprint"], source, bounds=True)
+        inheritance.check_fits(checkpoint["blueprint"], self.spec, source, bounds=True)
         if checkpoint["learner"].get("data", "") != self.data_fingerprint:
             raise InputError(
                 f"The run in {source} has learned from other episodes than those of {self._data}. "
@@ -169,11 +181,6 @@ class PolicyLearner:
         own = self._actor.own_network
         if not (own and own.learns_in_eval_mode):
             return []
-        if own.draws_in_eval_mode():
-            return [
-                "The actor draws random numbers in eval mode too, which distorts its log_probs. "
-                "Draw only if self.training, as in F.dropout(x, p, self.training)."
-            ]
         if any(
             "Dropout" in type(part).__name__ and getattr(part, "p", 0) for part in own.modules()
         ):
@@ -206,6 +213,10 @@ class PolicyLearner:
             for preprocessor in dict.fromkeys([actor, critic]):
                 if not (moments and preprocessor is actor):
                     preprocessor.update(step_reader(steps.to_batch(), 0))
+                if self._has_her:
+                    preprocessor.update(AchievedGoalReader(step_reader(steps.to_batch(), 0)))
+            if replay := self._task._warming_replay:
+                self._is_warming_up &= replay.collected < replay._settings.warm_up
             return self._accept(metrics, iteration)
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
@@ -218,7 +229,7 @@ class PolicyLearner:
             own.update_statistics(experience.inputs)
         # State outside the state dict may show only once training has changed it.
         if iteration.bit_count() == 1 and (fault := own.fault()):
-            self._warn_once(fault)
+            raise ContractError(fault)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -228,7 +239,8 @@ class PolicyLearner:
     def _read_weights(self) -> Weights:
         """A copy of all that executors and a stored policy need."""
         actor = {f"actor.{k}": to_array(x).copy() for k, x in self._actor.state_dict().items()}
-        return actor | {f"connectors.{k}": x for k, x in self._task._for_actor.state_dict().items()}
+        connectors = {f"connectors.{k}": x for k, x in self._task._for_actor.state_dict().items()}
+        return actor | connectors | ({WARMING_UP: np.array(True)} if self._is_warming_up else {})
 
     @contextlib.contextmanager
     def _isolated(self, *iteration: int) -> Iterator[None]:
@@ -281,15 +293,16 @@ class PolicyLearner:
             try:
                 attributes[name] = to_state(value)
             except NotData:
-                is_function = callable(value) and not is_callable_object(value)
-                if not (is_function or isinstance(value, Task | Settings | torch.device)):
+                if not is_constant(value):
                     self._warn_once(
                         f"Checkpoints leave out the algorithm's {name}, a {type(value).__name__}. "
                         "If it changes, give it state_dict and load_state_dict."
                     )
         critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
         state = {"attributes": attributes, "critic_connectors": critic}
-        state["exploration"] = {k: x for k, x in self.weights.items() if k == _EPSILON}
+        state["exploration"] = {
+            k: x for k, x in self.weights.items() if k in (_EPSILON, WARMING_UP)
+        }
         return state | ({"data": self.data_fingerprint} if self._data else {})
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
@@ -300,47 +313,19 @@ class PolicyLearner:
             setattr(self._algorithm, name, from_state(present, saved, self._task.device))
 
     def start_from(self, stored: dict[str, Any], source: Path) -> None:
-        """Takes another run's networks and normalizer, and leaves optimizers fresh."""
-        self._check_fits(stored["blueprint"], source, bounds=False)
+        """Takes another run's networks and normalizers, and leaves optimizers fresh."""
+        described = stored["blueprint"]
+        inheritance.check_fits(described, self.spec, source, bounds=False)
+        inheritance.check_units(described, self.spec, self._env, self._options, source)
         fresh = {key: x for key, x in self.weights.items() if key.startswith(_NOT_INHERITED)}
         acting = {k: x for k, x in stored["weights"].items() if not k.startswith(_NOT_INHERITED)}
         self._load_policy(stored | {"weights": acting | fresh})
-        for name, saved in stored.get("learner", {}).get("attributes", {}).items():
-            # A critic's outputs mean nothing without their scale.
-            ours = getattr(self._algorithm, name, None)
-            if isinstance(ours, nn.Module | ValueNormalizer) and ours is not self._actor:
-                try:
-                    from_state(ours, saved, self._task.device)
-                except RuntimeError:
-                    log.warning(
-                        "The %s of %s has another shape, so it starts afresh.", name, source
-                    )
-
-    def _check_fits(self, described: dict[str, Any], source: Path, *, bounds: bool) -> None:
-        if problem := mismatch(policies.spaces_of(described), self.spec, bounds=bounds):
-            raise InputError(f"{source} is for another env: {problem}. Use one with its spaces.")
-        policies.check_connectors(described, self.spec.pipelines, source)
-        theirs, ours = NetworkSpec(**described["network"]), self.spec.network
-        if {theirs.head, ours.head} == {"stochastic", "squashed"}:
-            kinds = ("sac", "ppo") if theirs.head == "squashed" else ("ppo", "sac")
-            raise InputError(
-                f"{source} has the actor of {kinds[0]}, and this run's head is that of {kinds[1]}. "
-                f"Start from a run of this algorithm, or of bc or iql with actor={kinds[1]}."
+        if saved := stored.get("learner", {}).get("attributes"):
+            inheritance.take_networks(
+                self._algorithm, self._actor, saved, self._task.device, source
             )
-        if theirs.head != ours.head and theirs.kind == ours.kind:
-            raise InputError(
-                f"The network of {source} has head={theirs.head!r}, and this algorithm's has "
-                f"{ours.head!r}. Start from a run of this algorithm, or leave init out."
-            )
-        layers = () if theirs.kind == "own" else ("hidden", "activation")
-        for name in ("kind", "memory", "memory_size", "standardizes_pixels", *layers):
-            if getattr(theirs, name) != getattr(ours, name):
-                raise InputError(
-                    f"The network of {source} has {name}={getattr(theirs, name)!r}, and this run's "
-                    f"has {getattr(ours, name)!r}. Use the same network and settings."
-                )
-        if theirs.outputs != ours.outputs:
-            raise InputError(f"The network of {source} has other outputs. Use the same dueling.")
+        for target, network in self._task._targets:
+            polyak_update(target, network, 1.0)
 
     def _load_policy(self, stored: dict[str, Any]) -> None:
         load_weights(self._actor, with_prefix(stored["weights"], "actor."))
@@ -348,6 +333,7 @@ class PolicyLearner:
         critic, saved = self._task._for_critic, stored.get("learner", {}).get("critic_connectors")
         if self._settings.critic_keys and saved and saved.keys() == critic.state_dict().keys():
             critic.load_state_dict(saved)
+        self._is_warming_up = WARMING_UP in stored["weights"]
         self.weights = self._read_weights()
 
 
@@ -375,7 +361,9 @@ class OfflineLearner(PolicyLearner):
     def _build(self, algorithm: Any, data: Batch | None, _: GoalScorer | None) -> None:
         super()._build(algorithm, None, None)
         settings = cast(OfflineSettings, self._settings)
-        self._dataset = Dataset(settings, self._task._preprocessing, cast(Batch, data))
+        self._dataset = Dataset(
+            settings, self._task._preprocessing, cast(Batch, data), self._task._reward_normalizer
+        )
 
     def learn(
         self, results: list[RolloutResult], acting: ActingPolicies, iteration: int, progress: float
@@ -388,7 +376,8 @@ class OfflineLearner(PolicyLearner):
 
 
 def done_exploring(weights: Weights, settings: Settings) -> Weights:
-    """An epsilon-greedy policy with the epsilon that its run would end at. Any other as it is."""
+    """With no random warm-up, and if it has an epsilon, the one that its run would end at."""
+    weights = {key: value for key, value in weights.items() if key != WARMING_UP}
     final = getattr(settings, "epsilon", None)
     if _EPSILON not in weights or not isinstance(final, float | str):
         return weights

@@ -17,10 +17,13 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
 from flame_rl.policy.spec import NetworkSpec
+from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import interpret
+from flame_rl.storage.policies import spaces_of
 from flame_rl.training.config import RunConfig
 
 _STEPS, _GRADIENT_STEPS = 1_000_000, 20_000
+_OF_THE_CRITICS = ("critic_hidden", "compress_values")
 
 
 def with_defaults(config: RunConfig, kind: type[Settings]) -> RunConfig:
@@ -31,8 +34,14 @@ def with_defaults(config: RunConfig, kind: type[Settings]) -> RunConfig:
     return dataclasses.replace(config, seed=config.seed or 0, steps=steps, device=device)
 
 
-def with_init(config: RunConfig, kind: type[Settings], blueprint: dict[str, Any]) -> RunConfig:
-    """With the settings that the networks in `init` were built for."""
+def with_init(
+    config: RunConfig, kind: type[Settings], blueprint: dict[str, Any], theirs: dict[str, Any]
+) -> RunConfig:
+    """With the settings that the networks in `init` were built for.
+
+    Args:
+        theirs: The settings of its run, if `init` is more than a policy file.
+    """
     own = {field.name for field in dataclasses.fields(kind)}
     kept = {name: blueprint[name] for name in {"images", "masks"} & blueprint.keys() - own}
     network, layers = NetworkSpec(**blueprint["network"]), dict[str, Any]()
@@ -45,9 +54,15 @@ def with_init(config: RunConfig, kind: type[Settings], blueprint: dict[str, Any]
         layers |= {"memory": network.memory, "memory_size": network.memory_size}
     connectors = blueprint["defaults"]["env_to_policy"]
     layers["normalize_observations"] = any("NormalizeObservations" in x for x in connectors)
-    if algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS:
+    layers |= {name: theirs[name] for name in _OF_THE_CRITICS if name in theirs}
+    if network.head == "greedy":
+        choices = ActionLayout(spaces_of(blueprint).action_space).choices
+        layers["dueling"] = network.outputs > choices
+        kept |= {"explore_for": 0.0} if "explore_for" in own else {}
+    bases = map(algorithms.name_of, algorithms.find_algorithm(config.algorithm).__mro__)
+    if any(name in algorithms.ALGORITHMS for name in bases):
         kept |= {name: value for name, value in layers.items() if name in own}
-    return dataclasses.replace(config, settings=kept | config.settings)
+    return dataclasses.replace(config, settings=kept | config.settings).parsed(kind)
 
 
 def settings_with(config: RunConfig, kind: type[Settings], defaults: dict[str, Any]) -> Settings:
@@ -65,10 +80,10 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     defaults, options = dict(kind.defaults(*spaces)), config.run_settings(kind)
     if config.eval_env or options.eval_env_kwargs is not None:
         defaults["eval_every"] = 10
-    if is_atari(config.env):
+    if env.limit > kind.recovery_steps > 0:
         defaults["recovery_steps"] = env.limit
-        if not preset(kind, algorithms.name_of(config.algorithm)):
-            defaults |= preset(kind, "atari")
+    if is_atari(config.env) and not preset(kind, algorithms.name_of(config.algorithm)):
+        defaults |= preset(kind, "atari")
     if config.settings.get("her"):
         defaults |= preset(kind, "her")
     if options.scale:

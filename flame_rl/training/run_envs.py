@@ -30,18 +30,17 @@ from flame_rl.training.executors import Executors
 from flame_sdk import ObjectFuture
 from flame_sdk.internal import dumps
 
-STEP_CAP = 10_000
-"""Where a whole episode is truncated, unless the env's own limit or a setting says otherwise."""
 LONGEST_SCORED = 100_000
-"""Evaluation plays on to here instead, and then gives no score."""
+"""A whole episode with no time limit is played this far, and then has no return."""
+_KEPT_CAP = 10_000
+"""Where it is truncated instead, with `keep_time_limits`."""
 NEVER_ENDS = (
-    f"An episode had not ended after {LONGEST_SCORED:,} steps, so it has no return. To score the "
-    "first N steps of each, set max_episode_steps=N."
+    f"An episode had not ended after {LONGEST_SCORED:,} steps, so it has no return. To truncate "
+    "each at N steps, set max_episode_steps=N."
 )
 NOT_REPEATABLE = (
     "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
-    "reset(seed=...) should erase all history, and its randomness should come from self.np_random. "
-    "Statistics that a wrapper keeps, as to normalize, are not saved with the policy."
+    "reset(seed=...) should erase all history, and its randomness should come from self.np_random."
 )
 _LARGEST_CHUNK = 32
 
@@ -103,6 +102,7 @@ class RunEnvs:
         self._fixed_in_eval = getattr(envs.get("eval"), "keywords", ())
         how: Any = {name: getattr(settings, name) for name in ENV_SETTINGS}
         how["least_limit"] = 0 if options.keep_time_limits else settings.max_episode_steps
+        how["keep_normalizers"] = options.keep_normalizers
         self.specs = {}
         for name, env in envs.items():
             if name == "eval" and options.eval_env_kwargs is not None:
@@ -138,7 +138,7 @@ class RunEnvs:
         They are numbered from `first`, which picks their seeds.
         """
         size = min(math.ceil(count / CHUNKS), _LARGEST_CHUNK)
-        fields.setdefault("max_steps", self._cap_for(env, purpose))
+        fields.setdefault("max_steps", self.step_cap(env))
         fields["watched_keys"] = self.watched_keys
         fields["curriculum"] = self._curriculum(env, purpose)
         if acting.always_sample:
@@ -185,17 +185,13 @@ class RunEnvs:
         return contents.digest(json.dumps(changes, sort_keys=True)) if any(changes) else ""
 
     def never_ends(self, env: str, result: RolloutResult) -> bool:
-        """Whether evaluation gave up on one of these episodes."""
+        """Whether one of these whole episodes was given up on."""
         has_limit = self.settings.max_episode_steps or self.infos[env].limit
         return not has_limit and bool(result.lengths.max(initial=0) > LONGEST_SCORED)
 
     def step_cap(self, env: str) -> int:
-        return self.settings.max_episode_steps or max(self.infos[env].limit, STEP_CAP)
-
-    def _cap_for(self, env: str, purpose: Purpose) -> int:
-        if purpose != Purpose.EVALUATION or self._options.keep_time_limits:
-            return self.step_cap(env)
-        return self.settings.max_episode_steps or max(self.infos[env].limit, LONGEST_SCORED + 1)
+        longest = _KEPT_CAP if self._options.keep_time_limits else LONGEST_SCORED + 1
+        return self.settings.max_episode_steps or max(self.infos[env].limit, longest)
 
     def _params_of(self, env: str) -> dict[str, Any]:
         if env != "train" and self._options.eval_env_kwargs is not None:

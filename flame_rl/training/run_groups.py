@@ -27,6 +27,7 @@ _NO_BEARING = {
     "settings",
     "contents",
     "keep_time_limits",
+    "keep_normalizers",
     *MAY_CHANGE,
 }
 _NO_BEARING -= {*LIMITS, "callbacks"}
@@ -157,6 +158,8 @@ def _describe(run: StoredRun, is_evaluated: bool) -> tuple[dict[str, Any], dict[
     """What it was made from, and the task of its training or of its evaluation."""
     given, contents = run.config, run.config["contents"]
     config = {key: value for key, value in given.items() if key not in _NO_BEARING}
+    if config.get("action_range") == []:
+        del config["action_range"]
     own_limit = getattr(gymnasium.registry.get(given["env"]), "max_episode_steps", None)
     if (
         own_limit

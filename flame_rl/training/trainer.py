@@ -8,6 +8,7 @@ from typing import Any, cast
 from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
+from flame_rl.errors import InputError
 from flame_rl.rollout.request import RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
@@ -28,15 +29,10 @@ from flame_rl.training.reporting import (
 )
 from flame_rl.training.returns import TrainingReturns
 from flame_rl.training.run import Run
-from flame_rl.training.run_envs import NOT_REPEATABLE, STEP_CAP, RunEnvs
+from flame_rl.training.run_envs import NEVER_ENDS, NOT_REPEATABLE, RunEnvs
 from flame_rl.training.scoring import Scorer
 from flame_rl.training.values import as_json
 from flame_sdk import FlameError
-
-_CAPPED = (
-    f"This run learns from whole episodes, and truncates them at {STEP_CAP:,} steps. If they are "
-    "meant to be longer, set max_episode_steps."
-)
 
 log = logging.getLogger("flame")
 
@@ -110,6 +106,8 @@ class Trainer:
             if not self._is_in_flight:
                 source.submit(plan, state.iteration)
             results = source.result()
+        if any(x.ages is None and self._envs.never_ends("train", x) for x in results):
+            raise InputError(NEVER_ENDS)
         collected, self._can_checkpoint = time.perf_counter(), False
         source.advance(results)
         state.iteration += 1
@@ -233,11 +231,6 @@ class Trainer:
                 "started, and this run is no longer exactly repeatable. Replay needs envs "
                 "that each follow a seed, and episodes no longer than recovery_steps."
             )
-        has_limit = self._settings.max_episode_steps or self._envs.infos["train"].limit
-        whole = (result for result in results if result.ages is None and not has_limit)
-        if _CAPPED not in self._flaws and any((x.lengths == STEP_CAP).any() for x in whole):
-            self._flaws.add(_CAPPED)
-            log.warning(_CAPPED)
 
     def _check_repeatable(self) -> None:
         with self._interrupts.allowed():

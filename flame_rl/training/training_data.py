@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from flame_rl.connectors import ClipActions, EndAtLostLife, RescaleActions
+from flame_rl.connectors.actions import natural_ranges
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.recordings import Recording, RecordingChecker, far_outside
@@ -35,6 +36,13 @@ def load_data(
             "be undone. Keep the default ones for actions, and put your change in a wrapper."
         )
     rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
+    ranges, bounds = spec.action_ranges(), natural_ranges(spec.action_space)
+    if ranges is not None and (ranges != bounds)[layout.bounded].any():
+        raise InputError(
+            f"With {data.name}, a policy's actions must span the env's bounds, and those of this "
+            f"one, or of its init, span {ranges.tolist()!s:.80}. Set action_range=[] to stretch "
+            "them to the bounds."
+        )
     keys = dict.fromkeys((*preprocessor.info_keys, *spec.info_keys))
     joined: list[Batch] = []
     batches = []

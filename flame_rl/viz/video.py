@@ -54,15 +54,18 @@ def record(
     if settings.get("engine") == "vector":
         raise InputError("A video needs a single env. Give one with --env, and --set engine=auto.")
     wrappers = settings.get("wrappers", ())
+    keeps = parse("keep_normalizers", settings.get("keep_normalizers", False), bool)
+    how: Any = {"least_limit": least, "keep_normalizers": keeps}
     try:
-        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"}, wrappers, least_limit=least)
+        spec = EnvSpec(env, {**kwargs, "render_mode": "rgb_array"}, wrappers, **how)
     except InputError:  # It takes no render_mode, and may draw all the same.
-        spec = EnvSpec(env, kwargs, wrappers, least_limit=least)
+        spec = EnvSpec(env, kwargs, wrappers, **how)
     with output_file(path, *_KINDS) as draft:
         recorded = functools.partial(FrameRecorder, spec, draft)
         given = {key: settings[key] for key in _KEPT_SETTINGS if key in settings}
         given |= {"max_episode_steps": min(limit or LONGEST, LONGEST), "keep_time_limits": True}
-        how: Any = {"deterministic": deterministic, "returns_only": True}
+        given |= {"keep_normalizers": True}
+        how = {"deterministic": deterministic, "returns_only": True}
         (result,) = play(
             recorded, players, 1, seed, Purpose.EVALUATION, {"workers": 0}, given, **how
         )

@@ -32,6 +32,7 @@ def replayed(env, **settings):
                 rows.append(np.column_stack([*steps.inputs(), steps.returns, steps.discounts]))
             return {}
 
+    settings = {"normalize_observations": False} | settings
     train(Watcher, env, **SMALL | {"her": True, "gamma": 0.5, "iterations": 12} | settings)
     return np.concatenate(rows)
 
@@ -141,7 +142,7 @@ def test_demos_of_very_different_lengths_are_padded_little():
     assert sum(len(each) * lengths[each].max() for each in sets) == lengths.sum()
 
 
-def test_with_no_compute_terminated_endings_are_kept_and_it_says_so(caplog):
+def test_with_no_compute_terminated_the_rewards_tell_whether_a_goal_ends_an_episode():
     members = {k: x for k, x in vars(Line).items() if k not in ("compute_terminated", "reset")}
 
     def reset(env, seed=None, options=None):
@@ -150,8 +151,15 @@ def test_with_no_compute_terminated_endings_are_kept_and_it_says_so(caplog):
         return env.show(), {}
 
     rows = replayed(type("Old", (gymnasium.Env,), members | {"reset": reset}))
-    assert ((rows[:, 5] == 0) == (rows[:, 2] == 5)).all()
-    assert caplog.text.count("no compute_terminated") == 1
+    assert ((rows[:, 5] == 0) == (rows[:, 2] == rows[:, 1])).all()
+    assert (rows[rows[:, 5] == 0, 2] != 5).any()
+
+    def step(env, action):  # Only the pit ends this one.
+        obs, reward, _, truncated, info = Line.step(env, action)
+        return obs, reward, bool(env.at == 1), truncated, info
+
+    rows = replayed(type("Pit", (gymnasium.Env,), members | {"reset": reset, "step": step}))
+    assert ((rows[:, 5] == 0) == (rows[:, 2] == 1)).all()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flame_rl.algorithms.losses import gae, standardize
-from flame_rl.nn.critics import ValueNormalizer
+from flame_rl.nn.normalizers import ValueNormalizer
 from recording import record
 from toy_envs import Counter
 

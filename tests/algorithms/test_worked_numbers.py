@@ -25,6 +25,7 @@ from toy_envs import Counter
 
 LN2 = math.log(2)
 STILL = {"lr": 0, "gamma": 0.5, "envs": 1, "normalize_observations": False}
+STILL |= {"keep_reward_units": True}
 
 
 class Constant(nn.Module):
@@ -109,7 +110,8 @@ def test_sacs_n_step_targets_hold_the_entropy_of_the_steps_between(ending, memor
     class Probed(SAC):
         def __init__(self, settings, task):
             super().__init__(settings, task)
-            for parameter in (*self.actor.parameters(), *self.critics.parameters()):
+            networks = nn.ModuleList([self.actor, self.critics, self.target])
+            for parameter in networks.parameters():
                 parameter.data.zero_()
 
         def _fit_critics(self, steps, inputs, targets, *rest):

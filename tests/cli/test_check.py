@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -77,17 +76,6 @@ def test_each_kind_of_breach_is_reported_once():
 def test_warnings_are_no_breaches():
     report = flame_rl.check(Unseeded, info_keys=["typo"])
     assert (report.ok, report.is_repeatable, len(report.warnings)) == (True, False, 2)
-
-
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
-def test_statistics_in_a_wrapper_are_warned_of_at_the_start(wrapper, caplog):
-    def env():
-        return getattr(gymnasium.wrappers, wrapper)(gymnasium.make("CartPole-v1"))
-
-    warning = flame_rl.check(env, step_timeout=60).warnings[0]
-    assert warning.startswith(f"{wrapper} normalizes")
-    train("ppo", env, collect=collect_episode)
-    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,10 @@ def test_the_normalizer_counts_each_observation_once_and_evaluation_changes_noth
     np.testing.assert_allclose(seen[4].inputs, expected, atol=1e-5)
 
 
-def test_normalized_values_are_clipped_even_where_nothing_had_varied():
-    how = {"connectors": [NormalizeObservations(clip=2)], "envs": 1, "horizon": 1, "iterations": 2}
+def test_normalized_values_are_clipped_and_one_that_has_not_varied_is_0():
+    how = {"connectors": [NormalizeObservations(clip=2)], "envs": 1, "horizon": 1, "iterations": 3}
     _, seen = record(lambda: Counter(first=-50), **how)
-    assert [iteration.inputs.item() for iteration in seen] == [-2, 2]
+    assert [iteration.inputs.item() for iteration in seen] == [-2, 0, 2]
 
 
 def test_reward_connectors_change_what_is_learned_from_but_not_what_is_reported():

@@ -141,13 +141,22 @@ def test_what_executors_could_not_reproduce_is_refused_at_the_start(features, me
     assert not Path("run").exists()
 
 
-def test_state_that_drifts_in_training_is_warned_of(caplog):
+def test_state_that_drifts_in_training_stops_the_run():
     class Annealed(Faulty):
         def forward(self, x):
             return self.last(x) / (1 + self.count(self.training))
 
-    train("dqn", Noise, network=Annealed, **DQN)
-    assert caplog.text.count("executors would act with another network") == 1
+    with pytest.raises(ContractError, match="executors would act with another network"):
+        train("dqn", Noise, network=Annealed, **DQN)
+
+
+def test_an_actor_that_draws_in_eval_mode_is_refused():
+    class Noisy(Faulty):
+        def forward(self, x):
+            return self.last(nn.functional.dropout(x, 0.5))
+
+    with pytest.raises(ContractError, match="draws random numbers in eval mode"):
+        train("ppo", Noise, network=Noisy)
 
 
 def test_a_parameter_that_is_replaced_is_named():

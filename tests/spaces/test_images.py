@@ -100,8 +100,7 @@ def test_a_cameras_frames_get_a_small_network_and_a_replay_that_cannot_fit_gets_
     ("box", "value", "message"),
     [
         (spaces.Box(-INF, INF, (1,)), 1.7e9, "nothing scales it"),
-        (spaces.Box(-INF, INF, (1,)), 1e-9, "too small to be normalized"),
-        (spaces.Box(0, 1, (9, 9, 3)), 200, "Give the space its true bounds"),
+        (spaces.Box(-INF, INF, (1,)), 1e-15, "too small to be normalized"),
         (spaces.Box(0, 255, (9, 9, 3)), 0.5, "Give the space its true bounds"),
     ],
 )
@@ -109,3 +108,10 @@ def test_a_scale_that_no_network_learns_from_is_warned_of(box, value, message, c
     members = {"observation_space": box, "show": lambda _: np.full(box.shape, value)}
     train("ppo", type("Env", (Cue,), members), normalize_observations=False, horizon=1)
     assert message in caplog.text
+
+
+def test_an_image_far_outside_its_bounds_is_refused():
+    box = spaces.Box(0, 1, (9, 9, 3))
+    members = {"observation_space": box, "show": lambda _: np.full(box.shape, 200)}
+    with pytest.raises(InputError, match="Give the space its true bounds"):
+        train("ppo", type("Env", (Cue,), members), horizon=1)

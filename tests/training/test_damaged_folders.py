@@ -110,6 +110,6 @@ def test_a_file_system_without_locks_or_folder_syncs_holds_a_run(monkeypatch, ca
     assert "Cannot lock" in caplog.text
 
 
-def test_a_folder_that_ray_will_delete_is_warned_of(caplog):
-    train(out="session/runtime_resources/working_dir_files/_ray_pkg_1/run")
-    assert "Ray deletes" in caplog.text
+def test_a_folder_that_ray_will_delete_is_refused():
+    with pytest.raises(InputError, match="Ray deletes"):
+        train(out="session/runtime_resources/working_dir_files/_ray_pkg_1/run")

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import queue
+import random
 
 import numpy as np
 import pytest
@@ -58,14 +60,45 @@ def test_the_callers_generators_are_left_alone():
     assert (np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()) == before
 
 
+@dataclasses.dataclass
+class Tally:
+    total: object = 0
+
+
+class Remembering(Scheduled):
+    def __init__(self, settings, task):
+        super().__init__(settings, task)
+        self.recent, self.seen, self.tally = collections.deque(maxlen=2), set(), Tally()
+        self.tally.space, self.tally.add = task.action_space, lambda x, y: x + y
+        self.generators = random.Random(0), np.random.RandomState(0), torch.Generator()
+
+    def update(self, experience, progress):
+        python, numpy, generator = self.generators
+        draw = python.random() + numpy.rand() + torch.rand(1, generator=generator).item()
+        self.recent.append(draw)
+        self.seen.add(draw)
+        self.tally.total = self.tally.add(self.tally.total, draw)
+        return {"recent": sum(self.recent), "seen": len(self.seen), "total": self.tally.total}
+
+
+def test_plain_objects_containers_and_generators_resume_as_they_were(caplog):
+    alone = train(Remembering, iterations=4, out="alone")
+    train(Remembering, iterations=2)
+    resumed = resume(algorithm=Remembering, iterations=4)
+    for name in ("recent", "seen", "total"):
+        assert [row[name] for row in resumed.metrics] == [row[name] for row in alone.metrics]
+    assert "leave out" not in caplog.text
+
+
 def test_state_that_cannot_be_checkpointed_is_named_once(caplog):
     class Queued(Scheduled):
         def __init__(self, settings, task):
             super().__init__(settings, task)
-            self.queue = collections.deque()
+            self.queue, self.owner = queue.Queue(), Tally(self)
 
     train(Queued, checkpoint_every=1)
-    assert caplog.text.count("leave out the algorithm's queue, a deque") == 1
+    assert caplog.text.count("leave out the algorithm's queue, a Queue") == 1
+    assert caplog.text.count("leave out the algorithm's owner, a Tally") == 1
     with pytest.raises(InputError, match=r"resume\(folder, algorithm=\.\.\.\)"):
         resume(iterations=5)
 

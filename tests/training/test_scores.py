@@ -296,3 +296,12 @@ def test_a_fingerprint_follows_code_constants_and_includes_but_not_comments(monk
     edits = [fingerprint(f"{key}_env", **{key: 5}) for key in ("constant", "factor", "mass")]
     assert len({plain, *edits}) == 4
     assert contents.of_env("CartPole-v1") == ""
+
+
+def test_whole_episodes_are_learned_from_to_their_end_or_not_at_all(monkeypatch):
+    monkeypatch.setattr(run_envs, "_KEPT_CAP", 10)
+    monkeypatch.setattr(run_envs, "LONGEST_SCORED", 50)
+    how = {"horizon": 0, "episodes_per_iteration": 2, "iterations": 1}
+    assert train(env_kwargs={"length": 40}, **how).metrics[0]["length_mean"] == 40
+    with pytest.raises(flame_rl.InputError, match="set max_episode_steps"):
+        train(env_kwargs={"length": 1000}, out="endless", **how)
