@@ -85,6 +85,9 @@ class ReplayStorage:
         self._priorities, self._highest, self._written = SumTree(capacity), 1.0, 0
         self._open: dict[int, int] = {}
         """For the seed of each unfinished episode, when its last row was written."""
+        self._keeps_lookback = True
+        """Whether a piece that joins no other, as after a lost life, is stored with the steps
+        that connectors read before it. A run that began without that goes on without."""
 
     def __len__(self) -> int:
         return min(self._written, self.capacity)
@@ -97,9 +100,11 @@ class ReplayStorage:
         """Returns the rows written, and their episodes' seeds."""
         if not batch.steps:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        rows, seeds, orphans = self._write(batch.nonempty())
+        rows, seeds, places, orphans = self._write(batch.nonempty())
         elapsed = self.table["elapsed"][rows]
         in_phase = (elapsed == 0) | (elapsed % self.length == phase(seeds, self.length))
+        if self._keeps_lookback:
+            in_phase = (in_phase | (places == 0)) & (places >= 0)
         starts = (self.table["following"][rows] != rows) & in_phase
         self._priorities.set(rows, starts * self._highest)
         if self.lookback:
@@ -184,6 +189,7 @@ class ReplayStorage:
             "open": np.array(list(self._open.items()), np.int64),
             "priorities": self._priorities.leaves[: len(self)],
             "highest": self._highest,
+            "keeps_lookback": self._keeps_lookback,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -192,29 +198,32 @@ class ReplayStorage:
         self._put_infos(slice(len(self)), table.pop("infos"))
         trees.put({name: self.table[name] for name in table}, slice(len(self)), table)
         self._priorities.set(np.arange(len(self)), state["priorities"])
-        self._highest = state["highest"]
+        self._highest, self._keeps_lookback = state["highest"], state.get("keeps_lookback", False)
 
-    def _write(self, batch: Batch) -> tuple[Array, Array, Array]:
-        """Returns the rows written, their episodes' seeds, and the rows whose lookback has
-        been overwritten."""
-        sizes = batch.lengths + 1
-        source, firsts = (
-            trees.ranges(batch.final_rows - batch.lengths, sizes),
-            np.cumsum(sizes) - sizes,
-        )
-        lasts = firsts + batch.lengths
+    def _write(self, batch: Batch) -> tuple[Array, Array, Array, Array]:
+        """Returns the rows written, their episodes' seeds, their places, and the rows whose
+        lookback has been overwritten. In a piece that joins no other, the first step has place 0
+        and its lookback less. Every other row has more."""
         # A piece that continues from another starts in the row of that one's final observation.
         joints = np.array(list(map(self._joint, batch.seeds.tolist(), batch.starts.tolist())))
+        is_apart = joints < 0
+        most = self.lookback if self._keeps_lookback else 0
+        lookbacks = np.where(is_apart, np.minimum(batch.lookbacks, most), 0)
+        sizes = lookbacks + batch.lengths + 1
+        source = trees.ranges(batch.final_rows + 1 - sizes, sizes)
+        places = trees.ranges(np.where(is_apart, -lookbacks, 1), sizes)
+        lasts = np.cumsum(sizes) - 1
+        firsts = lasts + 1 - sizes
         is_new = np.ones(len(source), bool)
-        is_new[firsts] = joints < 0
+        is_new[firsts] = is_apart
         times = self._written - 1 + np.cumsum(is_new)
-        times[~is_new] = joints[joints >= 0]
+        times[~is_new] = joints[~is_apart]
         rows = times % self.capacity
 
         following, preceding = np.roll(rows, -1), np.roll(rows, 1)
         following[lasts] = rows[lasts]
         earlier = self.table["preceding"][rows[firsts]]
-        preceding[firsts] = np.where(joints < 0, rows[firsts], earlier)
+        preceding[firsts] = np.where(is_apart, rows[firsts], earlier)
         terminal = np.zeros(len(rows), bool)
         terminal[lasts] = batch.terminated
 
@@ -232,7 +241,7 @@ class ReplayStorage:
         self._open.update(zip(batch.seeds[cut].tolist(), times[lasts][cut].tolist(), strict=True))
         while self._open and not self._holds(self._open[seed := next(iter(self._open))]):
             del self._open[seed]
-        return rows, np.repeat(batch.seeds, sizes)[kept], orphans
+        return rows, np.repeat(batch.seeds, sizes)[kept], places[kept], orphans
 
     def _draw(self, count: int, rng: np.random.Generator) -> Array:
         share = self._priorities.total / len(self)

@@ -42,6 +42,35 @@ def test_two_episodes_of_three_steps_give_six_transitions_and_none_between_them(
     assert (len(replay), replay.table["observations"].dtype) == (8, np.int16)
 
 
+@pytest.mark.parametrize("length", [1, 4])
+@pytest.mark.parametrize("cut", [3, 5, 6])
+def test_the_steps_after_a_lost_life_are_drawn_with_the_frames_that_the_policy_saw(cut, length):
+    """The life is lost at step 5: after the first fragment, at its end, or within it."""
+    replay = ReplayStorage(100, ROW, lookback=3, length=length)
+    for start, steps in ((0, cut), (cut, 12 - cut)):
+        batch = piece(1, start, steps, lookback=3)
+        batch.table |= {"actions": np.zeros(len(batch.elapsed)), "extras": {}}
+        batch.terminate_at(np.flatnonzero((batch.elapsed == 5) & (start < 5)))
+        replay.add(batch)
+    drawn = sample(replay)
+    rows = np.unique(drawn.window[:-1][drawn.real])
+    steps = seen(replay, rows)[:, 1]
+    assert sorted(steps) == list(range(12))
+    for back in range(4):
+        frames = ReplayStepReader(replay, rows, 3).read("observations", back)
+        assert frames[:, 1].tolist() == np.maximum(steps - back, 0).tolist()
+    ends = seen(replay, drawn.window[1:][drawn.discounts == 0])[:, 1]
+    assert set(ends) == {5}
+
+
+def test_a_replay_that_was_stored_before_it_kept_lookback_goes_on_without():
+    replay = ReplayStorage(100, ROW, lookback=3)
+    replay.load_state_dict({k: v for k, v in replay.state_dict().items() if k != "keeps_lookback"})
+    replay.add(piece(1, 5, 5, lookback=3))
+    assert set(seen(replay, sample(replay).window[0])[:, 1]) == {8, 9}
+    assert replay.state_dict()["keeps_lookback"] is False
+
+
 @pytest.mark.parametrize(("ending", "target"), [("truncated", 10), ("terminated", 1), (None, 10)])
 def test_only_a_terminated_episode_has_no_future(ending, target):
     replay = ReplayStorage(10, ROW)
