@@ -150,6 +150,7 @@ def test_ale_pys_vector_env_plays_as_the_atari_env_does(mode):
     rules = {"repeat_action_probability": 0.25, "noop_max": 0}
     how = {"episodes": 3, "workers": 0}
     ours = flame_rl.collect("ale_py:ALE/Pong-v5", engine="vector", env_kwargs=kwargs | rules, **how)
+    rules["protocol"] = "ale-py"
     single = flame_rl.collect("atari:pong", env_kwargs=rules, max_episode_steps=15, **how)
     for one, other in zip(ours, single, strict=True):
         # At its own time limit, ale-py stops before it has pooled the step's frames.
