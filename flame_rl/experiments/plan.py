@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
 from flame_rl.launch.assembly import load_algorithm
 from flame_rl.naming import calls
@@ -17,7 +18,7 @@ from flame_rl.storage import migrations, tensors
 from flame_rl.storage.files import SWEEP, write_atomically
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded
-from flame_rl.training.parsing import by_name, parse, without_aliases
+from flame_rl.training.parsing import by_name, parse, spellings, without_aliases
 from flame_rl.training.values import literal, plain
 
 MOST_RUNS, DEFAULT_SEEDS = 10_000, 5
@@ -58,6 +59,8 @@ class SweepPlan:
     minimize: bool = False
     earlier: dict[str, Any] = field(default_factory=dict)
     """For a sweep that began in format 3: the `settings` that its runs had, and its `seeds`."""
+    spelled: dict[str, str] = field(default_factory=dict)
+    """For each setting that was given under a borrowed name, that name, which each run gets."""
 
     @classmethod
     def of(
@@ -112,13 +115,14 @@ class SweepPlan:
     def parse_values(self) -> None:
         """Puts every value in the form that a run would record, or refuses it."""
         firsts = {k: x.low if isinstance(x, Range) else x[0] for k, x in self.axes.items()}
-        self.given, axes = self.config({}).given(), Axes()
+        self.spelled = self._spellings()
+        self.given, axes = self._keywords({}), Axes()
         for key, axis in self.axes.items():
             values = axis[1:] if isinstance(axis, Range) else axis
             configs = [self.config(firsts | {key: x}, check=True) for x in values]
             head, dot, part = key.partition(".")
             (head,) = without_aliases(load_algorithm(configs[0].algorithm).Settings, {head: None})
-            values = [config.given().get(head) for config in configs]
+            values = [self._keywords(firsts | {key: x}).get(head) for x in values]
             values = [_inside(table, part) for table in values] if dot else values
             if (name := head + dot + part) in axes:
                 raise InputError(f"{name} is varied twice, under two names. Give it once.")
@@ -133,33 +137,58 @@ class SweepPlan:
     def is_whole(self, key: str) -> bool:
         """Whether a range is of whole numbers: by its kind, or by its setting's type."""
         axis: Any = self.axes[key]
-        ends = self.config({key: axis.low}).given().get(key)
+        ends = self._keywords({key: axis.low}).get(key)
         return bool(axis.kind == "int" or isinstance(ends, int | tuple))
 
     def config(self, values: Mapping[str, Any], check: bool = False) -> RunConfig:
         """For a run with these values. A key such as env_kwargs.arm.mass is one in a table."""
-        kind = load_algorithm(values.get("algorithm", self.given["algorithm"])).Settings
+        kind = self._kind(values)
+        config = RunConfig.of(self.as_spelled(self._keywords(values))).parsed(kind)
+        earlier = self.earlier.get("settings", {})
+        config.settings = {
+            k: x for k, x in earlier.items() if not hasattr(kind, k)
+        } | config.settings
+        if self.earlier:  # Its Atari games go on as they began.
+            envs = {"env_kwargs": config.env, "eval_env_kwargs": config.eval_env or config.env}
+            for name, env in envs.items():
+                kwargs = config.settings.get(name)
+                if is_atari(env) and (kwargs is not None or name == "env_kwargs"):
+                    config.settings[name] = {"protocol": "ale-py"} | parse(name, kwargs, dict)
+        if check:
+            config.with_code(), config.run_settings(kind)
+        return config
+
+    def as_spelled(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Under the names that they were given by, which may say more than ours."""
+        spelled = spellings(self._kind(values), self.spelled.values())
+        return {spelled.get(name, name): value for name, value in values.items()}
+
+    def _kind(self, values: Mapping[str, Any]) -> Any:
+        return load_algorithm(values.get("algorithm", self.given["algorithm"])).Settings
+
+    def _spellings(self) -> dict[str, str]:
+        """An axis replaces a shared setting under either of its names."""
+        kind = self._kind({})
+        shared = {k: x for k, x in spellings(kind, self.given).items() if k not in self.axes}
+        return shared | spellings(kind, self.axes)
+
+    def _keywords(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a run with these values, parsed and under our names, but not yet translated."""
+        kind = self._kind(values)
         given = without_aliases(kind, self.given)
         given |= without_aliases(kind, {k: v for k, v in values.items() if "." not in k})
         for key, value in values.items():
             head, dot, part = key.partition(".")
             if dot:
                 given[head] = _with_entry(head, given.get(head), part, value)
-        config = RunConfig.of(given).parsed(kind)
-        earlier = self.earlier.get("settings", {})
-        config.settings = {
-            k: x for k, x in earlier.items() if not hasattr(kind, k)
-        } | config.settings
-        if check:
-            config.with_code(), config.run_settings(kind)
-        return config
+        return RunConfig.of(given).renamed(kind).given()
 
     def record(self) -> dict[str, Any]:
         vary = {
             key: str(axis) if isinstance(axis, Range) else [_record_value(key, x) for x in axis]
             for key, axis in self.axes.items()
         }
-        fields = {name: getattr(self, name) for name in ("seeds", *_FIXED, "earlier")}
+        fields = {name: getattr(self, name) for name in ("seeds", *_FIXED, "earlier", "spelled")}
         record = {"format": migrations.FORMAT, "given": _flat(self.given), "vary": vary, **fields}
         return record | {"reports": self.reports, "proposals": self.proposals, "data": self.data}
 
@@ -184,7 +213,7 @@ class SweepPlan:
         self.axes = {key: self.axes[key] for key in stored["vary"]}  # Their order names the trials.
         self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
         self.reports, self.data = stored["reports"] | self.reports, stored["data"]
-        self.earlier = stored["earlier"]
+        self.earlier, self.spelled = stored["earlier"], stored.get("spelled", {})
 
     def check_data(self, folder: Path, name: str, holds: str) -> None:
         if (held := self.data.get(name)) == holds:

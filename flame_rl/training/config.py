@@ -11,9 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from flame_rl import algorithms
-from flame_rl.algorithms.settings import LearningOptions, Settings, setting
+from flame_rl.algorithms.settings import LearningOptions, Settings, preset, setting
 from flame_rl.connectors import text
 from flame_rl.connectors.base import Connector
+from flame_rl.envs.spec import is_atari
 from flame_rl.envs.wrappers import parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.naming import calls, imports
@@ -21,7 +22,8 @@ from flame_rl.naming.imports import find_function, require_extra
 from flame_rl.spaces.images import RULES
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.tracking import TRACKERS
-from flame_rl.training.parsing import parse, parse_settings, without_aliases
+from flame_rl.training import borrowed_names
+from flame_rl.training.parsing import parse, parse_settings, spellings, without_aliases
 from flame_rl.training.values import is_same_record, plain, to_record, with_plain_scalars
 
 LIMITS = ("steps", "iterations", "stop_return")
@@ -58,6 +60,8 @@ class RunConfig:
     connectors: Any = None
     callbacks: Any = None
     settings: dict[str, Any] = field(default_factory=dict)
+    untranslated: dict[str, Any] = field(default_factory=dict, compare=False)
+    """For each setting that a borrowed name has changed: the value as given, or None."""
 
     def __post_init__(self) -> None:
         for name, kind, low, high in (
@@ -98,6 +102,20 @@ class RunConfig:
         return {k: v for k in ARGUMENTS if (v := getattr(self, k)) is not None} | self.settings
 
     def parsed(self, kind: type[Settings]) -> "RunConfig":
+        """As `renamed`, and with all that its borrowed names mean in their own library."""
+        config = self.renamed(kind)
+        if not (spelled := spellings(kind, self.given())):
+            return config
+        presets = preset(kind, algorithms.name_of(self.algorithm)) if self.algorithm else {}
+        if not presets and is_atari(self.env):
+            presets = preset(kind, "atari")
+        changes = borrowed_names.translate(kind, config.given(), spelled, presets)
+        untranslated = {name: config.settings.get(name) for name in changes}
+        return dataclasses.replace(
+            config, settings=config.settings | changes, untranslated=untranslated
+        )
+
+    def renamed(self, kind: type[Settings]) -> "RunConfig":
         """With each setting under its own name, as a value of its own type."""
         config = RunConfig.of(without_aliases(kind, self.given()))
         own, rest = config.split(kind)
@@ -163,6 +181,8 @@ class RunConfig:
         if self.settings.get("scale") == "auto" and "scale" in record["settings"]:
             kept = self.settings | {"scale": record["settings"]["scale"]}  # What it first chose.
             self = dataclasses.replace(self, settings=kept)
+        self = self._as_first_translated(record["settings"])
+        self = self._with_stored_protocol(record)
         ours = self.record()
         stored = {name: record.get(name) for name in ARGUMENTS} | record["settings"]
         if self.steps or self.iterations:
@@ -197,8 +217,26 @@ class RunConfig:
                 )
         return RunConfig.of(stored | given)
 
+    def _with_stored_protocol(self, record: dict[str, Any]) -> "RunConfig":
+        """A migration puts an Atari run's protocol in its env's arguments. Its script has none."""
+        settings = dict(self.settings)
+        for name, env in (("env_kwargs", "env"), ("eval_env_kwargs", "eval_env")):
+            stored, given = record["settings"].get(name), settings.get(name)
+            is_game = is_atari(getattr(self, env) or record.get(env, record.get("env")))
+            if is_game and given is not None and isinstance(stored, dict) and "protocol" in stored:
+                settings[name] = {"protocol": stored["protocol"]} | parse(name, given, dict)
+        return dataclasses.replace(self, settings=settings)
 
-ARGUMENTS = tuple(f.name for f in dataclasses.fields(RunConfig) if f.name != "settings")
+    def _as_first_translated(self, stored: dict[str, Any]) -> "RunConfig":
+        """A stored run keeps what its borrowed names came to when it began."""
+        settings = dict(self.settings)
+        for name, as_given in self.untranslated.items():
+            if as_given is None or as_given == stored.get(name):
+                del settings[name]
+        return dataclasses.replace(self, settings=settings, untranslated={})
+
+
+ARGUMENTS = tuple(f.name for f in dataclasses.fields(RunConfig) if f.default is None)
 
 
 def _data_spec(name: str, given: Any) -> DataSpec:

@@ -9,8 +9,9 @@ from flame_rl import algorithms
 from flame_rl.errors import InputError
 from flame_rl.storage import migrations
 from flame_rl.storage.tensors import check_format
+from flame_rl.training import borrowed_names
 from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
-from flame_rl.training.parsing import by_name, without_aliases
+from flame_rl.training.parsing import by_name, overridden, spellings, without_aliases
 
 _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
 """As in steps = 1M, which TOML would need in quotes."""
@@ -30,10 +31,11 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     if theirs != ours:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
-    stored, given = without_aliases(kind, stored), without_aliases(kind, given)
     migrations.upgrade_settings(stored, ours, str(stored.get("env")), format, "eval_env" in stored)
-    if given.keys() & {"steps", "iterations"}:
-        stored = {key: value for key, value in stored.items() if key not in ("steps", "iterations")}
+    replaced = borrowed_names.implied_by(spellings(kind, given).values())
+    if without_aliases(kind, given).keys() & {"steps", "iterations"}:
+        replaced |= {"steps", "iterations", spellings(kind, stored).get("steps", "steps")}
+    stored = {key: value for key, value in stored.items() if key not in replaced}
     for key, value in stored.items():
         if key in FLAGS_ONLY:
             remedy = "Leave it out" if key in ("quiet", "runner") else "Give it as a flag"
@@ -43,7 +45,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
                 f"{path} has {key} = {value}, which cannot be imported. Move that code into a "
                 f"module, and give it as --set {key}=module:name."
             )
-    return stored | given
+    return overridden(kind, stored, given)
 
 
 def _read(path: Path) -> dict[str, Any]:

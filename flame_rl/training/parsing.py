@@ -15,50 +15,10 @@ from typing import Any, Literal
 from flame_rl.algorithms import schedules
 from flame_rl.algorithms.settings import Settings
 from flame_rl.errors import InputError
+from flame_rl.training import borrowed_names
 from flame_rl.training.values import literal, plain, with_plain_scalars
 from flame_sdk.internal import suggest
 
-_INTENSITY = "Set intensity to batch_size * gradient_steps / (train_freq * n_envs)."
-_NO_TWIN = (
-    (
-        "ent_coef",
-        "temperature",
-        "The weight of entropy is learned. Its first value is temperature.",
-    ),
-    ("gradient_steps", "intensity", _INTENSITY),
-    ("train_freq", "intensity", f"Each env takes `horizon` steps between updates. {_INTENSITY}"),
-    ("training_intensity", "intensity", "Set intensity."),
-    ("target_update_interval", "target_every", "Set target_every, which counts gradient steps."),
-    ("target_update_interval", "tau", "The targets move by tau at every gradient step."),
-    ("tau", "target_every", "The target is a whole copy, made every target_every gradient steps."),
-    ("exploration_initial_eps", "explore_for", "It starts at 1. For none, set explore_for=0."),
-    ("normalize_advantage", "clip", "Advantages are always standardized."),
-    ("clip_range_vf", "clip", "Values are not clipped. The critic learns normalized returns."),
-    ("use_sde", "hidden", "There is no state-dependent exploration. Leave it out."),
-    ("n_steps", "population", "Set population and episodes_per_candidate."),
-    ("n_steps", "horizon", "For the steps of each env in an iteration, set horizon."),
-    ("n_delta", "population", "Set population to twice that."),
-    ("alive_bonus_offset", "survival_bonus", "Set survival_bonus, with the opposite sign."),
-    ("learning_rate", "max_speed", "Set max_speed and step."),
-    ("policy", "hidden", "The network follows from the spaces. Set hidden, or pass network=."),
-    ("policy_kwargs", "hidden", "Set hidden (net_arch) and activation, or pass network=."),
-    ("activation_fn", "activation", 'Set activation to "tanh" or "relu".'),
-    ("use_lstm", "memory", "Set memory=lstm."),
-    ("tensorboard_log", "tensorboard", "Set tensorboard=true, which writes into the run folder."),
-    ("eval_freq", "eval_every", "Set eval_every, which counts iterations."),
-    ("callback", "callbacks", "Pass callbacks, each a function of (run, metrics, episodes)."),
-    ("replay_buffer_class", "her", "For HerReplayBuffer, set her=true."),
-    ("replay_buffer_kwargs", "her", "Set her=true and her_goals. Goals are always future ones."),
-    ("her", "horizon", "Hindsight needs replay, so use sac, crossq or dqn."),
-    ("dataset", "data", "Set data, or for an algorithm with replay, demos."),
-    ("verbose", "quiet", "To print nothing, pass quiet=True."),
-)
-"""Other libraries' names with no exact twin here, each with a setting that its hint needs."""
-_OTHER_FORMS = {
-    "hidden": " Give one list of widths, which the actor and the critic both get.",
-    "target_entropy": ' It is for each action value, and the default is what others call "auto".',
-}
-"""Said of a value in a form that only other libraries take."""
 _AS_SCHEDULE = f" A schedule is text: {schedules.FORMS}."
 _TIME_LIMITS = ("step_timeout", "checkpoint_seconds")
 _MULTIPLES = {"k": 1_000, "m": 1_000_000, "b": 1_000_000_000}
@@ -88,15 +48,18 @@ def parse_settings(
     for name, value in given.items():
         if name not in known:
             names = [*known, *others, *aliases_of(kind)]
-            hints = (hint for theirs, ours, hint in _NO_TWIN if theirs == name and ours in names)
-            raise InputError(f"There is no setting {name!r}. {next(hints, suggest(name, names))}")
+            hint = borrowed_names.hint_for(name, names) or suggest(name, names)
+            raise InputError(f"There is no setting {name!r}. {hint}")
         details = details_of(kind, name)
+        if types[name] is float:
+            value = borrowed_names.our_value(name, value)
         try:
             parsed[name] = _parse_field(name, value, types[name], details)
         except InputError as error:
             also = f" Its other name is {details['alias']}." if details.get("alias") else ""
             is_foreign = callable(value) or isinstance(value, Mapping) or str(value) == "auto"
-            form = _AS_SCHEDULE if details.get("scheduled") else _OTHER_FORMS.get(name, "")
+            form = borrowed_names.FORM_HINTS.get(name, "")
+            form = _AS_SCHEDULE if details.get("scheduled") else form
             raise InputError(f"{error}{also}{form if is_foreign else ''}") from None
     return parsed
 
@@ -117,7 +80,7 @@ def aliases_of(kind: type) -> dict[str, str]:
     names = [field.name for field in dataclasses.fields(kind)]
     found = {"learning_rate": "lr"} if "lr" in names else {}
     found |= {details_of(kind, name).get("alias", ""): name for name in names}
-    found |= {"total_timesteps": "steps"} if issubclass(kind, Settings) else {}
+    found |= dict.fromkeys(borrowed_names.FOR_STEPS, "steps") if issubclass(kind, Settings) else {}
     return {alias: name for alias, name in found.items() if alias and alias not in names}
 
 
@@ -128,6 +91,19 @@ def without_aliases(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
         if (other := spelled.setdefault(aliases.get(key, key), key)) != key:
             raise InputError(f"{other} and {key} are two names of one setting. Give one of them.")
     return {name: given[key] for name, key in spelled.items()}
+
+
+def spellings(kind: type, keys: Iterable[str]) -> dict[str, str]:
+    """For each setting that one of these keys is another name of, that key."""
+    aliases = aliases_of(kind)
+    return {aliases[key]: key for key in keys if key in aliases}
+
+
+def overridden(kind: type, given: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of keywords, as they are spelled. The second wins, under any name of a setting."""
+    aliases, replaced = aliases_of(kind), without_aliases(kind, by)
+    without_aliases(kind, given)  # Refuses a setting under two names.
+    return {k: v for k, v in given.items() if aliases.get(k, k) not in replaced} | dict(by)
 
 
 def details_of(kind: type, name: str) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ import flame_rl
 from drivers import flame
 from flame_rl.data.replay import ReplayStorage
 from flame_rl.envs.spec import EnvSpec
+from flame_rl.experiments.plan import SweepPlan
 from flame_rl.rollout.inspection import inspect_env
 from flame_rl.spaces import trees
 from flame_sdk import Runner
@@ -38,9 +39,9 @@ class Watching:
         return {}
 
 
-def test_frames_and_rewards_are_those_of_ale_pys_standard_preprocessing():
+def test_the_earlier_protocol_has_the_frames_and_rewards_of_ale_pys_vector_env():
     theirs = ale.AtariVectorEnv("space_invaders", 1, num_threads=1, reward_clipping=False)
-    with flame_rl.make_env("atari:SpaceInvaders") as ours:
+    with flame_rl.make_env("atari:SpaceInvaders", env_kwargs={"protocol": "ale-py"}) as ours:
         np.testing.assert_array_equal(ours.reset(seed=7)[0], theirs.reset(seed=7)[0][0, -1])
         score = 0
         for action in np.random.default_rng(0).integers(6, size=150):
@@ -50,10 +51,35 @@ def test_frames_and_rewards_are_those_of_ale_pys_standard_preprocessing():
     assert score > 5
 
 
+def test_no_ops_come_before_fire_and_so_vary_the_serve():
+    directions = set()
+    with flame_rl.make_env("atari:breakout") as env:
+        for seed in range(6):
+            frames = [env.reset(seed=seed)[0], *(env.step(0)[0] for _ in range(8))]
+            fields = [frame[45:72, 5:79].max(axis=0) for frame in frames]
+            columns = [int(field.argmax()) for field in fields if field.any()]
+            directions.add(np.sign(columns[-1] - columns[0]))
+    assert directions == {-1, 1}
+
+
+@pytest.mark.parametrize(("end_at_lost_life", "left"), [(True, 0), (False, 4)])
+def test_fire_starts_each_life_that_learning_takes_for_an_episode(end_at_lost_life, left):
+    how = {"env_kwargs": {"end_at_lost_life": end_at_lost_life}, "max_episode_steps": 600}
+    [game] = flame_rl.collect("atari:breakout", lambda obs: 0, 1, workers=0, **how)
+    assert (game.get_infos("lives")[-1], game.terminated) == (left, not left)
+
+
+def test_a_sweep_from_before_the_protocol_keeps_the_one_that_it_had():
+    given = {"algorithm": "ppo", "env": "atari:pong", "env_kwargs": {"frames": 2}}
+    plan = SweepPlan(given, {}, 1, None, "return_mean", earlier={"settings": {}, "seeds": 1})
+    assert plan.config({}).settings["env_kwargs"] == {"frames": 2, "protocol": "ale-py"}
+    assert "protocol" not in plan.config({"env": "CartPole-v1"}).settings["env_kwargs"]
+
+
 def test_learning_sees_clipped_lives_and_the_metrics_whole_games(monkeypatch):
     monkeypatch.setattr(Watching, "seen", [])
     games = []
-    how = {"envs": 1, "groups": 1, "horizon": 250, "iterations": 3, "workers": 0, "quiet": True}
+    how = {"envs": 1, "groups": 1, "horizon": 250, "iterations": 5, "workers": 0, "quiet": True}
     run = flame_rl.train(
         Watching, "atari:space_invaders", callbacks=[lambda *x: games.extend(x[2])], **how
     )
@@ -63,7 +89,7 @@ def test_learning_sees_clipped_lives_and_the_metrics_whole_games(monkeypatch):
     assert run.metrics[last]["return_mean"] == score > 10
     assert max(piece.rewards.max() for piece in lives) == 1
     assert sum(x.terminated for x in lives if x.seed == games[0].seed) == 3
-    assert sum(map(len, lives)) == 750
+    assert sum(map(len, lives)) == 1250
     assert (games[0].observations.shape, games[0].observations.dtype) == ((251, 84, 84), np.uint8)
     assert trees.leaves(Watching.seen[0][1])[0].shape == (250, 4, 84, 84)
 

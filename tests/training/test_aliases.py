@@ -1,5 +1,6 @@
 """The names that people bring from Stable-Baselines3."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,11 @@ import pytest
 import flame_rl
 from drivers import flame
 from flame_rl import InputError
+from flame_rl.algorithms import find_algorithm
+from flame_rl.experiments.plan import SweepPlan
+from flame_rl.storage.run_folder import read_config
+from flame_rl.training.config import RunConfig
+from flame_rl.training.config_file import merge_with_file
 from recording import train
 from small_runs import outcome
 
@@ -27,27 +33,98 @@ TWINS = {
         "clip_range": ("clip", 0.1),
         "ent_coef": ("entropy", 0.1),
         "vf_coef": ("value_weight", 0.1),
-        "log_std_init": ("log_std", -1.0),
     },
     "dqn": REPLAY
     | {"exploration_fraction": ("explore_for", 0.5), "exploration_final_eps": ("epsilon", 0.1)},
     "sac": REPLAY,
     "ars": {"n_top": ("top", 2), "delta_std": ("sigma", 0.1)},
 }
+MEANT = {
+    "ppo": {"decay_lr": False},
+    "dqn": {"decay_lr": False, "intensity": 1.0},
+    "sac": {"intensity": 4.0},
+    "ars": {"lr": 0.01 * math.sqrt(3 / 4)},
+}
 SHARED = {"learning_rate": ("lr", 0.01), "n_envs": ("envs", 2), "net_arch": ("hidden", (4,))}
 TRAIN = ["train", "ppo", "--env=CartPole-v1", "--workers=0", "--out=run"]
 
 
 @pytest.mark.parametrize("algorithm", TWINS)
-def test_an_alias_is_only_another_name(algorithm):
+def test_a_run_stores_borrowed_names_as_our_settings(algorithm):
     twins, how = SHARED | TWINS[algorithm], {"iterations": None, "max_episode_steps": 9}
     theirs = {alias: value for alias, (_, value) in twins.items()}
     aliased = train(algorithm, "CartPole-v1", **theirs, **how, total_timesteps=40)
-    plain = train(algorithm, "CartPole-v1", **dict(twins.values()), **how, steps=40)
+    plain = train(
+        algorithm, "CartPole-v1", **dict(twins.values()) | MEANT[algorithm], **how, steps=40
+    )
     assert outcome(aliased.folder) == outcome(plain.folder)
-    assert (aliased.folder / "config.toml").read_text() == (
-        plain.folder / "config.toml"
-    ).read_text()
+    assert read_config(aliased.folder) == read_config(plain.folder)
+
+
+def settings_of(algorithm, env="Pendulum-v1", **given):
+    config = RunConfig.of(given | {"algorithm": algorithm, "env": env})
+    return config.parsed(find_algorithm(algorithm).Settings).given()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "given", "meant"),
+    [
+        ("crossq", {"net_arch": "8,8"}, {"hidden": (8, 8), "critic_hidden": (8, 8)}),
+        ("crossq", {"net_arch": [8], "critic_hidden": [4]}, {"critic_hidden": (4,)}),
+        ("crossq", {"hidden": [8]}, {"critic_hidden": None}),
+        ("ppo", {"learning_rate": 0.1}, {"decay_lr": False, "critic_lr_factor": 1}),
+        ("ppo", {"learning_rate": 0.1, "decay_lr": True}, {"decay_lr": True}),
+        ("ppo", {"lr": 0.1}, {"decay_lr": None, "critic_lr_factor": None}),
+        ("ppo", {"lstm_hidden_size": 8}, {"memory": "lstm", "memory_size": 8}),
+        ("ppo", {"n_envs": 1, "n_steps": 2048, "batch_size": 1500}, {"minibatch": 1024}),
+        ("ppo", {"batch_size": 5000}, {"minibatch": 5000}),
+        ("ppo", {"n_timesteps": 1e5, "target_kl": None}, {"steps": 100_000, "target_kl": 0}),
+        ("sac", {"batch_size": 512}, {"intensity": 512}),
+        ("sac", {"batch_size": 512, "envs": 8}, {"intensity": 512}),
+        ("sac", {"batch_size": 512, "intensity": 3}, {"intensity": 3}),
+        ("sac", {"minibatch": 512, "envs": 8}, {"intensity": None}),
+        ("sac", {"target_entropy": "auto"}, {"target_entropy": -1}),
+        ("r2d2", {"n_envs": 2}, {"intensity": 32}),
+        ("dqn", {"n_envs": 2, "env": "atari:pong"}, {"intensity": 4}),
+        ("ars", {"learning_rate": "linear(2, 0)", "top": 1}, {"lr": f"linear({2**0.5}, 0.0)"}),
+    ],
+)
+def test_a_borrowed_name_says_all_that_it_does_at_home(algorithm, given, meant):
+    found = settings_of(algorithm, **given)
+    assert {name: found.get(name) for name in meant} == meant
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ars"])
+@pytest.mark.parametrize("began_with", ["their names", "our names"])
+def test_a_run_resumes_under_borrowed_names_with_the_settings_that_it_had(algorithm, began_with):
+    """Releases that took them for mere aliases stored what our names give."""
+    theirs, how = {"learning_rate": 0.01, "n_envs": 2}, {"max_episode_steps": 5, "out": "run"}
+    first = theirs if began_with == "their names" else {"lr": 0.01, "envs": 2}
+    before = train(algorithm, "CartPole-v1", **first, **how).settings
+    run = train(algorithm, "CartPole-v1", **theirs, **how, iterations=2, resume=True)
+    assert (run.settings, len(run.metrics)) == (before, 2)
+    with pytest.raises(InputError, match="lr was"):
+        flame_rl.resume("run", learning_rate=0.02, workers=0)
+
+
+def test_a_file_keeps_its_borrowed_names_and_a_flag_replaces_all_that_it_implies():
+    Path("a.toml").write_text("learning_rate = 0.5\nminibatch = 128\nintensity = 32.0")
+    found = settings_of(**merge_with_file({"algorithm": "dqn", "batch_size": 512}, Path("a.toml")))
+    assert (found["decay_lr"], found["minibatch"], found["intensity"]) == (False, 512, 128)
+
+
+def test_each_run_of_a_sweep_gets_what_its_own_values_imply(tmp_path):
+    def plan_of(vary, **given):
+        plan = SweepPlan.of(given | {"algorithm": "dqn"}, vary, 1, None, "return_mean", False)
+        plan.parse_values()
+        return plan
+
+    plan_of({"batch_size": [32, 64]}, learning_rate=0.1, n_envs=2).save(tmp_path)
+    continued = plan_of({"minibatch": [32, 64]}, lr=0.1, envs=2)  # As `flame resume` names them.
+    continued.take_on(tmp_path, lambda: False)
+    runs = [continued.config({"minibatch": size}).settings for size in (32, 64)]
+    assert [(run["intensity"], run["decay_lr"]) for run in runs] == [(4, False), (8, False)]
+    assert "decay_lr" not in plan_of({"lr": [1, 2]}, learning_rate=0.1).config({"lr": 1}).settings
 
 
 def test_flags_win_over_a_file_under_either_name_and_the_decay_is_told():
@@ -72,7 +149,10 @@ def test_flags_win_over_a_file_under_either_name_and_the_decay_is_told():
         ("sac", {"target_update_interval": 1}, "move by tau at every gradient step"),
         ("es", {"n_steps": 8}, "Set population and episodes_per_candidate"),
         ("ppo", {"net_arch": {"pi": [8]}}, "other name is net_arch. Give one list of widths"),
-        ("sac", {"target_entropy": "auto"}, "for each action value"),
+        ("sac", {"target_entropy": -6, "batch_size": 8}, "use our names: minibatch for batch_size"),
+        ("ppo", {"lstm_hidden_size": 8, "memory": "gru"}, "For a GRU's, set memory_size"),
+        ("bc", {"total_timesteps": 8}, "Give steps, which counts gradient steps"),
+        ("ars", {"n_delta": 8}, "also set top to n_delta"),
         ("A2C", {}, "a case of ppo: set epochs=1"),
         ("td3", {}, "examples/td3"),
     ],
