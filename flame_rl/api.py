@@ -241,7 +241,8 @@ def to_minari(
 
     Args:
         episodes: In any form that the setting `data` takes.
-        env: The one that they are from, with its `env_kwargs` and `wrappers`, for its spaces.
+        env: The one that they are from, with its `env_kwargs` and `wrappers`, which the dataset
+            declares.
     """
     data = DataSpec.of("episodes", episodes)
     with contextlib.closing(make_env(env, env_kwargs=env_kwargs, wrappers=wrappers)) as made:
@@ -249,7 +250,8 @@ def to_minari(
             raise InputError("A Minari dataset is for an env of one agent.")
         checker = RecordingChecker(made.observation_space, made.action_space)
         checked = (checker.episode(x) for x in data.recordings(is_held=False))
-        minari_datasets.write(dataset_id, checked, made)
+        given = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
+        minari_datasets.write(dataset_id, checked, made, given)
 
 
 def _where(arguments: dict[str, Any]) -> dict[str, Any]:

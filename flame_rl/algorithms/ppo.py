@@ -33,6 +33,8 @@ from flame_rl.algorithms.api import (
     value_at,
 )
 
+_KL_SLACK = 1.5
+
 
 class PPO:
     """An actor and a critic, trained for a few epochs on each iteration's steps."""
@@ -169,7 +171,7 @@ class PPO:
         clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
         self.scale.update(experience.returns(settings.gamma))
-        most_kl, steps = 1.5 * settings.target_kl, 0
+        most_kl, steps = _KL_SLACK * settings.target_kl, 0
         for minibatches in self._epochs(experience, sequences):
             reports = []  # The metrics are those of the last pass.
             for minibatch in minibatches:
@@ -231,7 +233,7 @@ class PPO:
         return network
 
     def _gradient_step(
-        self, lr: float, clip: float, entropy: float, weights: Any, *minibatch: Any
+        self, lr: Any, clip: float, entropy: float, weights: Any, *minibatch: Any
     ) -> tuple[Tensor, ...]:
         """`weights` leave out a minibatch's padding, if it has any."""
         inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
@@ -248,6 +250,8 @@ class PPO:
         loss = policy_loss.add(value_loss := squares.mean(), alpha=self.settings.value_weight)
         if self.settings.entropy:
             loss = loss - entropy * bonuses.mean()
+        if most_kl := _KL_SLACK * self.settings.target_kl:  # The step that ends an update is void.
+            lr = lr * (losses.approximate_kl(log_ratios.detach()) <= most_kl).double()
         self.optimizer.minimize(loss, lr)
         return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
 

@@ -157,6 +157,7 @@ def _run(plan: SweepPlan, folder: Path, workers: Executors, display: ProgressDis
     scores = [run.score for run in runs if run.score is not None]
     tasks = {run._task for run in runs if run.score is not None}
     score = statistics.fmean(scores) if len(tasks) == 1 else None
+    winner = plan.as_spelled(winner)
     plan.save(folder, winner={key: shown(value) for key, value in winner.items()}, score=score)
     return Sweep(folder, pool.trials, winner, score)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.envs.spec import is_atari
 from flame_rl.spaces.images import BY_SHAPE
 
 FORMAT = 4
@@ -28,11 +29,15 @@ def upgrade_algorithm(name: str) -> str:
 
 
 def upgrade_settings(
-    settings: dict[str, Any], algorithm: str, env: str, format: int, has_eval_env: bool
+    settings: dict[str, Any], algorithm: str, env: str, format: int, eval_env: str | None
 ) -> None:
     """In place, for the settings of a `config.toml`."""
     if format < 4:
-        settings.update(_settings_before_4([algorithm], has_eval_env) | settings)
+        settings.update(_settings_before_4([algorithm], eval_env is not None) | settings)
+        if is_atari(env):
+            settings["env_kwargs"] = _with_earlier_protocol(settings.get("env_kwargs", {}))
+        if is_atari(eval_env):
+            settings["eval_env_kwargs"] = _with_earlier_protocol(settings["eval_env_kwargs"])
     if format >= 3:
         return
     earlier = _GUESSES_BEFORE_3 | _OPTIONS_BEFORE_3
@@ -95,6 +100,13 @@ def _keep_normalizing(content: Any) -> None:
         content = list(content.values())
     for part in content if isinstance(content, list | tuple) else ():
         _keep_normalizing(part)
+
+
+def _with_earlier_protocol(kwargs: dict[str, Any] | str) -> dict[str, Any] | str:
+    """An Atari game's arguments, which are stored as text if TOML cannot hold one of them."""
+    if isinstance(kwargs, str):
+        return kwargs.replace("{", "{'protocol': 'ale-py', ", 1)
+    return {"protocol": "ale-py"} | kwargs
 
 
 def _add_guesses(content: dict[str, Any]) -> None:

@@ -161,7 +161,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             wanted = "text in quotes" if kind is str else "a table"
             raise InputError(f"In {path}, {key} is {config[key]!r:.60}. It must be {wanted}.")
     algorithm = config["algorithm"] = migrations.upgrade_algorithm(config["algorithm"])
-    about = algorithm, config["env"], config["format"], "eval_env" in config
+    about = algorithm, config["env"], config["format"], config.get("eval_env")
     migrations.upgrade_settings(config["settings"], *about)
     config.setdefault("contents", {})
     return config

@@ -31,7 +31,9 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     if theirs != ours:
         raise InputError(f"{path} is for {theirs}, not {ours}. Name that one, or edit the file.")
     kind = algorithms.find_algorithm(ours).Settings
-    migrations.upgrade_settings(stored, ours, str(stored.get("env")), format, "eval_env" in stored)
+    migrations.upgrade_settings(
+        stored, ours, str(stored.get("env")), format, stored.get("eval_env")
+    )
     replaced = borrowed_names.implied_by(spellings(kind, given).values())
     if without_aliases(kind, given).keys() & {"steps", "iterations"}:
         replaced |= {"steps", "iterations", spellings(kind, stored).get("steps", "steps")}

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from flame_rl import InputError
-from small_runs import train
+from small_runs import tensors, train
 
 
 def test_target_kl_ends_an_update_early_and_a_loose_one_changes_nothing():
@@ -13,6 +13,13 @@ def test_target_kl_ends_an_update_early_and_a_loose_one_changes_nothing():
     assert {row["minibatches"] for row in runs[100].metrics} == {16}
     assert [row["kl"] for row in runs[100].metrics] == [row["kl"] for row in runs[0].metrics]
     assert all(1 < row["minibatches"] < 16 for row in runs[1e-4].metrics)
+
+
+def test_the_step_that_passes_target_kl_moves_no_weight():
+    how = {"iterations": 1, "minibatch": 32, "lr": 0.03}
+    assert train(target_kl=1e-5, epochs=8, **how).metrics[0]["minibatches"] == 2
+    train(epochs=1, out="one step", **how)
+    assert tensors("run") == tensors("one step")
 
 
 def steered(lr):

@@ -182,3 +182,17 @@ def test_collected_games_can_be_cloned_and_others_need_their_lives():
 def test_a_game_for_two_players_is_refused():
     with pytest.raises(flame_rl.InputError, match="needs two players"):
         flame_rl.make_env("atari:joust")
+
+
+def test_a_run_from_before_the_protocol_resumes_with_the_one_that_it_had():
+    how = SHORT | {"workers": 0, "decay_lr": False, "keep_time_limits": True}
+    earlier = {"frames": 2, "protocol": "ale-py"}
+    flame_rl.train("ppo", "atari:breakout", iterations=2, out="alone", env_kwargs=earlier, **how)
+    flame_rl.train("ppo", "atari:breakout", iterations=1, out="run", env_kwargs=earlier, **how)
+    config = Path("run/config.toml")
+    text = config.read_text().replace('protocol = "ale-py"\n', "")
+    config.write_text(text.replace("format = 4", "format = 3"))
+    assert 'ale-py"' not in text
+    how |= {"env_kwargs": {"frames": 2}, "resume": True}
+    flame_rl.train("ppo", "atari:breakout", iterations=2, out="run", **how)
+    assert outcome("run") == outcome("alone")
