@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from flame_rl.nn.tracing import NotStatic, Program
+from flame_rl.nn.guards import NotStatic
+from flame_rl.nn.tracing import Program
 
 _WARM_UPS = 3
 
@@ -14,13 +15,17 @@ _WARM_UPS = 3
 def capture(program: Program, state: Sequence[Tensor], examples: Sequence[Tensor]) -> Program:
     """A program that replays `program`. The state and the generators are left as they were.
 
-    Raises NotStatic unless a replay gives the bits that `program` does.
+    Raises NotStatic unless a replay gives the bits that `program` does. A replay reads fixed
+    addresses, so for a state that is elsewhere, `program` itself is run.
     """
     inputs = [tensor.clone() for tensor in examples]
     with _restored(state):
-        replay, outputs = _record(lambda: program(inputs))
+        replay, outputs = _record(lambda: program(state, inputs))
+    addresses = list(map(Tensor.data_ptr, state))
 
-    def replayed(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def replayed(present: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if list(map(Tensor.data_ptr, present)) != addresses:
+            return program(present, tensors)
         torch._foreach_copy_(inputs, list(tensors))
         replay()
         return [output.clone() for output in outputs]
@@ -28,7 +33,7 @@ def capture(program: Program, state: Sequence[Tensor], examples: Sequence[Tensor
     outcomes = []
     for way in (program, replayed):
         with _restored(state):
-            results = way([tensor.clone() for tensor in examples])
+            results = way(state, [tensor.clone() for tensor in examples])
             outcomes.append([tensor.detach().clone() for tensor in (*results, *state)])
     if not all(map(torch.equal, *outcomes)):
         raise NotStatic("a replay gave other numbers than the step itself")

@@ -7,8 +7,9 @@ import os
 import shutil
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,13 @@ from flame_rl.seeding import isolated
 if TYPE_CHECKING:
     from flame_rl.nn.tracing import Program, Trace
 
+_LOWEST_TORCH = (2, 10)
+"""For compiling. Keep .ci/lowest and docs/faster.md in step with it."""
 _MOST_SHAPES = 8
+_MOST_VALUES = 4
+"""Of one Python value that a step reads. Each may take a minute to compile."""
+_KEPT_TRACES = 16
+_MANY_TRACES = 100
 _TRACED_AGAIN_AT = (1000, 100_000)
 _INDUCTOR_OPTIONS = {
     "fallback_random": True,  # The generators that the run seeds and restores.
@@ -36,8 +43,21 @@ is_tracing = _tracing.get
 log = logging.getLogger("flame")
 
 
+class _Version(NamedTuple):
+    """A step for one layout of arguments and one set of Python values."""
+
+    trace: "Trace"
+    program: "Program"
+    results: Any
+    """The layout of what it gives."""
+
+
 class Step:
     """A gradient step that `task.make_step` has wrapped. Call it as you would the function.
+
+    As a graph, it is traced again when a Python value that it reads has changed. Once one has had
+    too many values, it runs eagerly for good. That changes the bits, so the values are counted in
+    checkpoints too.
 
     Attributes:
         is_static: Whether it runs as a graph, which needs the same shapes at every call.
@@ -49,34 +69,47 @@ class Step:
         self._function, self._device, self._compiles = function, device, compiles
         self._captures = device.type == "cuda"
         self.is_static = compiles or self._captures
-        self._programs: dict[Any, tuple[Program, Trace, Any] | None] = {}
-        self._calls, self._has_warned = 0, False
+        self._versions: dict[Any, list[_Version]] = {}
+        """For each layout of arguments, with the one that was last used first."""
+        self._programs: dict[Any, Program] = {}
+        self._values: dict[str, list[int]] = {}
+        """Fingerprints of the values that each Python name has had."""
+        self._why_eager = ""
+        self._calls, self._traces, self._has_warned = 0, 0, False
         self._owners = [x for x in [getattr(function, "__self__", None)] if hasattr(x, "__dict__")]
         """The objects whose attributes the step may change. The Learner adds the algorithm."""
         if self.is_static and obstacle:
             self.is_static = False
-            self._stay_eager(obstacle)
+            self._say_eager(obstacle)
         elif compiles:
+            _check_torch()
             _check_compiler()
 
     def __call__(self, *arguments: Any) -> Any:
-        if not self.is_static:
+        if not self.is_static or is_tracing():
             return self._function(*arguments)
         tensors: list[Tensor] = []
         layout = _flatten(arguments, tensors, self._device)
-        if layout not in self._programs:
-            self._programs[layout] = self._prepare(layout, tensors)
-        if not (prepared := self._programs[layout]):
+        version = None if self._why_eager else self._version_for(layout, tensors)
+        if version is None:
             return self._function(*_rebuild(layout, iter(tensors)))
-        program, trace, results = prepared
-        trace.follow_rebinding()
+        trace, program, results = version
         self._calls += 1
         if self._calls in _TRACED_AGAIN_AT and not trace.is_same(self._trace(layout, tensors)[0]):
             raise ContractError(
-                "The gradient step reads a Python value that has changed since it was traced. "
-                "Pass that value to the step as an argument."
+                "The gradient step reads a value that has changed unseen since it was traced, as "
+                "one within another library may. Pass that value to the step as an argument."
             )
-        return _rebuild(results, iter(program(tensors)))
+        return _rebuild(results, iter(trace.run(program, tensors)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What decides whether later calls run eagerly, for a checkpoint."""
+        return {"values": self._values, "why_eager": self._why_eager}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._values, self._why_eager = copy.deepcopy(state["values"]), state["why_eager"]
+        if self.is_static and self._why_eager:
+            self._say_eager(self._why_eager)
 
     def padded(self, rows: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
         """For a minibatch whose size varies: its rows, and a weight for each, or None for ones.
@@ -91,6 +124,7 @@ class Step:
         return rows[places % len(rows)], (places < len(rows)) * (size / len(rows))
 
     def _trace(self, layout: Any, tensors: list[Tensor]) -> "tuple[Trace, Any]":
+        from flame_rl.nn.guards import Watcher
         from flame_rl.nn.tracing import trace
 
         layouts = []
@@ -104,31 +138,70 @@ class Step:
 
         token = _tracing.set(True)
         try:
-            return trace(flat, tensors, self._owners), layouts[0]
+            with isolated(0, torch.get_num_threads()):
+                return trace(flat, tensors, Watcher(self._function, self._owners)), layouts[0]
         finally:
             _tracing.reset(token)
 
-    def _prepare(self, layout: Any, tensors: list[Tensor]) -> "tuple[Program, Trace, Any] | None":
-        from flame_rl.nn.tracing import NotStatic
+    def _version_for(self, layout: Any, tensors: list[Tensor]) -> _Version | None:
+        """The one that fits the present Python values, or None if the step must run eagerly."""
+        versions = self._versions.get(layout, [])
+        for index, version in enumerate(versions):
+            if version.trace.guard.holds():
+                versions.insert(0, versions.pop(index))
+                return version
+        if not versions and len(self._versions) >= _MOST_SHAPES:
+            if self._compiles:  # Which shapes stayed eager would depend on when a run resumed.
+                raise InputError(
+                    f"The gradient step has been given over {_MOST_SHAPES} shapes of input, "
+                    "and each is compiled. Use step.padded, or set compile=false."
+                )
+            self._say_eager("the shapes of its inputs vary")
+            return None
+        from flame_rl.nn.guards import NotStatic
 
         try:
-            if len(self._programs) >= _MOST_SHAPES:
-                if self._compiles:  # Which shapes stayed eager would depend on when a run resumed.
-                    raise InputError(
-                        f"The gradient step has been given over {_MOST_SHAPES} shapes of input, "
-                        "and each is compiled. Use step.padded, or set compile=false."
-                    )
-                raise NotStatic("the shapes of its inputs vary")
-            with isolated(0, torch.get_num_threads()):
-                (trace, results), (again, _) = (self._trace(layout, tensors) for _ in range(2))
-            if not trace.is_same(again):
-                raise NotStatic("it does something else at each call, as by NumPy's random numbers")
-            program = _compiled(trace, tensors) if self._compiles else _interpreted(trace)
+            version = self._new_version(layout, tensors)
         except NotStatic as reason:
-            self._stay_eager(str(reason))
+            self._why_eager = str(reason)
+            self._say_eager(self._why_eager)
             return None
+        self._versions[layout] = [version, *versions][:_KEPT_TRACES]
+        return version
+
+    def _new_version(self, layout: Any, tensors: list[Tensor]) -> _Version:
+        from flame_rl.nn.guards import NotStatic
+
+        (trace, results), (again, _) = (self._trace(layout, tensors) for _ in range(2))
+        if not trace.is_same(again):
+            raise NotStatic("it does something else at each call")
+        shapes = zlib.crc32(repr(layout).encode())
+        for name, fingerprint in trace.guard.fingerprints().items():
+            seen = self._values.setdefault(f"{name} {shapes:x}", [])
+            if fingerprint not in seen:
+                if len(seen) == _MOST_VALUES:
+                    raise NotStatic(
+                        f"it reads {name}, which has had over {_MOST_VALUES} values. Pass that to "
+                        "the step as an argument, or keep it in a tensor"
+                    )
+                seen.append(fingerprint)
+        self._traces += 1
+        if self._traces == _MANY_TRACES:
+            log.warning(
+                "The gradient step has been traced %d times, which is slow. It reads an object or "
+                "a function that is replaced between calls: change that in place.",
+                _MANY_TRACES,
+            )
+        key = layout, trace.signature()
+        if key not in self._programs:
+            self._programs[key] = self._new_program(trace, again, tensors)
+        return _Version(trace, self._programs[key], results)
+
+    def _new_program(self, trace: "Trace", again: "Trace", tensors: list[Tensor]) -> "Program":
+        program = _compiled(trace, tensors) if self._compiles else _interpreted(trace)
         if self._captures:
             from flame_rl.nn.cuda_graphs import capture
+            from flame_rl.nn.guards import NotStatic
 
             try:
                 kept = (a for a, b in zip(trace.state, again.state, strict=True) if a is b)
@@ -138,13 +211,29 @@ class Step:
                     program = capture(program, trace.state, tensors)
             except (NotStatic, RuntimeError) as reason:
                 log.warning("The gradient step is not run as a CUDA graph: %.200s.", reason)
-        return program, trace, results
+        return program
 
-    def _stay_eager(self, reason: str) -> None:
+    def _say_eager(self, reason: str) -> None:
         if not self._has_warned:
             way = "compiled" if self._compiles else "run as a CUDA graph"
             log.warning("The gradient step is not %s, but runs eagerly: %s.", way, reason)
         self._has_warned = True
+
+
+def torch_can_compile() -> bool:
+    """Whether the installed torch is new enough for `compile=true`."""
+    major, minor = torch.__version__.split(".")[:2]
+    return (int(major), int(minor)) >= _LOWEST_TORCH
+
+
+def _check_torch() -> None:
+    if not torch_can_compile():
+        lowest = ".".join(map(str, _LOWEST_TORCH))
+        raise InputError(
+            f"compile=true needs torch {lowest} or newer, and this is {torch.__version__}. Run "
+            f'`pip install "torch>={lowest}"`. Or start a run with compile=false, which gives '
+            "other bits."
+        )
 
 
 def _check_compiler() -> None:
@@ -164,9 +253,9 @@ def _interpreted(trace: "Trace") -> "Program":
 def _as_program(kernel: Callable[..., Any], state: Sequence[Tensor]) -> "Program":
     device = "cuda" if any(tensor.is_cuda for tensor in state) else "cpu"
 
-    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(present: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), torch.autocast(device, enabled=False):  # Its casts are in the graph.
-            return kernel(*state, *tensors)  # type: ignore[no-any-return]
+            return kernel(*present, *tensors)  # type: ignore[no-any-return]
 
     return run
 
@@ -183,7 +272,8 @@ def _compiled(trace: "Trace", tensors: list[Tensor]) -> "Program":
 
     try:
         with isolated(0, torch.get_num_threads()), warnings.catch_warnings(action="ignore"):
-            kernel: Any = _as_program(build, trace.state)([tensor.clone() for tensor in tensors])
+            examples = [tensor.clone() for tensor in tensors]
+            kernel: Any = _as_program(build, trace.state)(trace.state, examples)
     except Exception as error:
         raise InputError(
             f"The gradient step could not be compiled: {error!s:.300}\nIt needs a C++ compiler and "

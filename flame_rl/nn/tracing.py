@@ -11,28 +11,33 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from flame_rl.errors import ContractError
+from flame_rl.nn.guards import Guard, NotStatic, Watcher, Write, aliasing
 
-Program = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Program = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+"""Runs a graph on its state and the step's own tensors."""
 
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
-_CACHED_MODES = ("training", "_mode")
-
-
-class NotStatic(Exception):
-    """The step does something that one graph cannot repeat. The message says what."""
 
 
 class Trace(NamedTuple):
-    """A step as a graph, which takes `state` and then the step's own tensors."""
+    """A step as a graph, which takes `state` and then the step's own tensors.
+
+    It gives the step's results, and then the tensors among `writes`.
+    """
 
     graph: fx.GraphModule
-    state: list[Tensor]
-    """The weights, moments and other tensors that the step reads, and may change in place."""
-    places: list[tuple[dict[str, Any], str, Tensor]]
-    """Where those of them are kept that are no parameters, since code may rebind them."""
-    modules: list[tuple[dict[str, Any], str, nn.Module]]
-    """Where its owners keep their networks."""
+    guard: Guard
+    writes: list[Write]
+
+    @property
+    def state(self) -> list[Tensor]:
+        """The weights, moments and other tensors that the step reads, and may change in place."""
+        return self.guard.state
+
+    def signature(self) -> Any:
+        """Traces that agree in this can run as one program."""
+        kinds = tuple((x.shape, x.stride(), x.dtype, x.device) for x in self.state)
+        return self.graph.code, kinds, aliasing(self.state)
 
     def is_same(self, other: "Trace") -> bool:
         pairs = zip(self.state, other.state, strict=True)
@@ -47,73 +52,44 @@ class Trace(NamedTuple):
         if any(start < end for (_, end), (start, _) in itertools.pairwise(spans)):
             raise NotStatic("two parameters share memory, where both layers could hold the one")
 
-    @torch.no_grad()
-    def follow_rebinding(self) -> None:
-        for name in (name for holder, name, module in self.modules if holder[name] is not module):
-            raise ContractError(
-                f"{name} has been replaced since the gradient step was traced. Change it in "
-                "place, with load_state_dict or polyak_update."
-            )
-        for holder, name, tensor in self.places:
-            if (now := holder[name]) is not tensor:
-                holder[name] = tensor.copy_(now)
+    def run(self, program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gives the step's results, and leaves its attributes as the step itself would."""
+        outputs = program(self.state, tensors)
+        if self.writes:
+            outputs = list(outputs)
+            for owner, name, value in reversed(self.writes):
+                new = outputs.pop() if isinstance(value, Tensor) else value
+                object.__setattr__(owner, name, new)
+        return outputs
 
 
-def trace(function: Callable[..., Any], tensors: Sequence[Tensor], owners: Sequence[Any]) -> Trace:
-    """Runs `function(*tensors)` once, and leaves no mark of it. `owners` hold the step's state."""
-    with undone(owners) as holders, _Guard():
+def trace(call: Callable[..., list[Tensor]], tensors: Sequence[Tensor], watcher: Watcher) -> Trace:
+    """Runs `call(*tensors)` once, and leaves no mark of it. It calls what `watcher` watches."""
+    writes: list[Write] = []
+
+    def with_writes(*given: Tensor) -> list[Tensor]:
+        results = call(*given)
+        writes.extend(watcher.writes())
+        return results + [x.value.detach() for x in writes if isinstance(x.value, Tensor)]
+
+    with watcher.watching(), _undone(), _ReadsRefused():
         try:
-            graph = make_fx(function)(*(tensor.clone() for tensor in tensors))
+            graph = make_fx(with_writes)(*(tensor.clone() for tensor in tensors))
         except RuntimeError as error:  # If it is the step's own error, the eager step raises it.
             raise NotStatic("it cannot be traced: " + str(error).partition("\n")[0][:200]) from None
-    state = _lift_constants(graph)
-    kept = {id(tensor) for tensor in state if not isinstance(tensor, nn.Parameter)}
-    places = [(h, name, x) for h, _ in holders for name, x in h.items() if id(x) in kept]
-    if rebound := [
-        name
-        for h, after in holders
-        for name, x in h.items()
-        if id(x) in kept and after.get(name) is not x
-    ]:
-        raise NotStatic(f"it assigns to {rebound[0]}, where it could change that in place")
-    attributes: list[dict[str, Any]] = [owner.__dict__ for owner in owners]
-    modules = [(h, n, x) for h in attributes for n, x in h.items() if isinstance(x, nn.Module)]
-    return Trace(graph, state, places, modules)
+    return Trace(graph, Guard(watcher.reads, _lift_constants(graph)), writes)
 
 
 @contextlib.contextmanager
-def undone(owners: Sequence[Any]) -> Iterator[list[tuple[dict[str, Any], dict[str, Any]]]]:
-    """Puts back the tensors, attributes and generators that the block changes.
-
-    Gives each dict of attributes that it watched, with a copy of it as the block left it.
-    """
-    before: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-
-    def watch(module: nn.Module, _: Any) -> None:
-        for part in () if id(vars(module)) in before else module.modules():
-            for holder in (vars(part), part._buffers):
-                if isinstance(holder, dict):  # TorchScript has its own kind.
-                    before.setdefault(id(holder), (holder, dict(holder)))
-
-    before |= {id(vars(owner)): (vars(owner), dict(vars(owner))) for owner in owners}
-    holders: list[tuple[dict[str, Any], dict[str, Any]]] = []
+def _undone() -> Iterator[None]:
+    """Puts back the tensors and torch's generators that the block changes."""
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    hook = nn.modules.module.register_module_forward_pre_hook(watch)
     writes = _Writes()
     try:
-        with torch.random.fork_rng(devices), hook, writes:
-            yield holders
+        with torch.random.fork_rng(devices), writes:
+            yield
     finally:
         writes.undo()
-        for holder, old in before.values():
-            holders.append((holder, dict(holder)))
-            holder.clear()
-            holder.update(old)
-    for holder, after in holders:
-        for name, value in after.items():
-            is_number = isinstance(value, int | float) and name not in _CACHED_MODES
-            if is_number and holder.get(name) != value:
-                raise NotStatic(f"it changes the Python number {name}")
 
 
 class _Writes(TorchDispatchMode):
@@ -152,7 +128,7 @@ class _Writes(TorchDispatchMode):
                     self._saved[storage.data_ptr()] = storage, storage.clone()
 
 
-class _Guard(TorchFunctionMode):
+class _ReadsRefused(TorchFunctionMode):
     """Stops at what a trace would freeze without a word."""
 
     def __torch_function__(

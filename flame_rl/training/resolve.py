@@ -16,6 +16,7 @@ from flame_rl.algorithms.settings import Scale, Settings, preset
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
+from flame_rl.nn.step import torch_can_compile
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import interpret
@@ -94,6 +95,7 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         scaled = next(x for base in kind.__mro__ if callable(x := vars(base).get("scaled")))
         defaults |= scaled(settings_with(config, kind, defaults), scale)
         chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
+        chosen["compile"] = chosen["compile"] and torch_can_compile()
         chosen = {name: value for name, value in chosen.items() if not hasattr(kind, name)}
         config = dataclasses.replace(config, settings=chosen | config.settings)
     if env.game_length:

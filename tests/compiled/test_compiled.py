@@ -9,8 +9,10 @@ import pytest
 
 import flame_rl
 import small_runs
+from compiled.annealed import Annealed
 from drivers import drive
 from faulty_envs import Tripwire, notes
+from flame_rl.nn import step
 from odd_networks import PARTS, odd
 from plain_loops import assert_learns_as_plain_dqn
 from small_runs import after, outcome, signal_after
@@ -54,6 +56,24 @@ def test_a_step_that_draws_noise_follows_the_eager_one_and_resumes(algorithm, mo
     assert "eagerly" not in caplog.text
     for name, eager in train(iterations=3).policy._weights.items():
         np.testing.assert_allclose(compiled.policy._weights[name], eager, atol=1e-4)
+
+
+def test_a_step_follows_the_values_that_update_changes_and_resumes(monkeypatch, caplog):
+    monkeypatch.setattr(step, "_MOST_VALUES", 2)
+    how = {"iterations": 4, "horizon": 4, "workers": 0, "checkpoint_every": 1}
+    train = functools.partial(flame_rl.train, Annealed, "CartPole-v1", **how)
+    compiled = train(compile=True, out="alone")
+    assert [row["was_traced"] for row in compiled.metrics] == [1, 1, 0, 0]
+    assert "it reads Annealed.lr" in caplog.text
+    with pytest.raises(ZeroDivisionError):
+        train(compile=True, out="run", callbacks=[after(2, lambda: 1 / 0)])
+    small_runs.resume(callbacks=[])
+    assert outcome("run") == outcome("alone")
+    eager = train()
+    for ours, theirs in zip(compiled.metrics, eager.metrics, strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
+    for name, weights in eager.policy._weights.items():
+        np.testing.assert_allclose(compiled.policy._weights[name], weights, atol=1e-4)
 
 
 EAGER = {"rebound": "assigns to a tensor's .data", "sparse": "sparse gradients"}
