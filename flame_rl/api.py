@@ -22,7 +22,7 @@ from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.rollout.loops import Loop
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
-from flame_rl.storage import datasets, minari_datasets
+from flame_rl.storage import datasets, declarations, minari_datasets
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.run_folder import read_config
@@ -187,7 +187,9 @@ def collect(
         collect: Your own `collect_episode(env, policy, seed)`.
     """
     where, loop = _where(locals()), find_function("collect", collect, "env", "policy", "seed")
+    about: dict[str, Any] = {"env": EnvSpec.name_of(env)}
     how: Any = {"loop": loop, "deterministic": deterministic}
+    how["inspected"] = lambda info: about.update(declarations.declare(info))
     results = play(env, policy, episodes, seed, Purpose.DATASET, where, settings, **how)
     with contextlib.closing(results):
         batches = (batch.to_batch() for result in results for batch in result.batches.values())
@@ -195,7 +197,7 @@ def collect(
             whole = list(batches)
             is_mixed = not whole or "agent" in whole[0].table["extras"]
             return Episodes(whole) if is_mixed else Batch.join(whole)
-        datasets.write_episodes(Path(out).expanduser(), batches, EnvSpec.name_of(env))
+        datasets.write_episodes(Path(out).expanduser(), batches, about)
     return datasets.load_episodes(out)
 
 

@@ -37,7 +37,7 @@ class Hindsight:
         check_room(ring.capacity, (ring.table, row))
         self._table = trees.zeros_like(row, ring.rows)
         """A step that has yet to be relabelled has spans of 0."""
-        self._telling, self._differing = 0, 0
+        self._reward_check = RewardCheck()
         self._best_rewards = {"ending": -np.inf, "other": -np.inf}
 
     def add(self, batch: Batch, rows: Array, seeds: Array, rng: np.random.Generator) -> None:
@@ -118,27 +118,10 @@ class Hindsight:
         return rewards[places], ends[places] | is_fatal
 
     def _compare(self, rows: Array, computed: Array) -> None:
-        """Refuses a compute_reward that is not the env's reward, but for the odd rounding."""
         table = self._ring.table
         before, goals = table["preceding"][rows], table["observations"]["desired_goal"]
-        given = table["rewards"][before]
-        # Where the goal has moved, the env may have paid for either.
-        stays = [
-            (x[rows] == x[before]).reshape(len(rows), -1).all(axis=1) for x in trees.leaves(goals)
-        ]
-        differs = np.all(stays, axis=0) & ~np.isclose(
-            given, computed, rtol=1e-3, atol=1e-4 * abs(computed).max()
-        )
-        # A sparse reward tells something only at its few other values.
-        self._telling += int((differs | (given != np.median(given))).sum())
-        self._differing += int(differs.sum())
-        if differs.any() and self._differing >= max(_FEWEST_DIFFERING, self._telling / 4):
-            at = differs.argmax()
-            raise ContractError(
-                f"A step's reward was {given[at]:g}, and compute_reward gives {computed[at]:g} for "
-                "it, so her would teach another task. Give a wrapper that changes rewards or goals "
-                "a compute_reward of its own, and put any key of info that it reads in info_keys."
-            )
+        both = trees.take(goals, before), trees.take(goals, rows)
+        self._reward_check(table["rewards"][before], computed, *both)
 
     def _inferred_ends(self, rewards: Array, terminal: Array) -> Array:
         """For an env with no compute_terminated. The first `rewards` are of these real steps.
@@ -149,6 +132,30 @@ class Hindsight:
         best["ending"] = float(real[terminal].max(initial=best["ending"]))
         best["other"] = float(real[~terminal].max(initial=best["other"]))
         return (rewards > best["other"]) & (-np.inf < best["other"] < best["ending"])
+
+
+class RewardCheck:
+    """Refuses a compute_reward that is not the env's reward, but for the odd rounding."""
+
+    def __init__(self) -> None:
+        self._telling = self._differing = 0
+
+    def __call__(self, given: Array, computed: Array, goals: Tree, next_goals: Tree) -> None:
+        """Takes some steps' rewards, and their desired goals before and after."""
+        # Where the goal has moved, the env may have paid for either.
+        pairs = zip(trees.leaves(goals), trees.leaves(next_goals), strict=True)
+        stays = np.all([(x == y).reshape(len(x), -1).all(axis=1) for x, y in pairs], axis=0)
+        differs = stays & ~np.isclose(given, computed, 1e-3, 1e-4 * abs(computed).max())
+        # A sparse reward tells something only at its few other values.
+        self._telling += int((differs | (given != np.median(given))).sum())
+        self._differing += int(differs.sum())
+        if differs.any() and self._differing >= max(_FEWEST_DIFFERING, self._telling / 4):
+            at = differs.argmax()
+            raise ContractError(
+                f"A step's reward was {given[at]:g}, and compute_reward gives {computed[at]:g} for "
+                "it, so her would teach another task. Give a wrapper that changes rewards or goals "
+                "a compute_reward of its own, and put any key of info that it reads in info_keys."
+            )
 
 
 class AchievedGoalReader:

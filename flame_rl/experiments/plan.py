@@ -15,7 +15,8 @@ from flame_rl.errors import InputError
 from flame_rl.launch.assembly import load_algorithm
 from flame_rl.naming import calls
 from flame_rl.storage import migrations, tensors
-from flame_rl.storage.files import SWEEP, write_atomically
+from flame_rl.storage.files import CONFIG, SWEEP, write_atomically
+from flame_rl.storage.run_folder import read_config
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded
 from flame_rl.training.parsing import by_name, parse, spellings, without_aliases
@@ -57,6 +58,8 @@ class SweepPlan:
     data: dict[str, str] = field(default_factory=dict)
     """What each dataset, file and env held when a trial first needed it."""
     minimize: bool = False
+    _normalizes: dict[Any, bool] = field(default_factory=dict, init=False)
+    """In a sweep of an earlier release: that setting, for the runs whose default has changed."""
     earlier: dict[str, Any] = field(default_factory=dict)
     """For a sweep that began in format 3: the `settings` that its runs had, and its `seeds`."""
     spelled: dict[str, str] = field(default_factory=dict)
@@ -148,6 +151,8 @@ class SweepPlan:
         config.settings = {
             k: x for k, x in earlier.items() if not hasattr(kind, k)
         } | config.settings
+        if self._normalizes and (kind_of_run := _kind_of_run(config.record())) in self._normalizes:
+            config.settings.setdefault("normalize_observations", self._normalizes[kind_of_run])
         if self.earlier:  # Its Atari games go on as they began.
             envs = {"env_kwargs": config.env, "eval_env_kwargs": config.eval_env or config.env}
             for name, env in envs.items():
@@ -214,6 +219,10 @@ class SweepPlan:
         self.seeds, self.proposals = max(stored["seeds"], self.seeds or 0), stored["proposals"]
         self.reports, self.data = stored["reports"] | self.reports, stored["data"]
         self.earlier, self.spelled = stored["earlier"], stored.get("spelled", {})
+        for file in folder.rglob(CONFIG) if self.earlier else ():
+            run = read_config(file.parent)
+            if run["settings"].get("her") or run["algorithm"] == "sac":
+                self._normalizes[_kind_of_run(run)] = run["settings"]["normalize_observations"]
 
     def check_data(self, folder: Path, name: str, holds: str) -> None:
         if (held := self.data.get(name)) == holds:
@@ -246,6 +255,10 @@ def stored_keywords(folder: Path) -> dict[str, Any]:
         for key, axis in stored["vary"].items()
     }
     return stored["given"] | {"vary": vary} | {k: stored[k] for k in _FIXED}  # type: ignore[no-any-return]
+
+
+def _kind_of_run(record: dict[str, Any]) -> tuple[str, str, bool]:
+    return record["algorithm"], record["env"], bool(record["settings"].get("her"))
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The driver's side of a sweep's trials: it sends them to executors, and keeps their folders."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import re
@@ -241,9 +240,8 @@ class TrialPool(contextlib.ExitStack):
         """Once for the whole sweep, since executors may not have the driver's files."""
         data.check_env(env)
         if (key := repr(data)) not in self._starts:
-            recordings = list(data.recordings())
-            self._plan.check_data(self._folder, key, summary(recordings))
-            whole = dataclasses.replace(data, parts=recordings)
+            whole = data.in_memory()
+            self._plan.check_data(self._folder, key, summary(whole.parts))
             self._starts[key] = self._workers.runner.put_object(whole)
         return self._starts[key]
 

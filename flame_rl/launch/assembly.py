@@ -92,13 +92,20 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
         envs = _inspect(named.with_code(), early, named.run_settings(kind), executors)
         envs.settings, named = resolve.resolve(named, kind, envs.infos["train"])
         resolve.check_combination(named, kind, algorithm.__name__)  # With what a recipe has chosen.
-        if is_new and not named.network:
-            check_images(envs.infos["train"])
-        if is_new:
+        if is_new:  # A stored run goes on as it began.
+            _check_units(named, kind, envs.infos["train"])
             named = _with_action_range(named, kind, envs.infos["train"], start)
         config, options = named.with_code(), named.run_settings(kind)
         source, learner = _make_source_and_learner(algorithm, config, options, envs)
         yield RunParts(named, config, options, envs, source, learner)
+
+
+def _check_units(config: RunConfig, kind: type[Settings], env: EnvInfo) -> None:
+    options = config.run_settings(kind)
+    if not config.network:
+        check_images(env)
+    if (data := options.data or options.demos) and not env.agents:
+        data.check_env(config.env, env)
 
 
 def _with_action_range(
@@ -206,8 +213,6 @@ def _make_source_and_learner(
         )
     if env.agents and (data or has_her):
         raise InputError("data, demos and her take an env of one agent. Leave them out.")
-    if data:
-        data.check_env(config.env)
     if has_her:
         _check_goals(envs)
     if config.collect and (is_evolution or env.agents):

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from flame_rl.data.hindsight import RewardCheck
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError, InputError
 from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
@@ -89,6 +92,7 @@ class _Trial:
         self._steps = self._seconds = 0.0
         self._has_ended = False
         self._infos = InfoMetrics(parts.envs.settings.info_keys)
+        self._reward_check = RewardCheck()
 
     def run(self) -> None:
         report, envs, parts = self._report, self._envs, self._parts
@@ -144,9 +148,11 @@ class _Trial:
         )
         self._infos.measure(results)
         for batch in results[0].batches.values() if self._parts.has_her else ():
-            reached = trees.take(batch.to_batch().table, slice(1, None))
-            goals = (reached["observations"][key] for key in ("achieved_goal", "desired_goal"))
-            envs.score_goals(*goals, reached["infos"])
+            before, after = (trees.take(batch.to_batch().table, x) for x in np.s_[:-1, 1:])
+            goals = [x["observations"]["desired_goal"] for x in (before, after)]
+            reached = after["observations"]["achieved_goal"]
+            computed = envs.score_goals(reached, goals[0], after["infos"])[0]
+            self._reward_check(before["rewards"], computed, *goals)
         if results[0].failures:
             self._report.warnings.append(
                 f"The env failed in episode {number + 1}, and was rebuilt."

@@ -152,6 +152,9 @@ class BatchRenorm(nn.Module):
         return torch.addcmul(self.bias + self.weight * shift, normalized, self.weight * ratio)
 
 
+VALUE_FUNCTIONS = Critic, QNetwork, TwinCritics, RenormCritics
+
+
 def _scale_last_layer(body: nn.Module, factor: float) -> None:
     if isinstance(mlp := getattr(body, "mlp", body), MLP):
         _multiply(mlp.layers[-1].parameters(), factor)

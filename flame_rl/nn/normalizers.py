@@ -21,6 +21,8 @@ class ValueNormalizer:
 
     def __init__(self) -> None:
         self._count, self._mean_square, self._is_inherited = 0, 0.0, False
+        self._latest = 0.0
+        """The size of the latest returns that were not all 0."""
 
     @property
     def value(self) -> float:
@@ -30,18 +32,19 @@ class ValueNormalizer:
         mean_square = float(np.square(returns).mean())
         if self._is_inherited and mean_square:
             self._is_inherited = False
-            if _are_far(math.sqrt(mean_square), self.value):
+            if _is_far(math.sqrt(mean_square), self.value, self._latest or self.value):
                 self._count, self._mean_square = 0, 0.0
+        self._latest = math.sqrt(mean_square) or self._latest
         self._count += len(returns)
         self._mean_square += (mean_square - self._mean_square) * len(returns) / self._count
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"count": self._count, "mean_square": self._mean_square}
+        state = {"count": self._count, "mean_square": self._mean_square, "latest": self._latest}
         return state | ({"is_inherited": True} if self._is_inherited else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._mean_square = state["count"], state["mean_square"]
-        self._is_inherited = "is_inherited" in state
+        self._is_inherited, self._latest = "is_inherited" in state, state.get("latest", 0.0)
 
     def _inherit(self, state: dict[str, Any]) -> None:
         """With another run's critic. It starts afresh if the returns prove to have another unit."""
@@ -61,35 +64,38 @@ class RewardNormalizer:
     def __init__(self, scale_values: Callable[[float], Any] | None, is_on: bool) -> None:
         self._scale_values, self._is_on = scale_values, is_on
         self.value, self._is_settled = 1.0, False
-        self._count, self._sum_of_squares = 0, 0.0
-        self._inherited: dict[str, Any] | None = None
+        self._count, self._sum_of_squares, self._latest = 0, 0.0, 0.0
+        """Of the nonzero rewards: all of them, and the size of the latest."""
+        self._inherited: list[float] = []
+        """Those two sizes in the run that the critics came from. They are 0 if it kept none."""
 
     def state_dict(self) -> dict[str, Any]:
         sums = {"count": self._count, "sum_of_squares": self._sum_of_squares}
         unit = {"value": self.value, "is_settled": self._is_settled}
-        return sums | unit | {"inherited": self._inherited}
+        return sums | unit | {"latest": self._latest, "inherited": self._inherited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._sum_of_squares = state["count"], state["sum_of_squares"]
         self.value, self._is_settled = state["value"], state["is_settled"]
-        self._inherited = state["inherited"]
+        self._latest, self._inherited = state["latest"], state["inherited"]
 
     def _observe(self, rewards: Array) -> None:
-        if self._is_on:
-            self._count += int(np.count_nonzero(rewards))
-            self._sum_of_squares += float(np.square(rewards, dtype=np.float64).sum())
+        if self._is_on and (count := int(np.count_nonzero(rewards))):
+            squares = float(np.square(rewards, dtype=np.float64).sum())
+            self._count, self._sum_of_squares = self._count + count, self._sum_of_squares + squares
+            self._latest = math.sqrt(squares / count)
 
     def _settle(self) -> float:
         """The unit for the returns that are learned from next."""
-        size = _root_mean_square(self.state_dict())
+        size = _root_mean_square(self._sum_of_squares, self._count)
         if size and not self._is_settled:
             self._is_settled = True
             if not self._inherited:
                 self.value = size
-            elif not (earlier := _root_mean_square(self._inherited)):
+            elif not all(self._inherited):
                 self._change_to(size)  # Those critics had learned in the env's own units.
-            elif _are_far(size, earlier):
-                self.value *= size / earlier
+            elif _is_far(size, *self._inherited):
+                self.value *= size / self._inherited[1]
         if size > _FAR * self.value:
             self._change_to(size)
         return self.value
@@ -97,11 +103,11 @@ class RewardNormalizer:
     def _inherit(self, state: dict[str, Any] | None) -> None:
         """With another run's critics, which without a state had no normalizer.
 
-        Rewards of a far other size are taken for the same ones in another unit.
+        Rewards of a size that that run never came near are taken for its own in another unit.
         """
-        state = state or {"value": 1.0, "count": 0, "sum_of_squares": 0.0}
-        self.value = state["value"]
-        self._inherited = {name: state[name] for name in ("count", "sum_of_squares")}
+        state = state or {"value": 1.0, "count": 0, "sum_of_squares": 0.0, "latest": 0.0}
+        overall = _root_mean_square(state["sum_of_squares"], state["count"])
+        self.value, self._inherited = state["value"], [overall, state["latest"]]
         if not self._is_on:
             self._change_to(1.0)
 
@@ -111,9 +117,10 @@ class RewardNormalizer:
         self.value = unit
 
 
-def _root_mean_square(sums: dict[str, Any]) -> float:
-    return math.sqrt(sums["sum_of_squares"] / max(sums["count"], 1))
+def _root_mean_square(sum_of_squares: float, count: int) -> float:
+    return math.sqrt(sum_of_squares / max(count, 1))
 
 
-def _are_far(first: float, second: float) -> bool:
-    return max(first, second) > _FAR * min(first, second)
+def _is_far(size: float, *known: float) -> bool:
+    """A policy that has learned may earn far more or less than its run did on the whole."""
+    return not min(known) / _FAR <= size <= max(known) * _FAR

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from flame_rl.data.episode import Episode
 from flame_rl.data.recordings import Recording
+from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
 from flame_rl.spaces import trees
-from flame_rl.storage import datasets, minari_datasets
+from flame_rl.storage import datasets, declarations, minari_datasets
 from flame_rl.storage.minari_datasets import PREFIX
 from flame_sdk.internal import usable_memory
 
@@ -32,11 +33,13 @@ class DataSpec:
         name: Of the setting.
         record: As `config.toml` has it.
         parts: Each is a folder's absolute path, `minari:ID`, or a Recording.
+        declared: What the datasets said of their envs, once they have been read into Recordings.
     """
 
     name: str
     record: str | list[str]
-    parts: Sequence[str | Recording]
+    parts: Sequence[Any]
+    declared: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, given: Any) -> "DataSpec":
@@ -69,19 +72,33 @@ class DataSpec:
         if is_empty:
             raise InputError(f"{self} has no steps. Give it episodes that have some.")
 
-    def check_env(self, env: Any) -> None:
-        """Refuses a dataset that names another of Gymnasium's tasks, whatever its shapes."""
+    def check_env(self, env: Any, info: EnvInfo | None = None) -> None:
+        """Refuses a dataset of another of Gymnasium's tasks, or one that declares other units."""
         ours = _stock_task(env)
-        for part in (part for part in self.parts if ours and isinstance(part, str)):
-            if part.startswith(PREFIX):
-                declared = minari_datasets.env_id(part.removeprefix(PREFIX))
-            else:
-                declared = datasets.read_manifest(Path(part)).get("env")
-            if _stock_task(declared) not in ("", ours):
+        for part, declared in self._declarations().items():
+            if ours and _stock_task(declared.get("env")) not in ("", ours):
                 raise InputError(
-                    f"{part} was recorded on {declared}, and this run is on {env}. Train on that "
-                    "env, or give data of this one. Episodes that are given as a list name no env."
+                    f"{part} was recorded on {declared['env']}, and this run is on {env}. Train on "
+                    "that env, or give data of this one. Episodes given as a list name no env."
                 )
+            if info and (problem := declarations.difference(declared, info)):
+                raise InputError(
+                    f"{part} may be in other units than the env: {problem}. Record it on this env, "
+                    "or if its numbers mean the same here, give its episodes as a list."
+                )
+
+    def in_memory(self) -> "DataSpec":
+        """With its episodes read, for a process that lacks its files."""
+        return DataSpec(self.name, self.record, list(self.recordings()), self._declarations())
+
+    def _declarations(self) -> dict[str, Any]:
+        found = dict(self.declared)
+        for part in (part for part in self.parts if isinstance(part, str)):
+            if part.startswith(PREFIX):
+                found[part] = minari_datasets.declared(part.removeprefix(PREFIX))
+            else:
+                found[part] = datasets.read_manifest(Path(part))
+        return found
 
     def __repr__(self) -> str:
         return f"{self.name}={self.record}"

@@ -1,5 +1,6 @@
 """Episodes on disk, in shards that are read only when needed, and a manifest that counts them."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flame_rl.data.batch import Batch, Episodes
 from flame_rl.data.episode import Episode
 from flame_rl.errors import InputError
-from flame_rl.spaces import trees
+from flame_rl.spaces import Array, trees
 from flame_rl.storage import tensors
 from flame_rl.storage.files import SHARDS, holding, write_atomically
 from flame_rl.storage.migrations import FORMAT
@@ -32,16 +35,20 @@ def _shard(folder: Path, number: int) -> Path:
     return folder / SHARDS.replace("*", f"{number:08d}")
 
 
-def write_episodes(folder: Path, batches: Iterable[Batch], env: str) -> None:
-    """The manifest follows each shard, so that those already written survive a failure."""
+def write_episodes(folder: Path, batches: Iterable[Batch], about: dict[str, Any]) -> None:
+    """The manifest follows each shard, so that those already written survive a failure.
+
+    Args:
+        about: What it declares of the env. That need be known only once a batch has come.
+    """
     with holding(folder):
         if _shards(folder):
             raise InputError(f"{folder} already holds episodes. Choose another folder.")
-        manifest = {"format": FORMAT, "id": uuid.uuid4().hex, "env": env}
+        manifest = {"format": FORMAT, "id": uuid.uuid4().hex}
         for number, batch in enumerate(batches):
             summary = {"episodes": len(batch), "dataset": manifest["id"], "number": number}
             tensors.write(_shard(folder, number), batch.to_data(), summary)
-            text = json.dumps(manifest | {"shards": number + 1})
+            text = json.dumps(manifest | about | {"shards": number + 1})
             write_atomically(folder / MANIFEST, text.encode())
 
 
@@ -119,6 +126,13 @@ class _HeldShard:
         return [zlib.crc32(leaf.reshape(-1).data) for leaf in trees.leaves(self.batch.table)]
 
 
+class _Column:
+    """The base of a column's views, through which each of them keeps its shard held."""
+
+    def __init__(self, array: Array, shard: _HeldShard) -> None:
+        self.__array_interface__, self._held = array.__array_interface__, (array, shard)
+
+
 class StoredEpisodes(Episodes):
     """What `load_episodes` gives."""
 
@@ -126,7 +140,7 @@ class StoredEpisodes(Episodes):
         self._shards, self._counts, self._partial = shards, counts, partial
         self.folder, self._starts = shards[0].parent, [0, *itertools.accumulate(counts)]
         self._held = weakref.WeakValueDictionary[int, _HeldShard]()
-        self._latest: _HeldShard | None = None
+        self._latest: tuple[int, Batch] | None = None
         self._edited: dict[int, Batch] = {}
 
     def is_as_stored(self) -> bool:
@@ -135,18 +149,16 @@ class StoredEpisodes(Episodes):
             held.keep_if_edited()
         return not (self._edited or self._partial)
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        if isinstance(found, Episode):  # It is a view, and may be written to at any time.
-            weakref.finalize(found, id, self._latest).atexit = False
-        return found
-
     def _batch(self, part: int) -> Batch:
+        """An episode's arrays are views, which may be written to for as long as they last."""
+        if self._latest and self._latest[0] == part:
+            return self._latest[1]
         if (held := self._held.get(part)) is None:
             batch = self._edited.get(part) or Batch(**tensors.read(self._shards[part]))
             held = self._held[part] = _HeldShard(batch, part, self._edited)
-        self._latest = held
-        return held.batch
+        table = trees.tree_map(lambda column: np.asarray(_Column(column, held)), held.batch.table)
+        self._latest = part, dataclasses.replace(held.batch, table=table)
+        return self._latest[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.is_as_stored()

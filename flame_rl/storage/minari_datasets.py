@@ -21,6 +21,7 @@ from flame_rl.errors import InputError
 from flame_rl.naming import imports
 from flame_rl.naming.imports import require_extra
 from flame_rl.spaces import Space, trees
+from flame_rl.storage.declarations import bounds_of
 
 PREFIX = "minari:"
 _BLANK_KEYS = "flame_rl_blank_keys"
@@ -36,9 +37,10 @@ def size(name: str) -> tuple[int, int]:
         return int(dataset.total_steps), sum(np.asarray(x).nbytes for x in trees.leaves(step))
 
 
-def env_id(name: str) -> str | None:
+def declared(name: str) -> dict[str, Any]:
+    """What it says of its env, as a manifest of ours would."""
     with _reading(name) as dataset:
-        return dataset.env_spec.id if dataset.env_spec else None
+        return {"env": dataset.env_spec and dataset.env_spec.id, "bounds": bounds_of(dataset)}
 
 
 def read(name: str) -> Iterator[Recording]:

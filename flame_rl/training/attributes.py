@@ -1,6 +1,7 @@
 """An algorithm's attributes as the plain data of a checkpoint, and back."""
 
 import collections
+import contextlib
 import copy
 import random
 import sys
@@ -14,10 +15,11 @@ from gymnasium import Space
 
 from flame_rl.algorithms.settings import Settings
 from flame_rl.algorithms.task import Task
+from flame_rl.errors import InputError
 from flame_rl.policy.torch_networks import to_array
 
-_TENSOR, _OBJECT = "torch.Tensor", "object"
-_DEQUE, _SET, _RANDOM = "collections.deque", "set", "random.Random"
+_TENSOR, _OBJECT = "torch.Tensor", "flame:object"
+_DEQUE, _SET, _RANDOM = "flame:deque", "flame:set", "flame:random"
 
 
 class NotData(Exception):
@@ -46,7 +48,7 @@ def _to_state(value: Any) -> Any:
         return to_array(value.get_state())
     if type(value) is random.Random:
         return _RANDOM, value.getstate()
-    if type(value) is collections.deque:
+    if type(value) is collections.deque and not any(map(_has_state, value)):
         return _DEQUE, ([*map(_to_state, value)], value.maxlen)
     if type(value) is set:
         return _SET, [*map(_to_state, value)]
@@ -57,7 +59,9 @@ def _to_state(value: Any) -> Any:
     if isinstance(value, int | float | str | None):
         return value
     if _is_users_object(value):
-        return _OBJECT, _to_state({k: x for k, x in vars(value).items() if not is_constant(x)})
+        changing = {name: x for name, x in vars(value).items() if not is_constant(x)}
+        is_whole = len(changing) == len(vars(value))
+        return _OBJECT, (_to_state(changing), type(value).__qualname__, is_whole)
     raise NotData
 
 
@@ -81,7 +85,7 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
         present.setstate(saved[1])
         return present
     if tag == _DEQUE:
-        return collections.deque(from_state(None, saved[1][0], device), saved[1][1])
+        return collections.deque(from_state(list(present or ()), saved[1][0], device), saved[1][1])
     if tag == _SET:
         return set(saved[1])
     if tag == _TENSOR:
@@ -90,9 +94,10 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
             return present
         return torch.tensor(saved[1], device=device)
     if tag == _OBJECT:
-        if not _is_users_object(present):
-            raise ValueError("it holds an object that the algorithm's __init__ does not make")
-        vars(present).update(from_state(vars(present), saved[1], device))
+        attributes, kind, is_whole = saved[1]
+        if type(present).__qualname__ != kind:
+            present = _blank_object(kind, is_whole)
+        vars(present).update(from_state(vars(present), attributes, device))
         return present
     if isinstance(saved, dict):
         parts = present if isinstance(present, dict) else {}
@@ -105,6 +110,24 @@ def from_state(present: Any, saved: Any, device: torch.device) -> Any:
         items = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
         return type(saved)(from_state(items.get(i), x, device) for i, x in enumerate(saved))
     return saved
+
+
+def _blank_object(kind: str, is_whole: bool) -> Any:
+    """For one that was made in an update. Its class is one that is loaded: nothing is imported."""
+    classes, found = [object], list[type]()
+    while is_whole and classes:
+        subclasses = type.__subclasses__(classes.pop())
+        classes += subclasses
+        found += [x for x in subclasses if getattr(x, "__qualname__", "") == kind]
+    for each in reversed(found):
+        with contextlib.suppress(TypeError):
+            blank: Any = object.__new__(each)
+            if _is_users_object(blank):
+                return blank
+    raise InputError(
+        f"The checkpoint holds a {kind}, which cannot be built again. Have the algorithm's "
+        "__init__ make one in its place, and resume."
+    )
 
 
 def is_constant(value: Any) -> bool:

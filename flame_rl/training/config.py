@@ -233,6 +233,10 @@ class RunConfig:
         for name, as_given in self.untranslated.items():
             if as_given is None or as_given == stored.get(name):
                 del settings[name]
+        if "log_std_init" not in stored and settings.get("log_std_init", ()) == stored.get(
+            "log_std"
+        ):
+            del settings["log_std_init"]  # It was only another name for that.
         return dataclasses.replace(self, settings=settings, untranslated={})
 
 

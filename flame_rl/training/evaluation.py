@@ -93,9 +93,14 @@ def play(
     where: Mapping[str, Any],
     given: Mapping[str, Any],
     loop: Loop | None = None,
+    inspected: Callable[[EnvInfo], Any] | None = None,
     **fields: Any,
 ) -> Generator[RolloutResult, None, None]:
-    """Starts executors for these episodes. `given` are settings, and `fields` go to requests."""
+    """Starts executors for these episodes. `given` are settings, and `fields` go to requests.
+
+    Args:
+        inspected: Is told what the env is like, before any episode.
+    """
     each_policy = list(policy.values()) if isinstance(policy, Mapping) else [policy]
     if not all(isinstance(x, Policy | None) or _is_function(x) for x in each_policy):
         raise InputError(
@@ -128,6 +133,8 @@ def play(
     with contextlib.closing(Executors(where, count, requirements(env))) as executors:
         envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
         info = envs.infos["train"]
+        if inspected:
+            inspected(info)
         if not options.keep_normalizers and info.has_normalizer(is_removed=False):
             check_normalizers(info)
         if any(isinstance(x, Policy) and x._spec.network.needs_torch for x in each_policy):

@@ -27,7 +27,8 @@ from flame_rl.data.recordings import fingerprint
 from flame_rl.data.rollout import Rollouts, TableReader, join, step_reader
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
-from flame_rl.nn.critics import polyak_update
+from flame_rl.nn.critics import VALUE_FUNCTIONS, polyak_update
+from flame_rl.nn.normalizers import ValueNormalizer
 from flame_rl.policy.distributions import WARMING_UP, Weights, with_prefix
 from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
@@ -74,7 +75,8 @@ class PolicyLearner:
             torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
         )
         self._settings, self._seed, self._warnings = settings, seed, set[str]()
-        self._env, self._options, self._has_her = env, options, bool(score_goals)
+        self._env, self._options = env, options
+        self._counts_achieved_goals = bool(score_goals)
         self._data, self.data_fingerprint, self._notes = data, "", list[str]()
         with self._isolated():
             self._build(algorithm, self._read(data) if data else None, score_goals)
@@ -82,6 +84,7 @@ class PolicyLearner:
             step._owners.append(self._algorithm)
         if task._actor is None:
             raise ContractError("The algorithm's __init__ must call task.make_actor().")
+        self._check_reward_scale()
         self._actor, self.spec = task._actor, task._spec
         self._parameters = self._all_parameters()
         self._is_warming_up = task._warming_replay is not None
@@ -92,6 +95,19 @@ class PolicyLearner:
         self._algorithm: Algorithm = algorithm(self._settings, self._task)
         if any(self._task._for_replay):
             raise InputError("demos and her need an algorithm that calls task.make_replay().")
+
+    def _check_reward_scale(self) -> None:
+        """That something does the work of a wrapper for rewards that has been taken off."""
+        attributes = getattr(self._algorithm, "__dict__", {}).values()
+        is_done = self._task._reward_normalizer and not self._options.keep_reward_units
+        is_done = is_done or any(isinstance(x, ValueNormalizer) for x in attributes)
+        learns_values = any(isinstance(x, VALUE_FUNCTIONS) for x in attributes)
+        for name, is_of_observations, is_removed in self._env.normalizers:
+            if is_removed and not is_of_observations and learns_values and not is_done:
+                raise InputError(
+                    f"{name} keeps statistics that no checkpoint holds, and this algorithm does "
+                    "not normalize rewards in its place. Remove it, or set keep_normalizers=true."
+                )
 
     def _read(self, data: DataSpec) -> Batch:
         """As the learner's connectors leave it. The others learn from it, as from an iteration."""
@@ -213,7 +229,7 @@ class PolicyLearner:
             for preprocessor in dict.fromkeys([actor, critic]):
                 if not (moments and preprocessor is actor):
                     preprocessor.update(step_reader(steps.to_batch(), 0))
-                if self._has_her:
+                if self._counts_achieved_goals:
                     preprocessor.update(AchievedGoalReader(step_reader(steps.to_batch(), 0)))
             if replay := self._task._warming_replay:
                 self._is_warming_up &= replay.collected < replay._settings.warm_up
@@ -299,13 +315,15 @@ class PolicyLearner:
                         "If it changes, give it state_dict and load_state_dict."
                     )
         critic = self._task._for_critic.state_dict() if self._settings.critic_keys else None
-        state = {"attributes": attributes, "critic_connectors": critic}
+        state: dict[str, Any] = {"attributes": attributes, "critic_connectors": critic}
+        state |= {"counts_achieved_goals": True} if self._counts_achieved_goals else {}
         state["exploration"] = {
             k: x for k, x in self.weights.items() if k in (_EPSILON, WARMING_UP)
         }
         return state | ({"data": self.data_fingerprint} if self._data else {})
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
+        self._counts_achieved_goals = "counts_achieved_goals" in checkpoint["learner"]
         exploration = checkpoint["learner"].get("exploration", {})
         self._load_policy(checkpoint | {"weights": checkpoint["weights"] | exploration})
         for name, saved in checkpoint["learner"]["attributes"].items():

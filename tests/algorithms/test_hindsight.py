@@ -105,9 +105,14 @@ def test_a_reward_that_takes_only_batches_is_explained():
         replayed(Batched)
 
 
-def test_a_wrapper_that_changes_rewards_is_refused():
+def test_a_wrapper_that_changes_rewards_is_refused_by_training_and_by_the_check():
+    def scaled():
+        return gymnasium.wrappers.TransformReward(Line(), lambda x: 10 * x)
+
     with pytest.raises(flame_rl.ContractError, match="her would teach another task"):
-        replayed(lambda: gymnasium.wrappers.TransformReward(Line(), lambda x: 10 * x))
+        replayed(scaled)
+    report = flame_rl.check(scaled, "dqn", her=True)
+    assert "her would teach another task" in report.breaches[0]
 
 
 def test_a_goal_that_is_replaced_once_it_is_reached_is_no_disagreement():

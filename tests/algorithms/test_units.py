@@ -190,6 +190,19 @@ def test_the_unit_follows_rewards_that_outgrow_it_and_values_keep_their_meaning(
     assert factors == pytest.approx([2 / size])
 
 
+def test_the_small_costs_of_a_policy_that_has_learned_are_no_other_unit():
+    source, units = RewardNormalizer(None, is_on=True), []
+    for cost in (-2.0, -0.01):
+        source._observe(np.array([cost]))
+        source._settle()
+    for cost in (-0.02, -3.0, -0.01 / 1000):
+        tuned = RewardNormalizer(None, is_on=True)
+        tuned._inherit(source.state_dict())
+        tuned._observe(np.array([cost]))
+        units.append(tuned._settle())
+    assert units == pytest.approx([2, 2, 2 / 1000])
+
+
 @pytest.mark.parametrize("algorithm", ["dqn", "sac", "crossq", "iql"])
 def test_critics_are_rescaled_with_their_unit(algorithm):
     more = {"compress_values": False} if algorithm == "dqn" else {}

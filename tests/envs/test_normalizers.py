@@ -79,6 +79,30 @@ def test_a_function_and_a_policy_that_learned_under_the_wrapper_still_get_its_ob
         train(wrapped, init="run", out="tuned")
 
 
+def test_a_reward_normalizer_that_nothing_would_replace_is_refused():
+    with pytest.raises(InputError, match="does not normalize rewards in its place"):
+        flame_rl.train("dqn", wrapped, keep_reward_units=True, workers=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "wrapper", "words"),
+    [
+        (
+            "Pendulum-v1",
+            "RescaleAction(-1, 1)",
+            "action has the bounds -1 to 1, and the env's has -2",
+        ),
+        ("CartPole-v1", "NormalizeReward", "recorded under NormalizeReward"),
+    ],
+)
+def test_a_dataset_in_other_units_is_refused_unless_it_is_given_as_a_list(env, wrapper, words):
+    episodes = flame_rl.collect(env, None, 2, wrappers=[wrapper], out="data", workers=0)
+    how = {"steps": 1, "eval_every": 0, "hidden": (4,), "workers": 0}
+    with pytest.raises(InputError, match=words):
+        flame_rl.train("bc", env, data="data", **how)
+    assert flame_rl.train("bc", env, data=list(episodes), **how).metrics
+
+
 def test_data_that_may_have_been_recorded_under_it_is_refused():
     data = flame_rl.collect(wrapped, None, 2, workers=0)
     with pytest.raises(InputError, match="recorded under Normalize"):

@@ -154,7 +154,7 @@ def test_a_killed_executor_leaves_no_scratch_folder(monkeypatch, tmp_path):
     assert not Path((tmp_path / "folder").read_text()).parent.exists()
 
 
-@pytest.mark.parametrize("name", ["grid", "search"])
+@pytest.mark.parametrize("name", ["grid", "search", "sac-sweep"])
 def test_a_sweep_of_format_3_goes_on_with_more_seeds(name):
     shutil.copytree(Path(__file__).parents[1] / f"storage/format3/{name}", "s")
     before = json.loads(Path("s/sweep.json").read_text())

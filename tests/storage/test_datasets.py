@@ -127,6 +127,14 @@ def test_a_change_to_loaded_episodes_takes_effect_and_leaves_the_folder_alone(vi
     assert files("data") == before
 
 
+def test_so_does_one_to_an_array_that_has_outlived_its_episode():
+    episodes = collect(Match, episodes=16, out="data")
+    for rewards in [episode.rewards for episode in episodes]:
+        rewards[0] = 7
+    del rewards
+    assert [episode.rewards[0] for episode in episodes] == [7] * 16
+
+
 def test_shards_that_are_only_read_are_not_kept():
     episodes = collect(Match, episodes=16, out="data")
     assert sum(map(len, episodes)) == 160

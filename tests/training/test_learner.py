@@ -70,6 +70,7 @@ class Remembering(Scheduled):
         super().__init__(settings, task)
         self.recent, self.seen, self.tally = collections.deque(maxlen=2), set(), Tally()
         self.tally.space, self.tally.add = task.action_space, lambda x, y: x + y
+        self.keys = "object", "goal"
         self.generators = random.Random(0), np.random.RandomState(0), torch.Generator()
 
     def update(self, experience, progress):
@@ -77,8 +78,14 @@ class Remembering(Scheduled):
         draw = python.random() + numpy.rand() + torch.rand(1, generator=generator).item()
         self.recent.append(draw)
         self.seen.add(draw)
+        self.later = getattr(self, "later", None) or collections.deque([Tally()])
+        self.later[0].total += draw
         self.tally.total = self.tally.add(self.tally.total, draw)
-        return {"recent": sum(self.recent), "seen": len(self.seen), "total": self.tally.total}
+        return {
+            "recent": sum(self.recent),
+            "seen": len(self.seen),
+            "total": self.tally.total + self.later[0].total,
+        }
 
 
 def test_plain_objects_containers_and_generators_resume_as_they_were(caplog):
