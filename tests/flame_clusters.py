@@ -27,7 +27,11 @@ _SURVEY = """
 import json, re, flamepy, grpc
 # pyarrow cannot read Flame's listing, whose entries have no descriptor.
 cache = grpc.insecure_channel(flamepy.FlameContext().cache_endpoint.partition("//")[2])
-flights = cache.unary_stream("/arrow.flight.protocol.FlightService/ListFlights")(b"")
+try:
+    flights = list(cache.unary_stream("/arrow.flight.protocol.FlightService/ListFlights")(b""))
+except grpc.RpcError as error:
+    assert error.code() == grpc.StatusCode.UNIMPLEMENTED  # As from a newer Flame.
+    flights = []
 print(json.dumps({
     "applications": [a.name for a in flamepy.list_applications() if a.name[:3] != "flm"],
     "sessions": [session.id for session in flamepy.list_sessions()],
@@ -209,10 +213,12 @@ class RealFlame(_Cluster):
 class StandIn(_Cluster):
     """tests/flame_stand_in.py, behind the real flamepy."""
 
-    def _start_servers(self, cpus, gpus, cache_megabytes=1024):
+    def _start_servers(self, cpus, gpus, cache_megabytes=1024, is_newer=False):
         program = Path(__file__).with_name("flame_stand_in.py")
         gpus = ",".join(map(str, range(gpus)))
-        command = sys.executable, program, cpus, cache_megabytes
+        command = [sys.executable, program, cpus, cache_megabytes]
+        if is_newer:
+            command.append("newer")
         self._serve(*command, CUDA_VISIBLE_DEVICES=gpus)
         self._wait_for_nodes(1)
 

@@ -1,6 +1,9 @@
 """What flamepy talks to where Flame's servers are not installed: one node, on loopback.
 
-    python flame_stand_in.py CPUS CACHE_MEGABYTES
+    python flame_stand_in.py CPUS CACHE_MEGABYTES [newer]
+
+With `newer` it looks like Flame 0.7 at first contact: its cache is a gRPC server that does not know
+Arrow Flight, and its template runs another module.
 
 It has the hazards seen on Flame 0.6.0:
 - A message to the session manager is at most 4 MiB, and the cache drops its oldest objects.
@@ -70,6 +73,9 @@ class Cache(flight.FlightServerBase):
                 del self._objects[key]
         return [b"OK"]
 
+    def list_actions(self, context):
+        return [("DELETE", "Deletes the objects under a key")]
+
     def list_flights(self, context, criteria):
         for key, table in list(self._objects.items()):
             described = pyarrow.schema([]), flight.FlightDescriptor.for_path(key)
@@ -92,13 +98,13 @@ class Session:
 
 
 class Cluster(frontend_pb2_grpc.FrontendServicer):
-    def __init__(self, cpus):
+    def __init__(self, cpus, module):
         gpus = len(re.findall(r"\d+", os.environ["CUDA_VISIBLE_DEVICES"]))
         self.room = {"cpu": cpus, "memory": 1 << 34, "gpu": gpus}
         self.changed = threading.Condition()
         self.applications, self.sessions, self.workers = {}, {}, {}
         self.numbers = itertools.count(1)
-        arguments = [*PYTHON, "-m", "flamepy.runner.runpy"]
+        arguments = [*PYTHON, "-m", module]
         self._add("flmrun", {"command": "${FLAME_HOME}/bin/uv", "arguments": arguments})
 
     def _add(self, name, spec):
@@ -306,11 +312,16 @@ class Worker:
 
 
 if __name__ == "__main__":
-    cluster, cache = Cluster(int(sys.argv[1])), Cache(int(sys.argv[2]) << 20)
+    is_newer = "newer" in sys.argv
+    cluster = Cluster(int(sys.argv[1]), "flamepy.app.runpy" if is_newer else "flamepy.runner.runpy")
     signal.signal(signal.SIGUSR1, cluster.drop_workers)
     signal.signal(signal.SIGUSR2, cluster.add_surplus)
     server = grpc.server(ThreadPoolExecutor(64))
     frontend_pb2_grpc.add_FrontendServicer_to_server(cluster, server)
     server.add_insecure_port(os.environ["FLAME_ENDPOINT"].removeprefix("http://"))
+    if is_newer:
+        server.add_insecure_port(os.environ["FLAME_CACHE_ENDPOINT"].removeprefix("grpc://"))
+    else:
+        cache = Cache(int(sys.argv[2]) << 20)
     server.start()
     server.wait_for_termination()

@@ -1,6 +1,8 @@
 """Finding a cluster, sharing it, and leaving it clean."""
 
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -71,6 +73,23 @@ def test_an_unreachable_cache_is_named(cluster):
     output = finish(cluster.drive(ABS, FLAME_CACHE_ENDPOINT="grpc://127.0.0.1:1"), 1)
     assert "object cache at grpc://127.0.0.1:1 failed" in output
     assert "FLAME_CACHE_ENDPOINT" in output
+
+
+def test_a_newer_cluster_is_refused_before_anything_is_put_on_it():
+    with StandIn(is_newer=True) as cluster:
+        error = finish(cluster.drive(ABS), 1).splitlines()[-1]
+        assert "SetupError: The object cache at" in error
+        assert "Flame 0.7 and later" in error
+        assert "works only with Flame 0.6: use a cluster of that version" in error
+        assert cluster.leftovers() == []
+
+
+def test_a_newer_flamepy_is_refused():
+    Path("flamepy.py").write_text("__version__ = '0.7.0'")
+    program = "import flame_sdk; flame_sdk.Runner(backend='flame')"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "SetupError: flamepy 0.7.0 is installed" in error.splitlines()[-1]
+    assert 'pip install "flamepy>=0.6,<0.7"' in error.splitlines()[-1]
 
 
 @pytest.mark.slow

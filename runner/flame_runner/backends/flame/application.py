@@ -55,7 +55,7 @@ class Application:
         self._numbers = itertools.count(1)
         self._opening, self._opened = threading.Lock(), list[tuple[float, str, list[int]]]()
         self._placing, self._placed_at = threading.Lock(), -math.inf
-        self._registering, self._has_uploaded = threading.Lock(), False
+        self._registering = threading.Lock()
         self._listing, self._listed = threading.Lock(), (time.monotonic(), list[Any]())
 
     def register(self) -> None:
@@ -66,12 +66,7 @@ class Application:
                 self.upload()
 
     def upload(self) -> None:
-        had_uploaded, self._has_uploaded = self._has_uploaded, True  # It may be interrupted.
-        try:
-            self.cache.put(self.bundle_key, self._bundle)
-        except CacheError:
-            self._has_uploaded = had_uploaded
-            raise
+        self.cache.put(self.bundle_key, self._bundle)
 
     def open_session(self, needs: Amounts) -> Any:
         """None while one of another size is being placed: Flame would mix their workers up.
@@ -164,8 +159,7 @@ class Application:
 
     def _remove(self, name: str) -> None:
         """The application goes last, since its name is how the rest is found."""
-        if self._has_uploaded:  # Else the cache cannot be reached, and holds nothing of ours.
-            self.cache.delete(f"{name}/*")
+        self.cache.delete(f"{name}/*")
         for session in self.open_sessions():
             if session.application == name:
                 session.close()

@@ -40,7 +40,7 @@ class FlameBackend(ClusterBackend[Session]):
                 application.remove_expired()
                 super().__init__(resources, self._free_cpus())
             except CacheError as error:
-                raise SetupError(f"{error}\nName it in FLAME_CACHE_ENDPOINT.") from None
+                raise SetupError(str(error)) from None
             except flamepy.FlameError as error:
                 raise SetupError(f"Flame at {application.client.addr} {error.message}") from None
         except BaseException:

@@ -12,7 +12,7 @@ from pyarrow import flight
 MOST_BYTES = 1 << 23
 """What one task moves each way. A longer message takes several, so it never fills the cache."""
 _INLINE_BYTES = 1 << 11
-"""The session manager keeps every task's input and output until its application is gone."""
+"""The session manager keeps every task's input and output until its session is deleted."""
 _DELETED_FROM_BYTES = 1 << 20
 """A shorter object just waits to be overwritten by its session's next."""
 _SCHEMA = pyarrow.schema([("version", pyarrow.uint64()), ("data", pyarrow.binary())])
@@ -37,6 +37,18 @@ class ObjectCache:
         location = endpoint.replace("grpcs://", "grpc+tls://")
         self._client = flight.connect(location, tls_root_certs=roots, generic_options=_OPTIONS)
         self._options = flight.FlightCallOptions(timeout=seconds)
+
+    def speaks_flight(self) -> bool:
+        """Flame's cache has a protocol of its own from 0.7 on."""
+
+        def ask() -> bool:
+            try:
+                self._client.list_actions(self._options)
+            except pyarrow.ArrowNotImplementedError:
+                return False
+            return True
+
+        return bool(self._call(ask))
 
     def put(self, key: str, data: bytes) -> None:
         def write() -> None:

@@ -10,7 +10,7 @@ import flamepy
 import grpc
 from flamepy.proto.frontend_pb2_grpc import FrontendStub
 
-from flame_runner.backends.flame.cache import ObjectCache
+from flame_runner.backends.flame.cache import CacheError, ObjectCache
 from flame_runner.errors import SetupError
 
 CALL_SECONDS = 10.0
@@ -54,7 +54,10 @@ def connect(address: str | None, seconds: float) -> tuple[Any, ObjectCache, Any]
         raise SetupError(f"Cannot use Flame's settings: {error}") from None
     connection = flamepy.Connection(f"{scheme}://{host}:{port}", channel, _TimedStub(channel))
     try:
-        return connection, cache, _template(connection, context.runner.template)
+        template = _find_application(connection, context.runner.template)
+        _check_cache(cache)  # Before the template, which a newer Flame has in another form.
+        _check_template(template, context.runner.template, connection.addr)
+        return connection, cache, template
     except BaseException:
         connection.close()
         cache.close()
@@ -82,18 +85,34 @@ def _channel(target: str, is_secure: bool, tls: Any) -> Any:
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(roots), _OPTIONS)
 
 
-def _template(connection: Any, name: str) -> Any:
+def _find_application(connection: Any, name: str) -> Any:
     try:
-        template = connection.get_application(name)
+        return connection.get_application(name)
     except flamepy.FlameError as error:
-        reason = error.message.partition(": ")[2] or "what answers there is no session manager"
+        reason = error.message.partition(": ")[2] or "it is no session manager of Flame 0.6"
         raise SetupError(
             f"There is no Flame cluster at {connection.addr} ({reason:.300}). {_REMEDY}"
         ) from None
+
+
+def _check_cache(cache: ObjectCache) -> None:
+    """Flame does not tell its version, but its cache gives a newer one away."""
+    try:
+        speaks_flight = cache.speaks_flight()
+    except CacheError as error:
+        raise SetupError(f"{error}\nName it in FLAME_CACHE_ENDPOINT.") from None
+    if not speaks_flight:
+        raise SetupError(
+            f"The object cache at {cache.endpoint} does not speak Arrow Flight, as that of Flame "
+            "0.7 and later does not. flame-rl works only with Flame 0.6: use a cluster of that "
+            "version, or --backend ray. If this one is 0.6, name its cache in FLAME_CACHE_ENDPOINT."
+        )
+
+
+def _check_template(template: Any, name: str, address: str) -> None:
     if not template or template.arguments[-2:] != ["-m", "flamepy.runner.runpy"]:
         raise SetupError(
-            f"The Flame cluster at {connection.addr} has no application {name!r} that runs "
+            f"The Flame cluster at {address} has no application {name!r} that runs "
             "`python -m flamepy.runner.runpy`, so there is no telling how its nodes start Python. "
-            "Name one as runner.template in ~/.flame/flame.yaml."
+            "Use a cluster of Flame 0.6, or name one as runner.template in ~/.flame/flame.yaml."
         )
-    return template
