@@ -183,6 +183,11 @@ class RealFlame(_Cluster):
             self._managers.append(self._start_manager(number))
         self._wait_for_nodes(len(self._managers))
 
+    def leftovers(self):
+        """With the sessions on disk, which Flame would list again after a restart."""
+        listed = super().leftovers()
+        return sorted({*listed, *(path.name for path in self.home.glob("data/sessions/*"))})
+
     def restart_managers(self, *, after_draining=True):
         """Flame drops a node's workers once its executor manager has been away for 30 s."""
         bound = set(self.survey()["executors"] if after_draining else ())

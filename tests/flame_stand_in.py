@@ -15,6 +15,8 @@ It has the hazards seen on Flame 0.6.0:
 - A worker that has died stays bound, fails every task, and never gives its room back.
 - A session with a running task cannot be closed, nor an application with an open one removed.
   Pending tasks become Cancelled, which flamepy cannot parse.
+- A closed session stays until it is deleted, even once its application is gone. Flame hides such a
+  one until its session manager restarts.
 - A worker that gets no task for its application's delay_release is ended.
 """
 
@@ -136,8 +138,6 @@ class Cluster(frontend_pb2_grpc.FrontendServicer):
             own = [s for s in self.sessions.values() if s.spec.application == request.name]
             if any(session.status.state == proto.Open for session in own):
                 context.abort(grpc.StatusCode.INTERNAL, "application still has open sessions")
-            for session in own:
-                del self.sessions[session.name]
             self.applications.pop(request.name, None)
         return proto.Result()
 
@@ -176,6 +176,12 @@ class Cluster(frontend_pb2_grpc.FrontendServicer):
                 session.pending.pop().status.state = proto.Cancelled
             self.changed.notify_all()
         return session.described()
+
+    def DeleteSession(self, request, context):
+        with self.changed:
+            if self._find(self.sessions, request.session_id, context).status.state == proto.Open:
+                context.abort(grpc.StatusCode.INTERNAL, "Cannot delete open session")
+            return self.sessions.pop(request.session_id).described()
 
     def CreateTask(self, request, context):
         with self.changed:

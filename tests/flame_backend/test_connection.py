@@ -128,6 +128,37 @@ runner.service(lambda data: (print("busy", os.getppid()), time.sleep(600)))(byte
     doctor = "-m", "flame_rl", "doctor"
     output = finish(cluster.drive(ABS) if cleaner == "run" else cluster.start(*doctor))
     assert f"Removed {application} from the Flame cluster" in output
+    assert cluster.survey()["sessions"] == []
+
+
+def test_the_session_of_a_replaced_worker_is_deleted_while_the_run_goes_on(cluster):
+    program = """
+with Runner(workers=1) as runner:
+    for _ in range(2):
+        print("got", runner.service(abs)(-1).get())
+        input()
+"""
+    read_to(driver := cluster.drive(program), "got 1")
+    (first,) = cluster.survey()["sessions"]
+    cluster.executors()[0].parent().parent().kill()
+    print(file=driver.stdin, flush=True)
+    read_to(driver, "got 1")
+    until(lambda: first not in cluster.survey()["sessions"])
+    finish(driver)
+
+
+def test_a_run_deletes_our_sessions_whose_application_is_gone_and_nobody_elses():
+    program = """
+import flamepy
+for name in ("flame-rl-0123456789abcdef", "flame-rl-of-a-colleague"):
+    flamepy.register_application(name, flamepy.ApplicationAttributes(command="true"))
+    flamepy.create_session(name, session_id=f"{name}-1").close()
+    flamepy.unregister_application(name)
+Runner(workers=1).close()
+"""
+    with StandIn() as cluster:
+        finish(cluster.drive(program))
+        assert cluster.leftovers() == ["flame-rl-of-a-colleague-1"]
 
 
 def test_code_that_is_edited_between_runs_of_one_name_is_run_as_edited(cluster):

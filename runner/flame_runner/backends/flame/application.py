@@ -6,9 +6,11 @@ import logging
 import math
 import os
 import pickle
+import re
 import sys
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from flame_runner.resources import Amounts
 LEASE_SECONDS = 60
 """How long a worker is kept without word from its driver, unless FLAME_LEASE_SECONDS is set."""
 _LABEL = "flame-rl"
+_NAME = re.compile(_LABEL + "-[0-9a-f]{16}")
 _TOKEN_MEMORY = 1 << 26
 """Flame never places a session that asks for nothing."""
 _FRESH_SECONDS, _PLACING_SECONDS = 0.05, 3.0
@@ -52,6 +55,8 @@ class Application:
         self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
         self.client, self.cache, self._template = connection.connect(address, self.lease)
         self.has_had_worker = False
+        self.closing = threading.Event()
+        """Set once the Runner closes, when `close` is about to remove whatever sessions remain."""
         self._numbers = itertools.count(1)
         self._opening, self._opened = threading.Lock(), list[tuple[float, str, list[int]]]()
         self._placing, self._placed_at = threading.Lock(), -math.inf
@@ -122,7 +127,9 @@ class Application:
 
     def remove_expired(self) -> None:
         """Removes the applications of drivers that have died. Every time here is the cluster's."""
+        sessions = self.client.list_sessions()
         applications = {each.name: each for each in self.client.list_applications()}
+        self._delete_orphans(sessions, applications.keys())
         sessions = self.open_sessions()
         placed = {executor.status.session_id for executor in self.client.list_executors()}
         now = applications.pop(self.name).creation_time
@@ -160,10 +167,20 @@ class Application:
     def _remove(self, name: str) -> None:
         """The application goes last, since its name is how the rest is found."""
         self.cache.delete(f"{name}/*")
-        for session in self.open_sessions():
+        for session in self.client.list_sessions():
             if session.application == name:
-                session.close()
+                if session.state == flamepy.SessionState.OPEN:
+                    session.close()
+                # Unregistering would only hide it, until the session manager restarts.
+                self.client.delete_session(session.id)
         self.client.unregister_application(name)
+
+    def _delete_orphans(self, sessions: list[Any], applications: Collection[str]) -> None:
+        """A session outlives an application that was unregistered by hand, or by an old release."""
+        for session in sessions:
+            if _NAME.fullmatch(session.application) and session.application not in applications:
+                with contextlib.suppress(flamepy.FlameError):
+                    self.client.delete_session(session.id)
 
     def _attributes(self) -> Any:
         """With no package to install, Flame only puts flamepy on the worker's path."""

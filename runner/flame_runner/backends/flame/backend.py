@@ -92,6 +92,7 @@ class FlameBackend(ClusterBackend[Session]):
 
     def _disconnect(self) -> None:
         deadline = time.monotonic() + _CLOSING_SECONDS
+        self._application.closing.set()
         for session in self._sessions:
             session.release()
         for session in self._sessions:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import flamepy
 import grpc
+from flamepy.proto.frontend_pb2 import DeleteSessionRequest
 from flamepy.proto.frontend_pb2_grpc import FrontendStub
 
 from flame_runner.backends.flame.cache import CacheError, ObjectCache
@@ -31,8 +32,25 @@ class _TimedStub:
             setattr(self, name, functools.partial(call, timeout=seconds))
 
 
-def connect(address: str | None, seconds: float) -> tuple[Any, ObjectCache, Any]:
-    """A flamepy Connection, the cache, and the application that Python ones are modelled on.
+class Client(flamepy.Connection):  # type: ignore[misc]
+    """flamepy's connection to the session manager, with time limits and the call that it lacks."""
+
+    def __init__(self, address: str, channel: Any) -> None:
+        self._stub: Any = _TimedStub(channel)
+        super().__init__(address, channel, self._stub)
+
+    def delete_session(self, name: str) -> None:
+        """Removes a closed session and the records of its tasks, unless it is gone already."""
+        try:
+            self._stub.DeleteSession(DeleteSessionRequest(session_id=name))
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.NOT_FOUND:
+                message = f"failed to delete session: {error.details()}"
+                raise flamepy.FlameError(flamepy.FlameErrorCode.INTERNAL, message) from None
+
+
+def connect(address: str | None, seconds: float) -> tuple[Client, ObjectCache, Any]:
+    """The client, the cache, and the application that Python ones are modelled on.
 
     `seconds` is the time limit of each call to the cache.
     """
@@ -52,7 +70,7 @@ def connect(address: str | None, seconds: float) -> tuple[Any, ObjectCache, Any]
         channel = _channel(f"{host}:{port}", scheme == "https", context.tls)
     except (OSError, ValueError, KeyError) as error:
         raise SetupError(f"Cannot use Flame's settings: {error}") from None
-    connection = flamepy.Connection(f"{scheme}://{host}:{port}", channel, _TimedStub(channel))
+    connection = Client(f"{scheme}://{host}:{port}", channel)
     try:
         template = _find_application(connection, context.runner.template)
         _check_cache(cache)  # Before the template, which a newer Flame has in another form.

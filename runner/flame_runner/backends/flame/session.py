@@ -85,7 +85,7 @@ class Session(Host):
                 except Exception as error:
                     future.set_exception(error)
             del future, job
-        self._close()
+        self._remove()
 
     def _open(self) -> None:
         greeting = json.loads(self._greet())
@@ -234,24 +234,34 @@ class Session(Host):
         if self._released.wait(max(0, seconds)):
             raise WorkerLost("it was given up")
 
+    def _remove(self) -> None:
+        """What cannot be removed now goes with the application."""
+        if not self._session:
+            return
+        with contextlib.suppress(flamepy.FlameError, CacheError):
+            self._close()
+            self.application.cache.delete(f"{self.application.name}/{self.id}")
+            # Flame's scheduler stumbles over a worker whose session has been deleted.
+            while self.application.worker_states(self.id):
+                if self.application.closing.wait(_RETRY_SECONDS):
+                    return
+            self.application.client.delete_session(self.id)
+
     def _close(self) -> None:
         """Flame refuses to close a session while a task of it runs."""
         deadline = time.monotonic() + 5
-        while self._session:
+        while True:
             try:
                 self._session.close()
-                self.application.cache.delete(f"{self.application.name}/{self.id}")
-                return
-            except CacheError:
                 return
             except flamepy.FlameError as error:
                 if "running tasks" not in error.message:
-                    return
-            if time.monotonic() > deadline:
-                log.warning(
-                    "Flame keeps the room of a worker on %s that no longer answers. To free it, "
-                    "keep that node's executor manager stopped for 30 s.",
-                    self.node or "a node",
-                )
-                return
+                    raise
+                if time.monotonic() > deadline:
+                    log.warning(
+                        "Flame keeps the room of a worker on %s that no longer answers. To free "
+                        "it, keep that node's executor manager stopped for 30 s.",
+                        self.node or "a node",
+                    )
+                    raise
             time.sleep(_RETRY_SECONDS / 4)
