@@ -8,6 +8,7 @@ import json
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import pytest
 import uv
 
 from bare_nodes import copy_packages
-from namespaces import Host, end, free_port, why_no_namespaces
+from namespaces import Host, end, why_no_namespaces
 from process_watch import is_gone, until
 
 INSTALLATION = os.environ.get("FLAME_HOME")
@@ -35,6 +36,7 @@ except grpc.RpcError as error:
 print(json.dumps({
     "applications": [a.name for a in flamepy.list_applications() if a.name[:3] != "flm"],
     "sessions": [session.id for session in flamepy.list_sessions()],
+    "events": [event.message for session in flamepy.list_sessions() for event in session.events],
     "executors": [executor.metadata.id for executor in flamepy.list_executors()],
     "objects": [re.search(rb"[\\w-]+/[\\w-]+/\\w+", info)[0].decode() for info in flights],
     "nodes": [node.metadata.name for node in flamepy.list_nodes() if node.status.state == 1],
@@ -61,7 +63,7 @@ class _Cluster:
         (self.home / "bin").mkdir()
         (self.home / "bin/uv").symlink_to(uv.find_uv_bin())
         self.host = None if why_no_namespaces() else Host("head")
-        ports = (8080, 9090) if self.host else (free_port(), free_port())
+        ports = (8080, 9090) if self.host else _free_ports()
         self.address = f"127.0.0.1:{ports[0]}"
         self.variables = {
             "HOME": str(self.home),
@@ -130,6 +132,11 @@ class _Cluster:
 
     def executors(self):
         return self.processes("flame_runner.executor")
+
+    def kill_workers(self):
+        """With the shells that would start them again. Their sockets stay behind."""
+        for group in {os.getpgid(worker.pid) for worker in self.workers()}:
+            os.killpg(group, signal.SIGKILL)
 
     def close(self):
         self._closing.close()
@@ -228,13 +235,34 @@ class StandIn(_Cluster):
         self._wait_for_nodes(1)
 
     def add_surplus_workers(self):
-        self.processes("flame_stand_in.py")[0].send_signal(signal.SIGUSR2)
+        self._signal(signal.SIGUSR2)
 
-    def restart_managers(self):
-        (server,) = self.processes("flame_stand_in.py")
+    def restart_managers(self, *, after_draining=True):
         workers = self.workers()
-        server.send_signal(signal.SIGUSR1)
+        self._signal(signal.SIGUSR1 if after_draining else signal.SIGHUP)
         until(lambda: all(is_gone(worker.pid) for worker in workers))
+
+    def restart_session_manager(self):
+        self._signal(signal.SIGWINCH)
+
+    def _signal(self, number):
+        (server,) = self.processes("flame_stand_in.py")
+        server.send_signal(number)
+
+
+def _free_ports():
+    """For the session manager, which also takes the next one, and for the cache."""
+    while True:
+        with (
+            contextlib.suppress(OSError, OverflowError),
+            socket.create_server(("127.0.0.1", 0)) as first,
+        ):
+            port = first.getsockname()[1]
+            with (
+                socket.create_server(("127.0.0.1", port + 1)),
+                socket.create_server(("127.0.0.1", port + 2)),
+            ):
+                return port, port + 2
 
 
 def _kill_server(process):

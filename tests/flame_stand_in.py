@@ -9,6 +9,11 @@ It has the hazards seen on Flame 0.6.0:
 - A message to the session manager is at most 4 MiB, and the cache drops its oldest objects.
 - A task may run twice: here every seventh does. On SIGUSR1 the node loses its workers, as after a
   restart of its executor manager, and their tasks run again on new ones.
+- On SIGHUP the executor manager is killed and back at once. A task that one of its workers takes
+  runs until it is failed, and its first worker stays until it is unbound, both at the next port.
+- The processes of workers that have seen the session manager restart (SIGWINCH) are never ended.
+- A worker's name, and so its socket's, is used again. Any file there is taken for the socket. If
+  nothing listens on it, the binding fails and the folder is deleted, but the process is left.
 - A session may get workers past its max_instances, which take its tasks too: here on SIGUSR2.
 - A session that does not fit waits for ever. So does one whose worker opens no socket, or has
   failed to bind five times.
@@ -24,6 +29,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -89,7 +95,13 @@ class Session:
         status = {"creation_time": now()}
         self.message = proto.Session(metadata={"id": name}, spec=spec, status=status)
         self.name, self.spec, self.status = name, self.message.spec, self.message.status
-        self.tasks, self.pending = [], deque()
+        self.tasks, self.pending, self.failures = [], deque(), 0
+
+    def fail_binding(self, message):
+        self.failures += 1
+        self.status.events.add(code=1001, message=message)
+        if self.failures == 5:
+            self.status.events.add(code=1002, message="Session retry limit reached")
 
     def count(self, state):
         return sum(task.status.state == state for task in self.tasks)
@@ -105,7 +117,7 @@ class Cluster(frontend_pb2_grpc.FrontendServicer):
         self.room = {"cpu": cpus, "memory": 1 << 34, "gpu": gpus}
         self.changed = threading.Condition()
         self.applications, self.sessions, self.workers = {}, {}, {}
-        self.numbers = itertools.count(1)
+        self.numbers, self.idle_names = itertools.count(1), []
         arguments = [*PYTHON, "-m", module]
         self._add("flmrun", {"command": "${FLAME_HOME}/bin/uv", "arguments": arguments})
 
@@ -209,13 +221,25 @@ class Cluster(frontend_pb2_grpc.FrontendServicer):
             has_ended = self.changed.wait_for(lambda: task.status.state >= proto.Succeed, 3)
         yield from [task] * has_ended
 
+    def complete_task(self, request, context):
+        name, result = request[2 : 2 + request[1]], request[4 + request[1] :]
+        with self.changed:
+            worker = self._find(self.workers, name.decode(), context)
+            worker.complete_task(proto.TaskResult.FromString(result))
+        return b""
+
+    def unbind_executor(self, request, context):
+        with self.changed:
+            self._find(self.workers, request[2:].decode(), context).end()
+        return b""
+
     def place(self):
         for session in self.sessions.values():
             held = [session, *(worker.session for worker in self.workers.values())]
             needs = {name: sum(getattr(s.spec.resreq, name) for s in held) for name in self.room}
             fits = all(needs[name] <= most for name, most in self.room.items())
             is_due = (session.pending or session.spec.min_instances) and not session.status.state
-            is_due = is_due and len(session.status.events) < 5 and session.spec.resreq.ByteSize()
+            is_due = is_due and session.failures < 5 and session.spec.resreq.ByteSize()
             if is_due and fits and session not in held[1:]:
                 Worker(self, session)
 
@@ -223,6 +247,18 @@ class Cluster(frontend_pb2_grpc.FrontendServicer):
         with self.changed:
             for worker in list(self.workers.values()):
                 Worker(self, worker.session)
+
+    def restart_manager(self, *_):
+        with self.changed:
+            for number, worker in enumerate(self.workers.values()):
+                worker.has_manager, worker.is_missed = False, number == 0
+                worker.manager.kill()
+                worker.manager.wait()
+
+    def restart_session_manager(self, *_):
+        with self.changed:
+            for worker in self.workers.values():
+                worker.is_kept = True
 
     def drop_workers(self, *_):
         with self.changed:
@@ -234,12 +270,14 @@ class Worker:
     def __init__(self, cluster, session):
         self.cluster, self.session, self.task = cluster, session, None
         self.application = spec = cluster.applications[session.spec.application].spec
-        name = f"worker{next(cluster.numbers)}"
+        self.has_manager = True
+        self.is_abandoned = self.is_kept = self.is_missed = False
+        name = cluster.idle_names.pop() if cluster.idle_names else f"worker{next(cluster.numbers)}"
         resreq, status = {"resreq": session.spec.resreq}, {"session_id": session.name}
         status["state"] = proto.ExecutorBinding
         self.message = proto.Executor(metadata={"id": name}, spec=resreq, status=status)
-        (folder := HOME / name).mkdir()
-        self.socket = HOME / f"{name}.sock"
+        self.folder, self.socket = HOME / name, HOME / f"{name}.sock"
+        self.folder.mkdir(exist_ok=True)
         env = os.environ | {each.name: each.value for each in spec.environments}
         env["FLAME_INSTANCE_ENDPOINT"] = str(self.socket)
         env["PYTHONPATH"] = f"{HOME}/lib/python{env['FLAME_PYTHON_VERSION']}/site-packages"
@@ -247,9 +285,10 @@ class Worker:
             re.sub(r"\$\{?(\w+)\}?", lambda found: env.get(found[1], found[0]), word)
             for word in (spec.command, *spec.arguments)
         ]
-        with (folder / f"{name}.err").open("w") as log:
-            self.process = subprocess.Popen(
-                command, cwd=folder, env=env, stderr=log, process_group=0
+        as_parent = "bash", "--norc", "-c", '"$@"; exit', "manager"
+        with (self.folder / f"{name}.err").open("w") as log:
+            self.manager = subprocess.Popen(
+                [*as_parent, *command], cwd=self.folder, env=env, stderr=log, process_group=0
             )
         cluster.workers[name] = self
         threading.Thread(target=self.live, daemon=True).start()
@@ -257,29 +296,34 @@ class Worker:
     def live(self):
         while not self.socket.exists() and self.is_bound():
             time.sleep(0.01)
-        with grpc.insecure_channel(f"unix://{self.socket}") as channel:
+        # Else gRPC would remember that an earlier socket of this name refused it.
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(f"unix://{self.socket}", options) as channel:
             instance = shim_pb2_grpc.InstanceStub(channel)
             try:
                 entered = shim_pb2.SessionContext(session_id=self.session.name)
                 failure = instance.OnSessionEnter(entered).message
             except grpc.RpcError:
-                failure = f"failed to connect at <{self.socket}>"
+                self.is_abandoned = True
+                failure = f"failed to connect to service at <{self.socket}>: transport error"
             if failure:
-                self.session.status.events.add(code=1001, message=failure)
+                self.session.fail_binding(failure)
             else:
                 self.message.status.state = proto.ExecutorBound
-                while self.take_task():
-                    self.run_task(instance)
-                while self.is_bound():
+                while task := self.take_task():
+                    self.run_task(instance, task)
+                while self.is_bound() and self.has_manager:
+                    self.message.status.state = proto.ExecutorUnbinding
                     with contextlib.suppress(grpc.RpcError):
                         instance.OnSessionLeave(proto.EmptyRequest())
                         break
                     time.sleep(0.1)
         with self.cluster.changed:
-            self.end()
+            if not self.is_missed:
+                self.end()
 
     def is_bound(self):
-        return self.message.metadata.id in self.cluster.workers
+        return self.cluster.workers.get(self.message.metadata.id) is self
 
     def take_task(self):
         session, seconds = self.session, self.application.delay_release
@@ -290,31 +334,43 @@ class Worker:
                 self.task.status.state = proto.Running
         return self.task
 
-    def run_task(self, instance):
-        task = self.task
+    def run_task(self, instance, task):
         given = shim_pb2.TaskContext(session_id=self.session.name, input=task.spec.input)
         try:
             for _ in range(1 + (int(task.metadata.id) % 7 == 0)):
-                result = instance.OnTaskInvoke(given)
+                result = instance.OnTaskInvoke(given) if self.has_manager else None
         except grpc.RpcError as error:
             result = proto.TaskResult(return_code=-1, message=error.details())
         with self.cluster.changed:
-            if self.task:
-                task.spec.output, self.task = result.output, None
-                task.status.state = proto.Failed if result.return_code else proto.Succeed
-                task.status.events.add(code=task.status.state, message=result.message)
-                self.cluster.changed.notify_all()
+            if self.has_manager:
+                self.complete_task(result)
+            self.cluster.changed.wait_for(lambda: not self.task)
+
+    def complete_task(self, result):
+        if task := self.task:
+            task.spec.output, self.task = result.output, None
+            task.status.state = proto.Failed if result.return_code else proto.Succeed
+            task.status.events.add(code=task.status.state, message=result.message)
+            self.cluster.changed.notify_all()
 
     def end(self):
         if self.is_bound():
             del self.cluster.workers[self.message.metadata.id]
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGTERM)
-            self.process.wait()
+            if self.has_manager and not self.is_kept:
+                self.clean_up()
+            self.cluster.idle_names.append(self.message.metadata.id)
             if task := self.task:
                 task.status.state, self.task = proto.Pending, None
                 self.session.pending.appendleft(task)
             self.cluster.place()
+
+    def clean_up(self):
+        if not self.is_abandoned:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.manager.pid, signal.SIGTERM)
+            self.manager.wait()
+        self.socket.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
@@ -322,9 +378,19 @@ if __name__ == "__main__":
     cluster = Cluster(int(sys.argv[1]), "flamepy.app.runpy" if is_newer else "flamepy.runner.runpy")
     signal.signal(signal.SIGUSR1, cluster.drop_workers)
     signal.signal(signal.SIGUSR2, cluster.add_surplus)
+    signal.signal(signal.SIGHUP, cluster.restart_manager)
+    signal.signal(signal.SIGWINCH, cluster.restart_session_manager)
     server = grpc.server(ThreadPoolExecutor(64))
     frontend_pb2_grpc.add_FrontendServicer_to_server(cluster, server)
-    server.add_insecure_port(os.environ["FLAME_ENDPOINT"].removeprefix("http://"))
+    calls = {
+        "CompleteTask": grpc.unary_unary_rpc_method_handler(cluster.complete_task),
+        "UnbindExecutor": grpc.unary_unary_rpc_method_handler(cluster.unbind_executor),
+    }
+    backend = grpc.method_handlers_generic_handler("flame.v1.Backend", calls)
+    server.add_generic_rpc_handlers([backend])
+    port = int(os.environ["FLAME_ENDPOINT"].rpartition(":")[2])
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    server.add_insecure_port(f"127.0.0.1:{port + 1}")
     if is_newer:
         server.add_insecure_port(os.environ["FLAME_CACHE_ENDPOINT"].removeprefix("grpc://"))
     else:

@@ -140,7 +140,7 @@ with Runner(workers=1) as runner:
 """
     read_to(driver := cluster.drive(program), "got 1")
     (first,) = cluster.survey()["sessions"]
-    cluster.executors()[0].parent().parent().kill()
+    cluster.workers()[0].kill()
     print(file=driver.stdin, flush=True)
     read_to(driver, "got 1")
     until(lambda: first not in cluster.survey()["sessions"])
@@ -189,11 +189,46 @@ def test_executors_keep_their_state_under_a_policy_that_binds_surplus_workers():
         assert cluster.leftovers() == []
 
 
+def test_a_worker_that_flame_releases_but_never_ends_ends_itself():
+    with StandIn() as cluster:
+        read_to(driver := cluster.drive(ABS + "\n    input()"), "got 1")
+        cluster.restart_session_manager()
+        finish(driver)
+        until(lambda: not cluster.workers())
+
+
+def test_a_socket_left_by_a_dead_worker_fails_only_one_binding():
+    with StandIn() as cluster:
+        with socket.socket(socket.AF_UNIX) as left:
+            left.bind(str(cluster.home / "worker1.sock"))
+        read_to(driver := cluster.drive(ABS + "\n    input()"), "got 1")
+        (failure,) = cluster.survey()["events"]
+        assert "transport error" in failure
+        finish(driver)
+        until(lambda: not cluster.workers())
+
+
+def test_a_run_outlives_more_failed_bindings_than_flame_allows_a_session(cluster):
+    (hook := cluster.packages / "sitecustomize.py").write_text(f"""
+import os
+with open({str(Path("starts").resolve())!r}, "a") as starts:
+    starts.write("x")
+    is_early = starts.tell() <= 7
+if is_early:
+    os._exit(1)
+""")
+    try:
+        assert "got 1" in finish(cluster.drive(ABS))
+    finally:
+        hook.unlink()
+    assert len(Path("starts").read_text()) > 7
+
+
 def test_a_surplus_worker_leaves_without_taking_a_task():
     with StandIn(cpus=4) as cluster:
         read_to(process := cluster.drive(STACKS), "first")
         before = cluster.survey()["executors"]
         cluster.add_surplus_workers()
-        until(lambda: len(list(cluster.home.glob("*.sock"))) == 2 * len(before))
+        until(lambda: len(cluster.survey()["events"]) == len(before))
         until(lambda: cluster.survey()["executors"] == before)
         assert "last [0, 0, 0]" in finish(process)

@@ -76,5 +76,5 @@ def test_a_worker_that_cannot_start_is_reported_and_gives_its_room_back(kind):
         (cluster.packages / "flamepy.py").write_text("raise ImportError")
         output = finish(cluster.drive(ABS), 1)
         assert "Flame could not start a worker" in output
-        assert "with flamepy in $FLAME_HOME/lib/" in output
+        assert "with flamepy 0.6 in $FLAME_HOME/lib/" in output
         assert cluster.leftovers() == []

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cluster_runs import BATCHED, TRAIN, assert_trained_as_locally, finish, read_to
-from flame_clusters import RealFlame, needs_flame
+from flame_clusters import RealFlame, StandIn, needs_flame
 from process_watch import until
 from small_runs import outcome
 
@@ -40,7 +40,7 @@ def test_the_example_solves_cartpole(cluster):
 def test_ppo_has_the_local_weights(cluster, project, overlap, fault):
     process = paused(cluster, **overlap)
     if fault != "none":
-        cluster.executors()[0].parent().parent().kill()
+        cluster.workers()[0].kill()
     assert_trained_as_locally(process, project, bool(overlap))
 
 
@@ -73,14 +73,29 @@ def test_ppo_outlives_the_executor_manager(kind, project):
         assert cluster.leftovers() == []
 
 
-@needs_flame
-@pytest.mark.parametrize("server", ["executor manager", "session manager", "cache"])
-def test_ppo_outlives_a_quick_restart_of_a_server(project, server):
-    """Flame never frees the workers of an executor manager that is back at once, so it has room."""
-    with RealFlame(cpus=8 if server == "executor manager" else 2) as cluster:
+@pytest.mark.parametrize(
+    ("make_cluster", "server"),
+    [
+        pytest.param(StandIn, "executor manager", id="stand-in-executor manager"),
+        pytest.param(StandIn, "whole node", id="stand-in-whole node", marks=pytest.mark.slow),
+        *(
+            pytest.param(RealFlame, server, id=server, marks=needs_flame)
+            for server in ["executor manager", "whole node", "session manager", "cache"]
+        ),
+    ],
+)
+def test_ppo_outlives_a_quick_restart_of_a_server(project, make_cluster, server):
+    """The run fills the cluster, so it can go on only if its lost workers give their room back."""
+    with make_cluster(cpus=2) as cluster:
         process = paused(cluster, FLAME_WORKERS="2")
-        if server == "executor manager":
-            cluster.restart_managers(after_draining=False)
+        if server == "cache":
+            cluster.restart_cache()
+        elif server == "session manager":
+            cluster.restart_session_manager()
         else:
-            cluster.restart_cache() if server == "cache" else cluster.restart_session_manager()
+            if server == "whole node":
+                cluster.kill_workers()
+            cluster.restart_managers(after_draining=False)
         assert_trained_as_locally(process, project)
+        assert cluster.leftovers() == []
+        until(lambda: not cluster.workers())

@@ -31,10 +31,13 @@ _FRESH_SECONDS, _PLACING_SECONDS = 0.05, 3.0
 _RUN_BOOT = "import os; exec(os.environ.pop('FLAME_RL_BOOT'))"
 # Flame 0.6 never takes back the room of a worker that has died, or that never opens its socket.
 # So the first is started again, and the second leaves a file there, which fails the binding.
+# When a binding fails before it connects, Flame deletes the working folder but leaves this running,
+# and uses the socket's name again. A file left there then would fail the next binding too.
 _KEEP_ALIVE = """
 export FLAME_RL_MANAGER=$PPID
-while kill -0 $PPID; do
+while true; do
     "$@"
+    kill -0 $PPID && env pwd -P >/dev/null || exit
     if [ ! -S "$FLAME_INSTANCE_ENDPOINT" ]; then
         cat ./*.err >"$FLAME_INSTANCE_ENDPOINT.err"
         exec touch "$FLAME_INSTANCE_ENDPOINT"
@@ -54,7 +57,6 @@ class Application:
         self.name = f"{_LABEL}-{bundle['id']}"
         self.bundle_key, self._bundle = f"{self.name}/job/bundle", pickle.dumps(bundle)
         self.client, self.cache, self._template = connection.connect(address, self.lease)
-        self.has_had_worker = False
         self.closing = threading.Event()
         """Set once the Runner closes, when `close` is about to remove whatever sessions remain."""
         self._numbers = itertools.count(1)
@@ -94,16 +96,20 @@ class Application:
             )
         )
 
-    def worker_states(self, session: str) -> list[int]:
-        """Of the workers that Flame has given a session. Sessions share one recent listing."""
+    def workers(self) -> list[Any]:
+        """All that the cluster has. Sessions share one recent listing."""
         with self._listing:
             if time.monotonic() - self._listed[0] > _FRESH_SECONDS:
                 with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
                     self._listed = time.monotonic(), self.client.list_executors()
-        return [each.status.state for each in self._listed[1] if each.status.session_id == session]
+        return self._listed[1]
+
+    def worker_states(self, session: str) -> list[int]:
+        """Of the workers that Flame has given a session."""
+        return [each.status.state for each in self.workers() if each.status.session_id == session]
 
     def check_answers(self, seconds: float) -> None:
-        self.worker_states("")
+        self.workers()
         if time.monotonic() - self._listed[0] > seconds:
             raise SetupError(
                 f"Flame at {self.client.addr} has not answered for {seconds:g} s. Look at its "

@@ -20,7 +20,7 @@ from flame_runner.resources import Amounts
 _COUNTED = ("cpu", "memory", "gpu")
 """What Flame knows of. Any other resource is as the Runner declares it, and is counted here."""
 _NODE_READY = 1
-_CLOSING_SECONDS = 10.0
+_CLOSING_SECONDS = 12.0
 
 log = logging.getLogger("flame")
 

@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -18,21 +19,27 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import flamepy
 import grpc
+from flamepy.proto.types_pb2 import TaskResult
 from pyarrow import flight
 
-BOUND = 4
-"""The state of a worker that has entered its session."""
+BOUND, UNBINDING = 4, 5
+"""The states of a worker that has entered its session, and of one that is leaving it."""
 SURPLUS = "The session has a worker already."
+TASK_RUNS = "running tasks"
+"""In Flame's refusal to close a session."""
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
 
 
 class Service(flamepy.FlameService):  # type: ignore[misc]
     """Answers each task once. Flame may run one again, here or on a worker that never saw ours."""
 
-    def __init__(self, own_id: str) -> None:
-        self._id, self._session = own_id, ""
+    def __init__(self, endpoint: Path) -> None:
+        self.id, self.endpoint, self._session = endpoint.stem, endpoint, ""
+        self.has_left = threading.Event()
         self._lock = threading.Lock()
         self._number, self._output = -1, b""
         self._worker: Any = None
@@ -46,7 +53,7 @@ class Service(flamepy.FlameService):  # type: ignore[misc]
             for each in bound
             if each.status.state <= BOUND
         ]
-        if ranks and min(ranks)[1] != self._id:
+        if ranks and min(ranks)[1] != self.id:
             raise RuntimeError(SURPLUS)
         self._session = context.session_id
 
@@ -62,6 +69,12 @@ class Service(flamepy.FlameService):  # type: ignore[misc]
             return self._output
 
     def on_session_leave(self) -> None:
+        self.endpoint.unlink(missing_ok=True)  # The next worker may be given this name.
+        self.end_session(has_manager=True)
+        self.has_left.set()
+
+    def end_session(self, *, has_manager: bool) -> None:
+        """Ends the executor, and closes the session."""
         with self._lock:
             worker, self._worker = self._worker, None
             self._number = -1
@@ -70,9 +83,21 @@ class Service(flamepy.FlameService):  # type: ignore[misc]
                     worker.close()
             session, self._session = self._session, ""
         if session:  # If its driver has died, Flame would go on giving it workers.
-            closing = threading.Thread(target=close_session, args=[session], daemon=True)
+            closing = threading.Thread(target=self._close, args=[session, has_manager], daemon=True)
             closing.start()
             closing.join(2)
+
+    def _close(self, session: str, has_manager: bool) -> None:
+        endpoint = flamepy.FlameContext().endpoint
+        while True:
+            try:
+                flamepy.close_session(session)
+                return
+            except flamepy.FlameError as error:
+                if has_manager or TASK_RUNS not in error.message:
+                    return
+            fail_task(endpoint, self.id, "its executor manager has died")
+            time.sleep(0.05)
 
     def _answer(self, number: int, body: bytes, session: str) -> bytes:
         if number == 0:
@@ -87,9 +112,42 @@ class Service(flamepy.FlameService):  # type: ignore[misc]
         return self._worker.answer(body)  # type: ignore[no-any-return]
 
 
-def close_session(name: str) -> None:
-    with contextlib.suppress(flamepy.FlameError):
-        flamepy.close_session(name)
+def fail_task(endpoint: str, worker: str, reason: str) -> None:
+    """Ends a worker's running task. A manager that has restarted never would."""
+    result = TaskResult(return_code=-1, message=reason)
+    _report(endpoint, "CompleteTask", worker.encode(), result.SerializeToString())
+
+
+def unbind(endpoint: str, worker: str) -> None:
+    """Has Flame tell a worker's executor manager, once more, to free it."""
+    _report(endpoint, "UnbindExecutor", worker.encode())
+
+
+def _report(endpoint: str, call: str, *fields: bytes) -> None:
+    """Makes a call in place of an executor manager, if Flame can be reached.
+
+    Managers report to the port after that of `endpoint`. flamepy lacks their protocol, so the
+    request is encoded here: each field is its number and type, a length under 128, and its bytes.
+    """
+    request = b""
+    for number, field in enumerate(fields, start=1):
+        request += bytes([number << 3 | 2, len(field)]) + field
+    url = urlsplit(endpoint)
+    host = url.netloc.removesuffix(f":{url.port}")
+    target = f"{host}:{(url.port or 8080) + 1}"
+    with (
+        open_channel(target, url.scheme == "https", flamepy.FlameContext().tls) as channel,
+        contextlib.suppress(grpc.RpcError),
+    ):
+        channel.unary_unary(f"/flame.v1.Backend/{call}")(request, timeout=1)
+
+
+def open_channel(target: str, is_secure: bool, tls: Any) -> Any:
+    """A gRPC channel to HOST:PORT of the session manager."""
+    if not is_secure:
+        return grpc.insecure_channel(target, _OPTIONS)
+    roots = Path(tls.ca_file).read_bytes() if tls and tls.ca_file else None
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(roots), _OPTIONS)
 
 
 def board(key: str, session: str) -> Any:
@@ -137,17 +195,32 @@ def watch(service: Service, manager: int, lease: float) -> None:
         try:
             os.kill(manager, 0)
         except ProcessLookupError:
-            service.on_session_leave()
+            # The next manager would take this socket for that of its own worker, and fail to bind.
+            service.endpoint.unlink(missing_ok=True)
+            service.end_session(has_manager=False)
             os._exit(0)
         if time.monotonic() - service.last_heard > 2 * lease:
-            service.on_session_leave()
+            service.end_session(has_manager=True)
+
+
+def end_after_leaving(service: Service) -> None:
+    """Flame ends a worker that has left, unless its session manager has restarted meanwhile."""
+    service.has_left.wait()
+    while True:
+        time.sleep(1)
+        with contextlib.suppress(flamepy.FlameError):
+            own = [each for each in flamepy.list_executors() if each.metadata.id == service.id]
+            if not own or own[0].status.state != UNBINDING:  # Until then it may be asked again.
+                os.killpg(0, signal.SIGTERM)  # With the shell that would start it again.
 
 
 if __name__ == "__main__":
+    os.getcwd()  # Fails if Flame has given this worker up. Its socket's name is then another's.
     endpoint = os.environ["FLAME_INSTANCE_ENDPOINT"]
-    service = Service(Path(endpoint).stem)
-    given = int(os.environ["FLAME_RL_MANAGER"]), float(os.environ["FLAME_RL_LEASE"])
-    threading.Thread(target=watch, args=(service, *given), daemon=True).start()
+    service = Service(Path(endpoint))
+    manager, lease = int(os.environ["FLAME_RL_MANAGER"]), float(os.environ["FLAME_RL_LEASE"])
+    threading.Thread(target=watch, args=(service, manager, lease), daemon=True).start()
+    threading.Thread(target=end_after_leaving, args=[service], daemon=True).start()
     hidden = os.environ["FLAME_INSTANCE_ENDPOINT"] = endpoint[:-1] + "~"  # Its length is limited.
     threading.Thread(target=publish, args=(hidden, endpoint), daemon=True).start()
     flamepy.run(service)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +10,7 @@ import grpc
 from flamepy.proto.frontend_pb2 import DeleteSessionRequest
 from flamepy.proto.frontend_pb2_grpc import FrontendStub
 
+from flame_runner.backends.flame.boot import open_channel
 from flame_runner.backends.flame.cache import CacheError, ObjectCache
 from flame_runner.errors import SetupError
 
@@ -18,7 +18,6 @@ CALL_SECONDS = 10.0
 """The time limit of each call to the session manager. flamepy sets none."""
 WATCH_SECONDS = 2.0
 """How long a task is watched before the driver looks up to see whether it should give up."""
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
 _REMEDY = (
     "Give its session manager as --address HOST:PORT, or name it in FLAME_ENDPOINT or "
     "~/.flame/flame.yaml."
@@ -67,7 +66,7 @@ def connect(address: str | None, seconds: float) -> tuple[Client, ObjectCache, A
         cache_endpoint = f"{'grpcs' if scheme == 'https' else 'grpc'}://{host}:9090"
     try:
         cache = ObjectCache(cache_endpoint, context.cache_tls, seconds)
-        channel = _channel(f"{host}:{port}", scheme == "https", context.tls)
+        channel = open_channel(f"{host}:{port}", scheme == "https", context.tls)
     except (OSError, ValueError, KeyError) as error:
         raise SetupError(f"Cannot use Flame's settings: {error}") from None
     connection = Client(f"{scheme}://{host}:{port}", channel)
@@ -94,13 +93,6 @@ def _parse(address: str) -> tuple[str, str, int]:
         "A Flame address is HOST:PORT of the session manager, or https://HOST:PORT with TLS, "
         f"not {address!r}."
     )
-
-
-def _channel(target: str, is_secure: bool, tls: Any) -> Any:
-    if not is_secure:
-        return grpc.insecure_channel(target, _OPTIONS)
-    roots = Path(tls.ca_file).read_bytes() if tls and tls.ca_file else None
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(roots), _OPTIONS)
 
 
 def _find_application(connection: Any, name: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 import flamepy
 
 from flame_runner.backends.flame.application import Application
-from flame_runner.backends.flame.boot import BOUND, SURPLUS
+from flame_runner.backends.flame.boot import BOUND, SURPLUS, TASK_RUNS, UNBINDING, fail_task, unbind
 from flame_runner.backends.flame.cache import CacheError
 from flame_runner.backends.remote import Host
 from flame_runner.errors import SetupError
@@ -24,6 +24,11 @@ _RETRY_SECONDS, _PATIENCE_SECONDS = 0.2, 1.5
 _BINDING_FAILED, _GIVEN_UP = 1001, 1002
 """The codes of a session's events: for one failure, and for the fifth."""
 _LEAST_START_SECONDS = 120.0
+_LASTING_FAILURES, _LASTING_SECONDS = 10, 5.0
+"""Failures to bind this many times, and for this long, are taken to be for good. Flame words a
+passing one, as after a node's restart, just as it does a worker that can never start."""
+_DRAINING_SECONDS, _FORCING_SECONDS = 5.0, 2.0
+"""How long a closing session waits for its last task, and for each step after that."""
 
 log = logging.getLogger("flame")
 
@@ -44,6 +49,8 @@ class Session(Host):
         self._task: Any = None
         """The task that has been sent and has not ended."""
         self._number = 0
+        self._failed_at: dict[tuple[str, int], float] = {}
+        """When each failure to bind was first seen, by its Flame session and its place there."""
         self._released = threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
@@ -88,9 +95,11 @@ class Session(Host):
         self._remove()
 
     def _open(self) -> None:
-        greeting = json.loads(self._greet())
+        while (output := self._greet()) is None:
+            self._remove()
+            self._session = self._task = None
+        greeting = json.loads(output)
         self.node, self.is_placed, self._number = greeting["node"], True, 1
-        self.application.has_had_worker = True
         if tuple(greeting["python"]) != sys.version_info[:2]:
             theirs, ours = ("{}.{}".format(*v) for v in (greeting["python"], sys.version_info))
             raise SetupError(
@@ -108,8 +117,11 @@ class Session(Host):
     def _start_seconds(self) -> float:
         return max(self.application.lease, _LEAST_START_SECONDS)
 
-    def _greet(self) -> bytes:
-        """Waits for room as long as the Runner will, but not for a worker that cannot start."""
+    def _greet(self) -> bytes | None:
+        """Waits for room as long as the Runner will, but not for a worker that cannot start.
+
+        Returns None if Flame gives this session no more workers, so that it takes a new one.
+        """
         began = time.monotonic()
         while not self._session:
             with contextlib.suppress(flamepy.FlameError):  # The back end reports the outage.
@@ -130,7 +142,10 @@ class Session(Host):
             if now - checked > 2 * _RETRY_SECONDS:
                 checked = now
                 self._check_answers(began)
-                self._check_binding(bool(states))
+                events = self._events()
+                self._check_binding(events)
+                if not states and any(event.code == _GIVEN_UP for event in events):
+                    return None
             # A pending task draws other idle workers to the session, so it waits for ours if it
             # can. But some policies place a session only for a task, and a recent one shows other
             # drivers that this one lives.
@@ -151,25 +166,32 @@ class Session(Host):
         if time.monotonic() - since > self._start_seconds:
             self.application.check_answers(self._start_seconds)
 
-    def _check_binding(self, has_worker: bool) -> None:
+    def _events(self) -> list[Any]:
         try:
             session = self.application.client.get_session(self.id)
         except flamepy.FlameError:
-            return
+            return []
         if session.state != flamepy.SessionState.OPEN:
             raise WorkerLost("its Flame session has been closed")
-        events = (event for event in session.events if SURPLUS not in (event.message or ""))
-        failures = [event.message for event in events if event.code == _BINDING_FAILED]
-        # Once a worker has started, a single failure is more likely a node's restart.
-        if len(failures) > 2 * self.application.has_had_worker:
+        return list(session.events)
+
+    def _check_binding(self, events: list[Any]) -> None:
+        failures = [
+            event.message
+            for event in events
+            if event.code == _BINDING_FAILED and SURPLUS not in (event.message or "")
+        ]
+        for number in range(len(failures)):
+            self._failed_at.setdefault((self.id, number), time.monotonic())
+        times = self._failed_at.values()
+        if len(times) >= _LASTING_FAILURES and max(times) - min(times) >= _LASTING_SECONDS:
             version = "python{}.{}".format(*sys.version_info)
             raise SetupError(
-                f"Flame could not start a worker: {failures[0]}\nEach node needs {version}, as the "
-                f"driver has, with flamepy in $FLAME_HOME/lib/{version}/site-packages. What the "
-                "worker printed is on the node, in a file named as its socket with .err added."
+                f"Flame could not start a worker, in {len(times)} attempts: {failures[-1]}\n"
+                f"Each node needs {version}, as the driver has, with flamepy 0.6 in "
+                f"$FLAME_HOME/lib/{version}/site-packages. What the worker printed is on the node, "
+                "in a file named as its socket with .err added."
             )
-        if not has_worker and any(event.code == _GIVEN_UP for event in session.events):
-            raise WorkerLost("Flame gives its session no more workers")
 
     def _ask(self, request: tuple[Any, ...]) -> Any:
         cache, prefix = self.application.cache, f"{self.application.name}/{self.id}"
@@ -240,28 +262,58 @@ class Session(Host):
             return
         with contextlib.suppress(flamepy.FlameError, CacheError):
             self._close()
+            has_left = self._see_worker_off()
             self.application.cache.delete(f"{self.application.name}/{self.id}")
-            # Flame's scheduler stumbles over a worker whose session has been deleted.
-            while self.application.worker_states(self.id):
-                if self.application.closing.wait(_RETRY_SECONDS):
-                    return
-            self.application.client.delete_session(self.id)
+            if has_left:  # Flame's scheduler stumbles over a worker whose session is deleted.
+                self.application.client.delete_session(self.id)
+
+    def _see_worker_off(self) -> bool:
+        """Waits for the closed session's worker to leave. False if the Runner closes first.
+
+        An executor manager that has restarted misses the first worker that Flame tells it of, which
+        would keep its room for ever. So Flame is made to repeat itself.
+        """
+        application, leaving = self.application, set[str]()
+        due = time.monotonic() + _FORCING_SECONDS
+        while True:
+            workers = [
+                each
+                for each in application.workers()
+                if each.status.session_id == self.id
+                or (each.metadata.id in leaving and each.status.state == UNBINDING)
+            ]
+            if not workers:
+                return True
+            leaving = {w.metadata.id for w in workers if w.status.state in (BOUND, UNBINDING)}
+            is_due = time.monotonic() > due
+            if is_due:
+                for worker in leaving:
+                    unbind(application.client.addr, worker)
+                due = time.monotonic() + _FORCING_SECONDS
+            if application.closing.is_set() and (is_due or not leaving):
+                return False
+            time.sleep(_RETRY_SECONDS / 4)
 
     def _close(self) -> None:
-        """Flame refuses to close a session while a task of it runs."""
-        deadline = time.monotonic() + 5
+        """Flame refuses to close a session while a task of it runs, even on a worker now dead."""
+        client, began = self.application.client, time.monotonic()
         while True:
             try:
                 self._session.close()
                 return
             except flamepy.FlameError as error:
-                if "running tasks" not in error.message:
+                if TASK_RUNS not in error.message:
                     raise
-                if time.monotonic() > deadline:
+                if time.monotonic() - began > _DRAINING_SECONDS + _FORCING_SECONDS:
                     log.warning(
-                        "Flame keeps the room of a worker on %s that no longer answers. To free "
-                        "it, keep that node's executor manager stopped for 30 s.",
-                        self.node or "a node",
+                        "Flame keeps the room of a worker on %s that no longer answers, since the "
+                        "port after %s cannot be reached from here. To free it, keep that node's "
+                        "executor manager stopped for 30 s.",
+                        *(self.node or "a node", client.addr),
                     )
                     raise
+            if time.monotonic() - began > _DRAINING_SECONDS:
+                for worker in client.list_executors():
+                    if worker.status.session_id == self.id:
+                        fail_task(client.addr, worker.metadata.id, "its driver has given it up")
             time.sleep(_RETRY_SECONDS / 4)
