@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from flame_rl.api import check, collect, evaluate, make_env, resume, to_minari, train
     from flame_rl.data.episode import Episode
     from flame_rl.envs.batched import BatchedEnv
+    from flame_rl.envs.physics.task import MujocoTask
     from flame_rl.envs.vector import VectorEnv
     from flame_rl.experiments.comparison import Comparison, compare
     from flame_rl.experiments.sweeps import Sweep, sweep
@@ -37,6 +38,7 @@ __all__ = [
     "Experience",
     "FlameError",
     "InputError",
+    "MujocoTask",
     "Policy",
     "Run",
     "Settings",
@@ -68,6 +70,7 @@ _HOMES = dict.fromkeys(_FUNCTIONS, "api") | {
     "Episode": "data.episode",
     "Evaluation": "training.evaluation",
     "Experience": "algorithms.experience",
+    "MujocoTask": "envs.physics.task",
     "Policy": "policy.policy",
     "Run": "training.run",
     "Settings": "algorithms.settings",

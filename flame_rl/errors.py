@@ -15,3 +15,7 @@ class ContractError(FlameError):
 
     def __init__(self, message: str) -> None:
         super().__init__(FlameErrorCode.INVALID_STATE, message)
+
+
+class EnvFailure(Exception):
+    """An env raised, hung, died or blew up. Its episode is cut, and a reset starts afresh."""

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 import batched_envs
 import flame_rl
+import robots
 
 PPO = {"iterations": 12, "envs": 4, "groups": 4, "horizon": 16, "epochs": 1, "hidden": [8]}
 TRAIN = f"""
@@ -30,6 +31,17 @@ flame_rl.train("ppo", Gusty, **how, out="local", backend="local", workers=0)
 flame_rl.train("ppo", Gusty, **how, out="cluster", backend=BACKEND, workers=2)
 """
 """A BatchedEnv with a curriculum, in one process and on the back end that BACKEND names."""
+ROBOT = f"""
+import shutil, tempfile, flame_rl
+shutil.copy({robots.__file__!r}, ".")
+from robots import Hop, push_harder, write_model
+elsewhere = tempfile.TemporaryDirectory()
+how = dict({PPO}, iterations=5, callbacks=[push_harder], quiet=True)
+how["env_kwargs"] = dict(model=write_model(elsewhere.name))
+flame_rl.train("ppo", Hop, **how, out="local", backend="local", workers=0)
+flame_rl.train("ppo", Hop, **how, out="cluster", backend=BACKEND, workers=2)
+"""
+"""Likewise a MujocoTask, whose model is outside the project."""
 
 
 @functools.cache

@@ -78,6 +78,7 @@ _MODES = {
     "crossq": SAC | {"algorithm": "crossq", "critic_hidden": (8,)},
     "bc": OFFLINE | {"algorithm": "bc", "env": NestedCue, "data": 40},
     "iql": OFFLINE | {"algorithm": "iql", "env": "Pendulum-v1"},
+    "distill": {"algorithm": "distill", "lr": 1e-3, "horizon": 16, "teacher": "ppo-memory"},
     "es": EVOLUTION | {"algorithm": "es", "episodes_per_candidate": 2},
     "ars": EVOLUTION | {"algorithm": "ars", "env": "Pendulum-v1", "hidden": ()},
     "pgpe": {"algorithm": "pgpe", "population": 8, "step": 0.5, "memory": "gru", "memory_size": 4},
@@ -109,6 +110,9 @@ def train(mode, folder, lr_factor=1.0):
     settings["lr" if "lr" in settings else "step"] *= lr_factor
     for name in {"data", "demos"} & settings.keys():
         settings[name] = flame_rl.collect(settings["env"], None, settings[name], workers=0)
+    if "teacher" in settings:
+        train(settings["teacher"], teacher := Path(f"{folder}-teacher"))
+        settings["teacher"] = teacher
     if mode.startswith("resume"):
         try:
             flame_rl.train(

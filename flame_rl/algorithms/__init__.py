@@ -19,6 +19,7 @@ ALGORITHMS = {
     "rnnsac": "flame_rl.algorithms.sac:SAC",
     "bc": "flame_rl.algorithms.bc:BC",
     "iql": "flame_rl.algorithms.iql:IQL",
+    "distill": "flame_rl.algorithms.distill:Distill",
     "es": "flame_rl.algorithms.es:ES",
     "ars": "flame_rl.algorithms.ars:ARS",
     "pgpe": "flame_rl.algorithms.pgpe:PGPE",

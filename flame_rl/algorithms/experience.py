@@ -109,13 +109,13 @@ class Experience:
     ) -> tuple[Array, Array]:
         """A critic's values of the steps and of the final observations, without gradients.
 
-        With `sequences`, the critic reads the features of their memory.
+        With `sequences`, the critic reads the features of their memory, and after them its own
+        inputs if there are `critic_keys`.
         """
-        inputs = (
-            sequences.all_features()
-            if sequences
-            else (self.critic_inputs, self.final_critic_inputs)
-        )
+        inputs: Any = sequences.all_features() if sequences else None
+        if not inputs or self._for_critic is not self._for_actor:
+            own = self.critic_inputs, self.final_critic_inputs
+            inputs = [torch.cat(x, dim=1) for x in zip(inputs, own, strict=True)] if inputs else own
         values, finals = (_in_chunks(critic, x).cpu().numpy().astype(np.float64) for x in inputs)
         return values, finals
 

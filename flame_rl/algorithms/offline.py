@@ -25,7 +25,7 @@ class OfflineSettings(SequenceSettings):
     """The settings of an algorithm that learns from `data`. Its `update` gets a Dataset."""
 
     hidden: tuple[int, ...] = (256, 256)
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Literal["tanh", "relu", "elu"] = "relu"
     eval_every: int = 10
     steps_per_iteration: int = setting(500, "Gradient steps in each iteration.", 1)
     minibatch: int = setting(256, "Steps in each gradient step.", 1, 2**20, alias="batch_size")

@@ -34,6 +34,7 @@ from flame_rl.algorithms.api import (
 )
 
 _KL_SLACK = 1.5
+_FEWEST_ITERATIONS = 150
 
 
 class PPO:
@@ -52,6 +53,9 @@ class PPO:
         )
         lr: float | str = setting(
             1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
+        )
+        critic_hidden: tuple[int, ...] | None = setting(
+            None, "Widths of the critic, if they are not those of hidden.", 1, 65_536
         )
         critic_lr_factor: float = setting(
             1.0, "The critic's learning rate, as a multiple of lr.", 1e-6
@@ -119,6 +123,17 @@ class PPO:
                 }
             return {"entropy": 0.005}
 
+        def for_batched_env(self, steps: int, given: frozenset[str]) -> dict[str, Any]:
+            """As many envs as leave the run enough iterations, and a few large minibatches."""
+            horizon = self.horizon if "horizon" in given else 24
+            if not horizon:
+                return {}
+            most = max(1, steps // (horizon * _FEWEST_ITERATIONS))
+            envs = self.envs if "envs" in given else min(max(1 << most.bit_length() - 1, 16), 4096)
+            found = {"envs": envs, "horizon": horizon, "groups": min(max(envs // 128, 2), 16)}
+            found["minibatch"] = max(self.minibatch, envs * horizon // 8)
+            return found
+
         def scaled(self, scale: Scale) -> dict[str, Any]:
             """Cheap steps leave the learner the bottleneck, so they get a wider batch, with fewer
             and larger gradient steps. Any other env may be slow, so its batch is only spread."""
@@ -127,10 +142,10 @@ class PPO:
                 return found | {"learner_threads": min(scale.executors, 8)}
             if not scale.has_engine:
                 return found
-            envs = (
-                self.envs if "envs" in scale.given else scale.at_least(max(64, 4 * scale.executors))
-            )
-            horizon = self.horizon if "horizon" in scale.given else max(16, 2048 // envs)
+            least = max(64, 4 * scale.executors, self.envs)
+            envs = self.envs if "envs" in scale.given else scale.at_least(least)
+            steps = 2048 if "envs" in scale.given else max(2048, self.envs * self.horizon)
+            horizon = self.horizon if "horizon" in scale.given else max(16, steps // envs)
             found |= {"groups": min(scale.executors, envs), "envs": envs, "horizon": horizon}
             if (
                 minibatch := envs * horizon // 4
@@ -154,7 +169,7 @@ class PPO:
             share_encoder=settings.share_encoder,
             standardize_pixels=settings.standardize_pixels,
         )
-        self.critic = task.make_critic()
+        self.critic = task.make_critic(settings.critic_hidden)
         self.scale = ValueNormalizer()
         self.bootstrap = TimeLimitBootstrap()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
@@ -266,8 +281,12 @@ class PPO:
             else:
                 rows, weights = self.step.padded(rows, min(size, 1 << (steps - 1).bit_length()))
                 inputs = _select(experience.inputs, rows)
-            is_shared = sequences or experience.critic_inputs is experience.inputs
-            critic_inputs = None if is_shared else _select(experience.critic_inputs, rows)
+            critic_inputs = None
+            if self.settings.critic_keys:
+                critic_inputs = _select(experience.critic_inputs, rows)
+                critic_inputs = (
+                    torch.cat([inputs, critic_inputs], 1) if sequences else critic_inputs
+                )
             yield rows, weights, inputs, critic_inputs, _select(experience.masks, rows)
 
 

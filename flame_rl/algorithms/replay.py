@@ -33,7 +33,7 @@ class ReplaySettings(SequenceSettings):
     tolerates_lag: ClassVar[bool] = True
     _presets: ClassVar[dict[str, dict[str, Any]]] = {"her": {"n_step": 1, "gamma": 0.98}}
 
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Literal["tanh", "relu", "elu"] = "relu"
     capacity: int = setting(100_000, "Steps that replay holds.", 2, alias="buffer_size")
     warm_up: int = setting(
         1_000, "Steps collected before learning starts.", alias="learning_starts"

@@ -46,6 +46,9 @@ class SAC:
         lr: float | str = setting(
             1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
         )
+        critic_hidden: tuple[int, ...] | None = setting(
+            None, "Widths of the critics, if they are not those of hidden.", 1, 65_536
+        )
         tau: float = setting(0.01, "How far the target critics move at each step.", 0, 1)
         temperature: float = setting(0.2, "The first weight of entropy.", 1e-9)
         target_entropy: float = setting(
@@ -74,7 +77,7 @@ class SAC:
         if settings.target_entropy < -1 and (count := task.action_layout.continuous) > 1:
             message = "target_entropy is for each of the %d action values, so %g in all."
             logging.getLogger("flame").warning(message, count, count * settings.target_entropy)
-        self.critics = task.make_twin_critics()
+        self.critics = task.make_twin_critics(settings.critic_hidden)
         first = torch.tensor(math.log(settings.temperature), device=task.device)
         self.log_temperature = nn.ParameterList([first])  # A module, so that init= takes it too.
         self.actor_optimizer = FlatAdam([*self.actor.head.parameters(), *self.log_temperature])
@@ -108,9 +111,13 @@ class SAC:
         memory, encoder = self.actor.memory, self.actor.encoder
         obs, next_obs = steps.inputs(memory)
         obs = encoder(obs) if encoder else obs
+        own = steps.critic_inputs() if memory and self.settings.critic_keys else None
+        features = torch.cat([obs, own[0]], dim=1) if own else obs
         with torch.no_grad():
             if memory:
-                critic_obs, next_critic_obs = obs, steps.inputs(self.target["memory"])[1]
+                critic_obs, next_critic_obs = features, steps.inputs(self.target["memory"])[1]
+                if own:
+                    next_critic_obs = torch.cat([next_critic_obs, own[1]], dim=1)
             elif encoder:
                 critic_obs, next_critic_obs = obs, self.target["encoder"](next_obs)
                 next_obs = encoder(next_obs)
@@ -123,7 +130,7 @@ class SAC:
             targets = returns.addcmul(steps.discounts, next_values)
         errors, value_loss = self._fit_critics(steps, critic_obs, targets, actions is not None, lr)
         if memory or encoder:
-            obs = critic_obs = obs.detach()
+            obs, critic_obs = obs.detach(), critic_obs.detach()
         policy_loss, entropy = self._improve_actor(obs, critic_obs, steps.masks, temperature, lr)
         for name, source in (("critics", self.critics), ("memory", memory), ("encoder", encoder)):
             if source:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from flame_rl.errors import InputError
 from flame_rl.spaces import Space
 
+_UNSET_AS_NONE = ("log_std_init", "critic_hidden")
+
 
 def setting(
     default: Any,
@@ -80,7 +82,7 @@ class Settings:
     hidden: tuple[int, ...] = setting(
         (64, 64), "Widths of the built-in network.", 1, 65_536, alias="net_arch"
     )
-    activation: Literal["tanh", "relu"] = setting("tanh", "Of the built-in network.")
+    activation: Literal["tanh", "relu", "elu"] = setting("tanh", "Of the built-in network.")
     normalize_observations: bool = setting(
         True, "Scale by the running mean and standard deviation."
     )
@@ -105,6 +107,15 @@ class Settings:
     @classmethod
     def defaults(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
         """Defaults that depend on the env. It may raise to refuse one."""
+        return {}
+
+    def for_batched_env(self, steps: int, given: frozenset[str]) -> dict[str, Any]:
+        """Other defaults for a BatchedEnv, whose steps cost the less the more envs there are.
+
+        Args:
+            steps: The run's budget.
+            given: The settings that the user gave. They win, so the others should follow them.
+        """
         return {}
 
     def scaled(self, scale: Scale) -> dict[str, Any]:
@@ -144,11 +155,6 @@ class SequenceSettings(MemorySettings):
         only_with(self, self.memory != "none", 'memory="lstm" or "gru"', sequence=16)
         if self.memory != "none" and not self.sequence:
             raise InputError("With a memory, sequence must be 1 or more.")
-        if self.memory != "none" and self.critic_keys:
-            raise InputError(
-                "A recurrent policy shares its memory with its critic, so critic_keys does not "
-                "apply. Leave one of them out, or use FrameStack in place of memory."
-            )
 
 
 def only_with(settings: Settings, applies: bool, condition: str, **defaults: float) -> None:
@@ -169,8 +175,7 @@ def in_use(settings: Settings) -> dict[str, Any]:
     applies = dict.fromkeys(("memory_size", "sequence", "burn_in"), has_memory)
     applies |= dict.fromkeys(("priority_exponent", "importance"), bool(is_prioritized))
     is_ours = isinstance(settings, MemorySettings)
-    if values.get("log_std_init", 0) is None:
-        del values["log_std_init"]
+    values = {k: v for k, v in values.items() if v is not None or k not in _UNSET_AS_NONE}
     return {k: v for k, v in values.items() if v or not is_ours or applies.get(k, True)}
 
 

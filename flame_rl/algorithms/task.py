@@ -14,6 +14,7 @@ from flame_rl.algorithms.generation import check_evolvable
 from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplayBuffer, ReplaySettings
 from flame_rl.algorithms.settings import LearningOptions, MemorySettings, Settings
+from flame_rl.algorithms.teacher import Teacher
 from flame_rl.connectors import HideKeys, Pipelines, RescaleActions, text
 from flame_rl.connectors.pipelines import Choice, customize
 from flame_rl.data.batch import Batch
@@ -165,13 +166,26 @@ class Task:
         check_evolvable(self._spec)
         return policy
 
-    def make_critic(self) -> Critic:
-        """A value function. `critic(critic_inputs)` gives a value for each row."""
-        return Critic(build_body(*self._critic_network(), 1.0, self._copies)).to(self.device)
+    def make_critic(self, hidden: tuple[int, ...] | None = None) -> Critic:
+        """A value function. `critic(critic_inputs)` gives a value for each row.
 
-    def make_twin_critics(self) -> TwinCritics:
+        With a memory it reads that one's features, and after them any `critic_keys`' inputs.
+
+        Args:
+            hidden: Its widths, if they are not the setting's.
+        """
+        network, space = self._critic_network()
+        network = network if hidden is None else dataclasses.replace(network, hidden=hidden)
+        return Critic(build_body(network, space, 1.0, self._copies)).to(self.device)
+
+    def make_twin_critics(self, hidden: tuple[int, ...] | None = None) -> TwinCritics:
         """Two action-value functions in one module, called as `critics(inputs, actions)`."""
-        return self._make_critics(TwinCritics, self._settings.hidden)
+        return self._make_critics(TwinCritics, self._settings.hidden if hidden is None else hidden)
+
+    def make_teacher(self, policy: Any) -> Teacher:
+        """From a run folder, a policy file or a Policy. `teacher.samples(experience)` gives the
+        actions that it would have taken."""
+        return Teacher(policy, self._preprocessing)
 
     def make_renorm_critics(self, hidden: tuple[int, ...]) -> RenormCritics:
         """Twin critics of these widths, with batch renormalization, for continuous actions.
@@ -264,7 +278,18 @@ class Task:
         space = self._for_critic.input_space
         if self._actor and (encoder := cast(Any, self._actor.encoder)):
             space = unbounded(encoder.size)
-        return self._network(space, "", 1).after_memory(space)
+        whole = self._network(space, "", 1)
+        network, seen = whole.after_memory(space)
+        if not (whole.memory_size and self._settings.critic_keys):
+            return network, seen
+        if whole.needs_torch:
+            raise InputError(
+                "With a memory, a critic takes critic_keys as one vector, so they go with neither "
+                "images nor network=. Use FrameStack in place of memory."
+            )
+        assert seen.shape
+        assert space.shape
+        return network, unbounded(seen.shape[0] + space.shape[0])
 
     def _network(self, space: Space, head: str, outputs: int) -> NetworkSpec:
         given, is_vector = self._settings, isinstance(space, spaces.Box) and len(space.shape) == 1

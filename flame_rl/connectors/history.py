@@ -1,24 +1,30 @@
 """Connectors that show the policy something of its episode's past."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from flame_rl.connectors.base import ObservationConnector, Steps
-from flame_rl.connectors.observations import FlatEncoder
+from flame_rl.connectors.observations import FlatEncoder, keys_of
 from flame_rl.errors import InputError
 from flame_rl.spaces import Space, Tree, as_tree, categories, from_tree, leaves, tree_map, unbounded
 from flame_rl.spaces.images import read_like
 
 
 class FrameStack(ObservationConnector):
-    """The last `frames` observations on a new first axis, oldest first, the first repeated."""
+    """The last `frames` observations on a new first axis, oldest first, the first repeated.
 
-    def __init__(self, frames: int) -> None:
+    Args:
+        keys: Of a Dict observation: stack only these, and leave the others as they are.
+    """
+
+    def __init__(self, frames: int, keys: Sequence[str] = ()) -> None:
         if not isinstance(frames, int | np.integer) or not 1 <= frames <= 1000:
             raise InputError(f"FrameStack takes from 1 to 1000 frames, not {frames!r}.")
         self.lookback = int(frames) - 1
+        self._keys = (keys,) if isinstance(keys, str) else tuple(keys)
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         def stacked(leaf: Any) -> Space:
@@ -31,11 +37,20 @@ class FrameStack(ObservationConnector):
             first, counts = (np.resize(part, shape) for part in categories(leaf))
             return spaces.MultiDiscrete(counts, start=first)
 
-        return from_tree(tree_map(stacked, as_tree(observation_space)))
+        if self._keys:
+            keys_of(observation_space, self._keys)
+        return from_tree(self._map(stacked, as_tree(observation_space)))
+
+    def _map(self, function: Callable[..., Any], *frames: Tree) -> Tree:
+        """As `tree_map`, for the chosen keys. The others are those of the last frame."""
+        if not self._keys:
+            return tree_map(function, *frames)
+        chosen = {key: tree_map(function, *(x[key] for x in frames)) for key in self._keys}
+        return frames[-1] | chosen
 
     def __call__(self, steps: Steps) -> Tree:
         frames = [steps.observations(back) for back in range(self.lookback, -1, -1)]
-        return tree_map(lambda *parts: np.stack(parts, axis=1), *frames)
+        return self._map(lambda *parts: np.stack(parts, axis=1), *frames)
 
     def _export(self, step: Any) -> Tree:
         def stack(leaf: Any) -> Any:
@@ -45,9 +60,9 @@ class FrameStack(ObservationConnector):
             return frames.reshape(-1, depth + 1, *leaf.shape[1:]).to(leaf.dtype)
 
         if not self.lookback:
-            return tree_map(lambda leaf: leaf[:, None], step.observations)
+            return self._map(lambda leaf: leaf[:, None], step.observations)
         has_begun = step.has_begun()
-        return tree_map(stack, step.observations)
+        return self._map(stack, step.observations)
 
 
 class PreviousAction(ObservationConnector):

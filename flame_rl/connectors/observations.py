@@ -256,13 +256,19 @@ class ActionMask(ObservationConnector):
         return mask
 
 
-def _without(space: Space, keys: Sequence[str]) -> Space:
+def keys_of(space: Space, keys: Sequence[str]) -> dict[str, Any]:
+    """The parts of a Dict space, which must have these keys."""
     tree = as_tree(space)
     if not isinstance(tree, dict):
         raise InputError(f"Only a Dict observation has keys such as {keys[0]!r}, not {space}.")
     for key in keys:
         if key not in tree:
             raise InputError(f"The observation has no key {key!r}. {suggest(key, map(str, tree))}")
+    return tree
+
+
+def _without(space: Space, keys: Sequence[str]) -> Space:
+    tree = keys_of(space, keys)
     if not tree.keys() - set(keys):
         raise InputError(f"Without {list(keys)}, the policy would see nothing. Leave it one key.")
     return from_tree({key: part for key, part in tree.items() if key not in keys})

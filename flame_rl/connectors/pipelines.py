@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.connectors.actions import ClipActions, RescaleActions
 from flame_rl.connectors.base import (
     ActionConnector,
     Connector,
@@ -23,7 +24,7 @@ from flame_rl.connectors.observations import (
     NormalizeObservations,
 )
 from flame_rl.errors import ContractError, InputError
-from flame_rl.spaces import Array, Space, Tree, check_supported, trees
+from flame_rl.spaces import ActionLayout, Array, Space, Tree, check_supported, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 from flame_rl.spaces.images import ImageRule, interpret
 
@@ -32,6 +33,8 @@ KINDS = {
     "policy_to_env": ActionConnector,
     "learner": LearnerConnector,
 }
+
+_AT_BOUND = 1 - 1e-6
 
 
 @dataclass(repr=False)
@@ -146,6 +149,7 @@ class Preprocessor:
         self, pipelines: Pipelines, observation_space: Space, action_space: Space, images: ImageRule
     ) -> None:
         self.pipelines, observation_space = pipelines, interpret(observation_space, images)
+        self._layout = ActionLayout(action_space)
         self._chain = chain = tuple(pipelines.env_to_policy)
         self._unchecked: list[Space] = []
         for connector in chain:
@@ -186,6 +190,35 @@ class Preprocessor:
         for connector in self.pipelines.policy_to_env:
             actions = _checked_actions(connector, actions) if self.has_own else connector(actions)
         return actions
+
+    def unclipped(self, actions: Tree) -> Tree:
+        """As `actions`, before they are brought within their bounds."""
+        rescaler = self._rescaler()
+        return rescaler(actions) if rescaler else actions
+
+    def samples_of(self, actions: Tree, is_clipped: bool = False) -> Array:
+        """The samples that would give these actions of the env's.
+
+        Args:
+            is_clipped: One that is at its bound, to rounding, or past it, is put exactly there.
+        """
+        rescaler, layout = self._rescaler(), self._layout
+        samples = layout._encode(rescaler._undo(actions) if rescaler else actions)
+        if is_clipped:
+            values = samples[:, : layout.continuous]
+            np.copyto(values, np.sign(values), where=layout.bounded & (abs(values) >= _AT_BOUND))
+        return samples
+
+    def _rescaler(self) -> RescaleActions | None:
+        connectors: Any = self.pipelines.policy_to_env
+        has_box = self._layout.continuous
+        if [*map(type, connectors)] != ([RescaleActions, ClipActions] if has_box else []):
+            raise InputError(
+                f"Data, a teacher and a mirror give actions in the env's units, and the connectors "
+                f"{connectors} cannot be undone. Keep the default ones for actions, and put your "
+                "change in a wrapper."
+            )
+        return connectors[0] if has_box else None
 
     def update(self, source: StepReader) -> None:
         # The last first, so that each sees what it saw during collection.

@@ -37,6 +37,10 @@ class BatchedEnv:
     xp: ClassVar[Any] = np
     _draws: "Draws"
     _least_limit = 0
+    _rows_in_use: Array | None = None
+    """A mask, unless it is all of them. A simulator may leave the others as they are."""
+    _failed_rows: Array | None = None
+    """A mask, if the step that is being taken has gone wrong in some. Their episodes are cut."""
 
     def __init__(self, **params: Any) -> None:
         self.params = self.params | checked_params(type(self).__name__, self.params, params)
@@ -74,6 +78,20 @@ class BatchedEnv:
     def normal(self, *shape: int) -> Array:
         """Standard normal numbers [num_envs, *shape]."""
         return self._draws.take("standard_normal", shape)
+
+    # A subclass that does more around the user's methods overrides these.
+
+    def _run_setup(self) -> None:
+        self.setup()
+
+    def _run_reset(self, mask: Array) -> None:
+        self.reset(mask)
+
+    def _run_observe(self) -> Tree:
+        return self.observe()
+
+    def _run_close(self) -> None:
+        pass
 
 
 class Draws:

@@ -27,6 +27,8 @@ class BatchedEngine(Engine):
 
     kind = "one BatchedEnv for each group"
     size_matters = True
+    shares_generator = True
+    """Whether a rollout of a fixed horizon draws for all envs at once, so that none can replay."""
 
     def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
         with isolated(seed):
@@ -34,6 +36,7 @@ class BatchedEngine(Engine):
         super().__init__(spec, size, batch.observation_space, batch.action_space, batch.limit)
         self._seed, batch.draws.shared = seed, None
         self._observations: Tree = None
+        self._filler: Tree = None
         self._is_over = np.ones(size, bool)
         self._start: dict[str, Any] = {}
         """The state from which a request that brings none begins."""
@@ -44,7 +47,7 @@ class BatchedEngine(Engine):
         return None if _differs_from_single_env(cls, spec) else cls(spec, slots, 0)
 
     def share_generator(self, rng: np.random.Generator | None) -> None:
-        self.batch.draws.shared = rng
+        self.batch.draws.shared = rng if self.shares_generator else None
 
     def catch_up(self, count: int) -> None:
         draws, shared = self.batch.draws, self.batch.draws.shared
@@ -94,20 +97,31 @@ class BatchedEngine(Engine):
         return trees.take(self._restart(), slots), {}
 
     def _step(self, slots: Array, actions: Tree) -> StepResult:
-        is_whole = len(slots) == self.batch.size
-        if not is_whole:
+        in_use = None
+        if len(slots) < self.batch.size:
             if self._is_over.any():
                 self._restart()
-            self.elapsed[np.delete(np.arange(self.batch.size), slots)] += 1
-            given, actions = actions, filler_actions(self.batch, self._observations)
+            in_use = np.zeros(self.batch.size, bool)
+            in_use[slots] = True
+            self.elapsed[~in_use] += 1
+            given, actions = actions, self._filler_actions()
             trees.put(actions, slots, given)
-        observations, rewards, terminated, terms = self.batch.step(actions)
+        observations, rewards, terminated, terms, has_failed = self.batch.step(actions, in_use)
         truncated, self._observations = self.elapsed >= (self.batch.limit or np.inf), observations
-        self._is_over = terminated | truncated
+        self._is_over, failed = terminated | truncated, []
+        if has_failed is not None:
+            self._is_over |= has_failed
+            failed = np.flatnonzero(has_failed[slots]).tolist()
         columns = observations, rewards, terminated, truncated, terms
-        if not is_whole:
+        if in_use is not None:
             observations, rewards, terminated, truncated, terms = trees.take(columns, slots)
-        return StepResult(observations, {}, rewards, terminated, truncated, reward_terms=terms)
+        return StepResult(observations, {}, rewards, terminated, truncated, failed, (), terms)
+
+    def _filler_actions(self) -> Tree:
+        """With no mask in the observation, they are always the same."""
+        if self._filler is None or (self.batch.layout.choices and type(self._observations) is dict):
+            self._filler = filler_actions(self.batch, self._observations)
+        return trees.copy(self._filler)
 
     def _restart(self) -> Tree:
         """Resets every env whose episode is over, in use or not: none may step past its end."""

@@ -12,13 +12,14 @@ import numpy as np
 
 from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.batched_engine import filler_actions
-from flame_rl.envs.env_batch import EnvBatch
+from flame_rl.envs.env_batch import EnvBatch, Transition
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Tree, trees
 
 SIZE = 7
 """Few envs have an axis of this length, so a transposed or broadcast array shows."""
 _STEPS = 4
+_OURS = ("_draws", "_failed_rows", "_rows_in_use", "_model_source")
 _ALL, _SOME = np.ones(SIZE, bool), np.arange(SIZE) % 2 == 0
 
 
@@ -75,7 +76,7 @@ class BatchedTrial:
 
         It counts the steps in `elapsed`, and returns all that they gave.
         """
-        batch.draws.shared, seen = np.random.default_rng(1), []
+        batch.draws.shared, seen = np.random.default_rng(1), list[Transition]()
         for _ in range(steps):
             if mask.any():
                 elapsed[mask] = 0
@@ -84,10 +85,11 @@ class BatchedTrial:
             elapsed += 1
             observations = seen[-1].observations
             mask = seen[-1].terminated | (elapsed >= (batch.limit or np.inf))
+            mask |= False if seen[-1].failed is None else seen[-1].failed
         if mask.any():
             elapsed[mask] = 0
             batch.reset(mask)
-        return b"".join(array.tobytes() for array in trees.leaves(tuple(seen)))
+        return b"".join(array.tobytes() for array in trees.leaves(tuple(x[:-1] for x in seen)))
 
     def _check_mask(self) -> None:
         def others() -> dict[str, Array]:
@@ -131,7 +133,7 @@ def _other_attributes(batch: EnvBatch) -> dict[str, bytes]:
     found, arrays = {}, batch.arrays()
     for name, value in vars(batch.env).items():
         with contextlib.suppress(Exception):
-            if name not in arrays and name != "_draws":
+            if name not in arrays and name not in _OURS:
                 found[name] = pickle.dumps(value.data if name == "params" else value)
     return found
 

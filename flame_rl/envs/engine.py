@@ -25,7 +25,7 @@ class StepResult(NamedTuple):
     terminated: Array
     truncated: Array
     failed: Sequence[int] = ()
-    """Rows whose env failed and was rebuilt. Their values mean nothing, and they need a reset."""
+    """Rows whose env failed or blew up. Their values mean nothing, and they need a reset."""
     whole_infos: Sequence[Any] = ()
     """If the envs give any: each row's `info`, at least where its episode has ended."""
     reward_terms: Mapping[str, Array] = {}
@@ -63,6 +63,7 @@ class Engine(abc.ABC):
         self.actions = SpaceChecker(action_space, "action")
         self.limit = limit or (spec.registration and spec.registration.max_episode_steps) or 0
         """The env's own time limit, or 0 if none is known."""
+        self._failures = 0
         self.cap = 0
         """The step at which any episode is truncated, or 0."""
         self.calls: Sequence[EnvCall] = ()
@@ -122,6 +123,7 @@ class Engine(abc.ABC):
                 check_finite(outcome.rewards, "reward")
         except InvalidValue as invalid:
             raise self.blame(slots[invalid.row], invalid) from None
+        self._failures += len(outcome.failed)
         if self.cap:
             outcome.truncated[self.elapsed[rows] >= self.cap] = True
         return outcome
@@ -143,8 +145,9 @@ class Engine(abc.ABC):
         )
 
     def take_failures(self) -> int:
-        """How many envs have been rebuilt since this was last asked."""
-        return 0
+        """How many steps have failed since this was last asked."""
+        failures, self._failures = self._failures, 0
+        return failures
 
     def close(self) -> None:  # noqa: B027
         """Frees whatever garbage collection would not."""

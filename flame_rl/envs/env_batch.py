@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from flame_rl.envs.batched import BatchedEnv, Draws, checked_params
-from flame_rl.errors import ContractError, InputError
+from flame_rl.errors import ContractError, EnvFailure, InputError
 from flame_rl.spaces import (
     ActionLayout,
     Array,
@@ -33,6 +33,8 @@ class Transition(NamedTuple):
     rewards: Array
     terminated: Array
     reward_terms: dict[str, Array]
+    failed: Array | None
+    """A mask of any envs whose step went wrong. Their rewards are 0."""
 
 
 class EnvBatch:
@@ -45,7 +47,7 @@ class EnvBatch:
                 raise InputError(f"{self.name} has no method {method}. A BatchedEnv needs one.")
         self.draws = env._draws = Draws(size, np.random.default_rng(seed))
         env.num_envs, env.params = size, copy.deepcopy(env.params)
-        env.setup()
+        env._run_setup()
         self._from_setup = dict(vars(env))
         self._first_values = {name: array.copy() for name, array in self.arrays().items()}
         self.action_space = self._declared("action_space")
@@ -70,13 +72,13 @@ class EnvBatch:
     def reset(self, mask: Array) -> Tree:
         """Returns every env's observation, of which only those in the mask are to be used."""
         self.draws.rows = () if self.draws.shared else np.flatnonzero(mask).tolist()
-        self.env.reset(mask)
+        self.env._run_reset(mask)
         observations = self.observe()
         self.draws.rows = range(self.size)
         return observations
 
     def observe(self) -> Tree:
-        observations = self.env.observe()
+        observations = self.env._run_observe()
         try:
             return self._checker.cast(observations, self.size)
         except InvalidValue as invalid:
@@ -85,8 +87,10 @@ class EnvBatch:
                 f"of one env: {invalid}. Return a row for each of self.num_envs."
             ) from None
 
-    def step(self, actions: Tree) -> Transition:
+    def step(self, actions: Tree, rows_in_use: Array | None = None) -> Transition:
+        self.env._rows_in_use = rows_in_use
         returned: Any = self.env.step(trees.copy(actions))
+        failed, self.env._failed_rows, self.env._rows_in_use = self.env._failed_rows, None, None
         if not (isinstance(returned, tuple) and len(returned) == 2):
             raise ContractError(
                 f"{self.name}.step returned {described(returned)}, and not the two values "
@@ -102,9 +106,10 @@ class EnvBatch:
         else:
             rewards = self._column(rewards, "the rewards", np.float64)
         terminated = np.zeros(self.size, bool) if terminated is False else terminated
-        return Transition(
-            self.observe(), rewards, self._column(terminated, "terminated", np.bool_), terms
-        )
+        terminated = self._column(terminated, "terminated", np.bool_)
+        for column in () if failed is None else (rewards, terminated, *terms.values()):
+            column[failed] = 0
+        return Transition(self.observe(), rewards, terminated, terms, failed)
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         self.env.params.update(checked_params(self.name, self.env.params, params))
@@ -119,12 +124,14 @@ class EnvBatch:
 
     def note_numbers(self) -> None:
         """After `setup` or a call, which are made again wherever the env is rebuilt."""
-        self._numbers = {k: x for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
+        self._noted = self._numbers()
 
     def changed_numbers(self) -> list[str]:
         """A flaw for each Python number that has changed since, as it may do only late in a run."""
-        now = {k: x for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
-        return [self.missed(k) for k, x in now.items() if repr(x) != repr(self._numbers.get(k))]
+        return [self.missed(k) for k, x in self._numbers().items() if x != self._noted.get(k)]
+
+    def _numbers(self) -> dict[str, str]:
+        return {k: repr(x) for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
 
     def missed(self, attribute: str) -> str:
         kind = type(vars(self.env).get(attribute)).__name__
@@ -175,8 +182,8 @@ class EnvBatch:
                 return spaces.Box(0, 255, leaf.shape[1:], np.uint8)
             return unbounded(*leaf.shape[1:])
 
-        self.env.reset(np.ones(self.size, bool))
-        space = from_tree(trees.tree_map(space_of, self.env.observe()))
+        self.env._run_reset(np.ones(self.size, bool))
+        space = from_tree(trees.tree_map(space_of, self.env._run_observe()))
         self.load_state_dict({})
         return space
 
@@ -205,6 +212,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         self._observations = SpaceChecker(batch.observation_space, "observation")
         self._actions = SpaceChecker(batch.action_space, "action")
         self._elapsed = 0
+        self.metadata = self.metadata | getattr(env, "metadata", {})
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -214,7 +222,9 @@ class SingleEnv(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         actions = self._actions.zeros(1)
         self._actions.write(actions, 0, action)
-        observations, rewards, terminated, terms = self.batch.step(actions)
+        observations, rewards, terminated, terms, failed = self.batch.step(actions)
+        if failed is not None:
+            raise EnvFailure("The simulation blew up. Reset the env.")
         self._elapsed += 1
         truncated = 0 < self.batch.limit <= self._elapsed
         info = {REWARD_TERMS: {name: term.item() for name, term in terms.items()}} if terms else {}
@@ -223,6 +233,9 @@ class SingleEnv(gymnasium.Env[Any, Any]):
 
     def render(self) -> Any:
         return self.batch.env.render()
+
+    def close(self) -> None:
+        self.batch.env._run_close()
 
     def set_env_params(self, **params: Any) -> None:
         self.batch.set_params(params)

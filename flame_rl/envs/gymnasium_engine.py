@@ -10,8 +10,7 @@ from flame_rl.envs.env_batch import REWARD_TERMS
 from flame_rl.envs.games import has_agents
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.spec import EnvSpec
-from flame_rl.envs.subprocess_env import EnvFailure
-from flame_rl.errors import ContractError, InputError
+from flame_rl.errors import ContractError, EnvFailure, InputError
 from flame_rl.seeding import SpaceSeeder
 from flame_rl.spaces import Array, Tree
 from flame_rl.spaces.checks import InvalidValue, as_flag, as_reward, keep_infos
@@ -66,6 +65,11 @@ class GymnasiumEngine(EnvGroup, Engine):
         """Does what must come before a slot's reset."""
         self.update_env(slot)
         self._seeders[slot].seed(seed)
+
+    def take_failures(self) -> int:
+        """An env in a subprocess counts its own, which include those of its resets."""
+        ours = Engine.take_failures(self)
+        return EnvGroup.take_failures(self) if self._in_subprocesses else ours
 
     def keep(self, infos: Sequence[Any]) -> dict[str, Array]:
         """A column for each kept key of these infos."""

@@ -40,6 +40,7 @@ class EnvInfo:
     """Those that only its `setup` was seen to read."""
     flaws: tuple[str, ...] = ()
     """What would keep a BatchedEnv from recovering exactly."""
+    has_mirror: bool = False
     game_length: float = 0.0
     """For a game, once some have been played at random: their mean length."""
     game_terminates: bool = False
@@ -53,6 +54,11 @@ class EnvInfo:
     def takes_own_step(self) -> bool:
         """Whether the env itself is stepped, and no batched engine in its place."""
         return self.engine in ("gymnasium", "PettingZoo", "its vector env")
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a user's BatchedEnv, stepped as one."""
+        return self.params is not None and not self.takes_own_step
 
     @property
     def mask(self) -> Mask | None:

@@ -19,6 +19,8 @@ from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import as_game, has_agents
 from flame_rl.envs.normalizers import without_normalizers
+from flame_rl.envs.physics.models import ModelSource
+from flame_rl.envs.physics.task import MujocoTask
 from flame_rl.envs.wrappers import BlankKeys, find_wrapper, layers_of, parse_wrappers
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
@@ -50,6 +52,8 @@ class EnvSpec:
     least_limit = 0
     """A time limit of the env's own that is under this is raised to it."""
     keep_normalizers = False
+    model_source: ModelSource | None = None
+    """That of a MujocoTask, which travels with this."""
 
     def __init__(
         self, env: EnvLike, env_kwargs: Any = None, wrappers: Sequence[Any] = (), **settings: Any
@@ -90,7 +94,9 @@ class EnvSpec:
             ours = self._vector_arguments(1, 0) if self.engine == "vector" else {}
             _check_arguments(found, self.kwargs | ours, self.name)
         if self.is_batched:  # That only checks its parameters.
-            self.build()
+            task = self.build()
+            if isinstance(task, MujocoTask) and task.xml:
+                self.model_source = task._source()
 
     @staticmethod
     def name_of(env: EnvLike) -> str:
@@ -119,7 +125,9 @@ class EnvSpec:
         with self._building() as kwargs:
             if self.registration:  # Engines check more than Gymnasium's checker, at every step.
                 return gymnasium.make(self.registration, **{"disable_env_checker": True} | kwargs)
-            env = self._build(**kwargs)
+            env: Any = self._build(**kwargs)
+        if self.model_source:
+            env._model_source = self.model_source
         if self.least_limit:
             _raise_limit(env, self.least_limit)
         return env

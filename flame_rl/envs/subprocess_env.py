@@ -18,7 +18,7 @@ import numpy as np
 
 from flame_rl.envs.spec import EnvCall, EnvSpec, close_env
 from flame_rl.envs.wrappers import call_method, layers_of
-from flame_rl.errors import ContractError, InputError
+from flame_rl.errors import ContractError, EnvFailure, InputError
 from flame_rl.seeding import SpaceSeeder, seed_globals
 from flame_rl.spaces.checks import InvalidValue
 from flame_sdk.internal import ForkGuard, SupervisedProcess, adopt_orphans, describe_exit, dumps
@@ -32,10 +32,6 @@ _reported: set[str] = set()
 """The envs whose first failure this process has shown."""
 
 log = logging.getLogger("flame")
-
-
-class EnvFailure(Exception):
-    """The env raised, hung or died. Its episode is over, and the next reset builds it again."""
 
 
 class SubprocessEnv:

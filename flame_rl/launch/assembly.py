@@ -213,6 +213,8 @@ def _make_source_and_learner(
         )
     if env.agents and (data or has_her):
         raise InputError("data, demos and her take an env of one agent. Leave them out.")
+    if options.symmetry:
+        _check_mirror(env, settings)
     if has_her:
         _check_goals(envs)
     if config.collect and (is_evolution or env.agents):
@@ -238,6 +240,20 @@ def _make_source_and_learner(
         return source, MultiAgentLearner(build, config.device, envs, options)
     options.check_one_agent()
     return source, build(env, envs.seed, config.device, data, envs.score_goals if has_her else None)
+
+
+def _check_mirror(env: EnvInfo, settings: Settings) -> None:
+    if not env.has_mirror:
+        raise InputError(
+            "symmetry needs an env of one agent with the method mirror(observations, actions), "
+            "and no wrapper around that which changes either. Add it, or leave symmetry out."
+        )
+    if getattr(settings, "memory", "none") != "none":
+        raise InputError(
+            "A mirrored step has no state of a memory. With symmetry, use the connector FrameStack."
+        )
+    if env.mask and env.mask.source == "info":
+        raise InputError("symmetry cannot mirror a mask in info. Put it in the observation.")
 
 
 def _has_her(settings: Settings) -> bool:

@@ -142,12 +142,13 @@ class _Trial:
         """Until one has been timed, it is a few steps, which show how many there is time for."""
         envs, loop = self._envs, self._parts.config.collect
         how: Any = {"max_steps": self._cap(), "own_loop": bool(loop), "first": number}
+        how["mirrors"] = envs.options.symmetry
         how["info_metrics"] = envs.settings.info_keys
         results = list(
             envs.episodes("train", self._parts.learner.acting(0, 1), 1, Purpose.PROBE, **how)
         )
         self._infos.measure(results)
-        for batch in results[0].batches.values() if self._parts.has_her else ():
+        for batch in [*results[0].batches.values()][:1] if self._parts.has_her else ():
             before, after = (trees.take(batch.to_batch().table, x) for x in np.s_[:-1, 1:])
             goals = [x["observations"]["desired_goal"] for x in (before, after)]
             reached = after["observations"]["achieved_goal"]

@@ -169,6 +169,8 @@ def _contents(parts: RunParts, stored: dict[str, Any] | None) -> dict[str, Any]:
     found = {name: contents.of_code(getattr(config, name)) for name in _OWN_CODE}
     found["wrappers"] = contents.of_code(parts.options.wrappers)
     found["demos" if parts.options.demos else "data"] = parts.learner.data_fingerprint[:12]
+    if isinstance(teacher := config.settings.get("teacher"), str) and config.algorithm == "distill":
+        found["teacher"] = contents.of_file(checkpoints.choose(teacher, None))
     if config.init and stored is None:
         found["init"] = contents.of_file(checkpoints.choose(config.init, None))
     elif stored:
@@ -176,7 +178,9 @@ def _contents(parts: RunParts, stored: dict[str, Any] | None) -> dict[str, Any]:
     for name, key in (("train", "env"), ("eval", "eval_env")):
         if name in specs:
             found[key] = contents.of_env(getattr(config, key) or config.env)
-            files = contents.files_in(specs[name].kwargs).values()
+            files = [*contents.files_in(specs[name].kwargs).values()]
+            if source := specs[name].model_source:
+                files.append(contents.of_model(source))
             found[f"{key}_files"] = contents.digest(" ".join(files)) if files else ""
     given = {"eval_kwargs": to_record(specs["eval"].kwargs)} if "eval" in specs else {}
     return {name: fingerprint for name, fingerprint in found.items() if fingerprint} | given

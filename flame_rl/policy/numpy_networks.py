@@ -15,6 +15,7 @@ from flame_rl.spaces import Array, Tree
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": lambda x: np.tanh(x, out=x),
     "relu": lambda x: np.maximum(x, 0, out=x),
+    "elu": lambda x: np.maximum(x, np.exp(np.minimum(x, 0)) - 1, out=x),
 }
 
 

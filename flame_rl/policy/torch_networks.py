@@ -30,8 +30,8 @@ from flame_rl.spaces import (
 from flame_rl.spaces.images import convolutions, is_image, reading_of
 from flame_sdk.internal import usable_memory
 
-TORCH_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
-_IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
+TORCH_ACTIVATIONS: dict[str, Any] = {"tanh": torch.tanh, "relu": torch.relu, "elu": functional.elu}
+_IN_PLACE: dict[str, Any] = {"tanh": torch.tanh_, "relu": torch.relu_, "elu": functional.elu_}
 _LEAST_STD, _MOST_STDS, _IMAGES_SAMPLED = 0.01, 5.0, 256
 """Of standardized pixels. The first is a share of their range."""
 

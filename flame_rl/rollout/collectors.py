@@ -45,6 +45,10 @@ class Collector(abc.ABC):
         self._info_totals = InfoTotals(request.info_metrics)
         self._waiting = _NO_ROWS
         """The rows that sit out the next step, until their engine can reset them."""
+        self._deadlines: Array | None = None
+        """With staggering, the step at which each row's first episode is cut, and then 0."""
+        self._staggered: list[int] = []
+        """The pieces that have ended such an episode."""
 
     @abc.abstractmethod
     def _open(self, seeds: Array, rows: Array) -> None:
@@ -90,6 +94,8 @@ class Collector(abc.ABC):
             trees.put_infos(self._infos, len(ended), failed, trees.take(step["infos"], failed))
         if len(waiting):
             ended[waiting] = False
+        if self._deadlines is not None:
+            self._cut_first_episodes(ended, self._deadlines)
         if self._info_totals.keys:
             counted = np.ones(len(ended), bool)
             counted[failed], counted[waiting] = False, False
@@ -101,6 +107,13 @@ class Collector(abc.ABC):
             for row in rows.tolist() if outcome.whole_infos else ():
                 self._successes[self._pieces[row]] = success_in(outcome.whole_infos[row])
         return np.union1d(rows, waiting) if len(waiting) else rows
+
+    def _cut_first_episodes(self, ended: Array, deadlines: Array) -> None:
+        """Those that end sooner by themselves are the short ones, so none has a return."""
+        ended |= (deadlines > 0) & (self._history.elapsed >= deadlines)
+        self._staggered += self._pieces[ended & (deadlines > 0)].tolist()
+        deadlines[ended] = 0
+        self._deadlines = deadlines if deadlines.any() else None
 
     def _close(self, rows: Array, terminated: Array, truncated: Array) -> None:
         columns = (self._pieces, self._observations, self._infos, terminated, truncated)
@@ -169,6 +182,8 @@ class RolloutCollector(Collector):
         if request.state:
             is_open, earlier_returns = request.state["open"], request.state["returns"]
             self._resume(request.state)
+        elif request.staggers:
+            self._stagger()
         self._builder = RolloutBuilder(request.horizon, request.slots, history.steps)
         resumed, idle = np.flatnonzero(is_open), np.flatnonzero(~is_open)
         starts = history.elapsed[resumed]
@@ -187,6 +202,7 @@ class RolloutCollector(Collector):
         has_ended = np.ones(len(returns), bool)
         has_ended[self._pieces[is_open]] = False
         lengths, cut = pieces.starts + pieces.lengths, ~(pieces.terminated | pieces.truncated)
+        cut[self._staggered] = True
         ended = returns[has_ended], lengths[has_ended], cut[has_ended]
         result = RolloutResult({SOLE_POLICY: rollout}, rollout.steps, *ended)
         successes = success_flags(self._successes, len(returns))
@@ -204,6 +220,8 @@ class RolloutCollector(Collector):
             "observations": self._observations,
             "infos": self._infos,
         }
+        if self._deadlines is not None:
+            result.state["deadlines"] = self._deadlines
         recovery.record(self._engine, request, result, self._pieces)
         return result
 
@@ -212,6 +230,16 @@ class RolloutCollector(Collector):
         self._observations, self._infos = state["observations"], state["infos"]
         self._history.elapsed, self._history.steps = state["elapsed"], state["history"]
         self._history.memory = state["memory"]
+        self._deadlines = state["deadlines"].copy() if "deadlines" in state else None
+
+    def _stagger(self) -> None:
+        """Deadlines that are evenly spread over the time limit, from a phase of the group's own."""
+        request, engine = self._request, self._engine
+        limit = min(filter(None, (engine.limit, request.max_steps)), default=0)
+        if limit > request.horizon and engine.is_seedable:
+            phase = np.random.default_rng([request.seed, request.group]).random()
+            shares = (self._slots + phase) / request.slots
+            self._deadlines = 1 + (limit * shares).astype(np.int64)
 
     def _open(self, seeds: Array, rows: Array) -> None:
         self._pieces[rows] = self._builder.open(seeds, rows)

@@ -13,8 +13,7 @@ from flame_rl.data.batch import Batch, BatchBuilder, Table
 from flame_rl.envs.games import Ending, View
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.spec import EnvSpec
-from flame_rl.envs.subprocess_env import EnvFailure
-from flame_rl.errors import ContractError
+from flame_rl.errors import ContractError, EnvFailure
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Rng
 from flame_rl.rollout.info_totals import InfoTotals

@@ -20,13 +20,13 @@ from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.normalizers import normalizers_of
 from flame_rl.envs.spec import EnvSpec, atari_advice
-from flame_rl.envs.subprocess_env import EnvFailure
 from flame_rl.envs.vector_engine import VectorEngine
 from flame_rl.envs.wrappers import blanks_of, layers_of
-from flame_rl.errors import ContractError
+from flame_rl.errors import ContractError, EnvFailure
 from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
+from flame_rl.rollout.symmetry import has_mirror
 from flame_rl.seeding import EpisodeSeeds, Purpose
 from flame_rl.spaces import ActionLayout, Space, check_supported, plain, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
@@ -52,15 +52,16 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
     with contextlib.closing(engine):
         first = trees.take(engine.reset(np.arange(size), seeds)[0], slice(1))
         found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
+        if isinstance(engine, VectorEngine | GymnasiumEngine):
+            more |= {"normalizers": tuple(engine.apply(normalizers_of))}
+            more |= {"has_mirror": engine.apply(has_mirror)}
         if isinstance(engine, VectorEngine):
             found += engine.apply(_masks_in_methods) if all(x.problem for x in found) else ()
             more |= {"is_seedable": engine.is_seedable, "blanks": engine.blanks}
             more |= {"warnings": tuple(engine.warnings), "notes": engine.notes}
-            more |= {"normalizers": tuple(engine.apply(normalizers_of))}
         if isinstance(engine, GymnasiumEngine):
             found += engine.apply(masks.in_members) if all(x.problem for x in found) else ()
             more |= {"blanks": engine.apply(blanks_of), "params": engine.apply(_params_of)}
-            more |= {"normalizers": tuple(engine.apply(normalizers_of))}
             more |= {"notes": tuple(_notes(spec, difference, more["params"] is not None))}
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
@@ -71,6 +72,7 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
         return info
     trial = batched_trial.BatchedTrial(spec.build, functools.partial(_any_actions, info))
     findings: Any = {"flaws": tuple(trial.flaws), "setup_params": trial.setup_params}
+    findings["has_mirror"] = has_mirror(engine.batch.env)
     return dataclasses.replace(info, params=_numbers_in(engine.batch.env.params), **findings)
 
 

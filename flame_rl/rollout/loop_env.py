@@ -18,8 +18,8 @@ from flame_rl.envs.engine import Engine
 from flame_rl.envs.env_batch import REWARD_TERMS
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine, unpack_reset, unpack_step
 from flame_rl.envs.spec import EnvSpec
-from flame_rl.envs.subprocess_env import EnvFailure, SubprocessEnv
-from flame_rl.errors import ContractError
+from flame_rl.envs.subprocess_env import SubprocessEnv
+from flame_rl.errors import ContractError, EnvFailure
 from flame_rl.spaces import Array, Tree, trees
 
 
@@ -105,6 +105,7 @@ class LoopEnv:
                 raise EnvFailure
             last = self._last = unpack_step(self.env.step(action))
         except EnvFailure:  # The loop is made to end, and this step is dropped afterwards.
+            self._engine._failures += not self._failed
             self._failed = True
             return self._last[0], 0.0, False, True, self._last[4]
         except Exception as error:
@@ -259,6 +260,8 @@ class EngineMirror:
         )
         for row, answer in zip(rows, answers, strict=True):
             envs[row]._answer, envs[row]._awaits_action = answer, False
+        for failed in outcome.failed:  # Its real env will fail too.
+            envs[rows[failed]]._answer = None
 
 
 def _by_row(columns: Mapping[str, Array], count: int) -> list[dict[str, Any]]:

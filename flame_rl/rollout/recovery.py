@@ -100,9 +100,10 @@ def restore(engine: Engine, request: RolloutRequest) -> int:
     state = request.state or {}
     if isinstance(engine, BatchedEngine):
         engine.load_state_dict(state.get("env"))
-    elif "digests" in state:
+    if "digests" in state:
         return _replay(engine, state, request)
-    elif "open" in state:  # They began in a BatchedEnv, which this group has had to leave.
+    if "open" in state and not isinstance(engine, BatchedEngine):
+        # They began in a BatchedEnv, which this group has had to leave.
         lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
         return 0 if engine.calls else lost
     return 0

@@ -16,6 +16,9 @@ from flame_sdk import ObjectRef
 SOLE_POLICY = ""
 """The policy's name in a run of one agent, which is otherwise the case of many with one entry."""
 
+MIRRORED = "mirrored"
+"""In such a run, the name under which a result has the mirror image of its steps."""
+
 RECENT_EPISODES = 20
 """`return_mean` covers an iteration's episodes, with earlier ones to make up this many."""
 
@@ -89,6 +92,9 @@ class RolloutRequest:
     replay_limit: int = 0
     deterministic: bool = False
     own_loop: bool = False
+    staggers: bool = False
+    """Whether a group's first episodes are cut early, so that later ones do not end together."""
+    mirrors: bool = False
     returns_only: bool = False
     directions: range = range(0)
     """If any, the episodes are played by the mirrored candidates of these search directions."""
@@ -117,7 +123,7 @@ class RolloutResult:
     """Of each episode that ended. NaN for a game in which no kept agent played."""
     lengths: Array
     cut: Array
-    """Which of those ended only because their env failed."""
+    """Which of those have no return, as their env failed or they were staggered."""
     state: RolloutState | None = None
     actions: Tree = None
     """With `state`, for the group's ActionLog: [horizon, slots]."""

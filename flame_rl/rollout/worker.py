@@ -36,12 +36,14 @@ from flame_rl.rollout.loops import Loop, LoopCollector
 from flame_rl.rollout.population import PopulationCollector
 from flame_rl.rollout.request import (
     CHUNKS,
+    MIRRORED,
     SOLE_POLICY,
     Curriculum,
     InlinePolicy,
     RolloutRequest,
     RolloutResult,
 )
+from flame_rl.rollout.symmetry import Mirror
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import leaves
 from flame_sdk import ObjectRef, get_object
@@ -161,6 +163,10 @@ class RolloutWorker:
                 restarted = recovery.restore(engine, request)
         with isolated(derive(*key)), mujoco_untimed():
             result = self._play(engine, policies, request, np.random.default_rng([*key, 1]))
+            if request.mirrors and result.steps:
+                mirror = Mirror(engine, policies[SOLE_POLICY], checks=request.iteration < 2)
+                result.batches[MIRRORED] = mirror(result.batches[SOLE_POLICY])
+                policies[MIRRORED] = policies[SOLE_POLICY]
             if request.purpose == Purpose.TRAINING:
                 _add_moments(result, policies, has_steps=not request.returns_only)
         if result.state and request.purpose == Purpose.TRAINING:
@@ -171,7 +177,8 @@ class RolloutWorker:
         result.restarted = restarted
         if isinstance(engine, BatchedEngine):
             result.flaws = engine.batch.changed_numbers()
-        result.failures = engine.take_failures() if self._envs[request.env].env_retries else 0
+        spec = self._envs[request.env]
+        result.failures = engine.take_failures() if spec.env_retries or not spec.step_timeout else 0
         result.executor = os.environ.get("FLAME_EXECUTOR", "")
         result.seconds = time.perf_counter() - start
         return result
@@ -252,7 +259,9 @@ class RolloutWorker:
             raise InputError('collect= needs single envs, so leave out engine="vector".')
         needs_real_envs = calls and not (spec.is_batched or spec.engine == "vector")
         # Episodes that single envs began can go on only there.
-        is_mid_episode = issubclass(kind, BatchedEngine) and "digests" in (request.state or ())
+        is_mid_episode = getattr(kind, "shares_generator", False) and "digests" in (
+            request.state or ()
+        )
         if request.own_loop or needs_real_envs or is_mid_episode:
             return spec, GymnasiumEngine
         return spec, kind

@@ -57,7 +57,7 @@ _HINTS = (
     ("learning_rate", "max_speed", "Set max_speed and step."),
     ("policy", "hidden", "The network follows from the spaces. Set hidden, or pass network=."),
     ("policy_kwargs", "hidden", "Set hidden (net_arch) and activation, or pass network=."),
-    ("activation_fn", "activation", 'Set activation to "tanh" or "relu".'),
+    ("activation_fn", "activation", 'Set activation to "tanh", "relu" or "elu".'),
     ("use_lstm", "memory", "Set memory=lstm."),
     ("n_lstm_layers", "memory", "The memory has one layer. Leave it out."),
     ("normalize", "hidden", "Set normalize_observations. Rewards need no normalizer."),

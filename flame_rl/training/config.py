@@ -316,6 +316,10 @@ class RunSettings(LearningOptions):
     keep_normalizers: bool = setting(
         False, "Leave wrappers such as NormalizeObservation on, though their state is not saved."
     )
+    stagger_episodes: bool = setting(
+        False, "Cut the first episodes early, to spread later endings. True for a BatchedEnv."
+    )
+    symmetry: bool = setting(False, "Also learn from each step's image in the env's mirror.")
     act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
     act_gpu: float = setting(
         0.25, "On a cluster, the share of a GPU that each then reserves.", 0.01, 1

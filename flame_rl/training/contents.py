@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from flame_rl.envs.physics.models import ModelSource
 from flame_rl.envs.spec import builder_of
 from flame_rl.naming import calls, imports, syntax
 from flame_rl.spaces.checks import flattened
@@ -54,15 +55,33 @@ def files_in(kwargs: Mapping[str, Any]) -> dict[str, str]:
 
 def of_file(path: Path) -> str:
     """A model's includes and meshes count too."""
-    found, paths = [], [path.resolve()]
+    return _of_files([path.resolve()], [])
+
+
+def of_model(source: ModelSource) -> str:
+    if not source.text:
+        return of_file(source.path)
+    folders = [Path(source.folder or "")]
+    return digest(source.text + _of_files(_files_named(source.text, folders[0], folders), folders))
+
+
+def _files_named(text: str, beside: Path, folders: list[Path]) -> list[Path]:
+    """Where each file that a model's text names may be. It adds to the `folders` of assets."""
+    folders += [
+        beside / x for x in re.findall(r"""(?:asset|mesh|texture)dir=["'](.*?)["']""", text)
+    ]
+    names = re.findall(r"""\bfile(?:name)?=["'](.*?)["']""", text)
+    return [(folder / name).resolve() for name in names for folder in (beside, *folders)]
+
+
+def _of_files(paths: list[Path], folders: list[Path]) -> str:
+    found, paths = [], list(dict.fromkeys(paths))
     for each in paths:
         with contextlib.suppress(OSError), each.open("rb") as file:
             found.append(hashlib.file_digest(file, "sha256").hexdigest())
             text = each.read_text(errors="replace") if each.suffix.lower() in _MODELS else ""
-            folders = ["", *re.findall(r"""(?:asset|mesh|texture)dir=["'](.*?)["']""", text)]
-            for name in re.findall(r"""\bfile(?:name)?=["'](.*?)["']""", text):
-                named = ((each.parent / folder / name).resolve() for folder in folders)
-                paths.extend(x for x in named if x not in paths)
+            folders += [each.parent] if text else []
+            paths.extend(x for x in _files_named(text, each.parent, folders) if x not in paths)
     return digest(" ".join(found))
 
 

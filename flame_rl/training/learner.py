@@ -35,7 +35,13 @@ from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.policy.torch_networks import load_weights, repeatable_convolutions, to_array
 from flame_rl.rollout.population import search_noise
-from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, PolicyWeights, RolloutResult
+from flame_rl.rollout.request import (
+    MIRRORED,
+    SOLE_POLICY,
+    ActingPolicies,
+    PolicyWeights,
+    RolloutResult,
+)
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import trees
 from flame_rl.storage import policies
@@ -165,7 +171,10 @@ class PolicyLearner:
         steps = steps_of(results, SOLE_POLICY)
         if not steps:
             return {}, []
-        return self.update(*steps, iteration, progress), [steps[0]]
+        is_mirrored = any(MIRRORED in result.batches for result in results)
+        both: Any = steps_of(results, SOLE_POLICY, MIRRORED) if is_mirrored else steps
+        learned, moments = both
+        return self.update(learned, moments, iteration, progress), [steps[0]]
 
     def save_acting(self, acting: ActingPolicies) -> Any:
         return acting.policies[SOLE_POLICY].weights
@@ -402,10 +411,12 @@ def done_exploring(weights: Weights, settings: Settings) -> Weights:
     return weights | {_EPSILON: np.array(min(weights[_EPSILON], value_at(final, 1.0)), np.float32)}
 
 
-def steps_of(results: list[RolloutResult], name: str) -> tuple[Batch | Rollouts, list[Any]] | None:
+def steps_of(
+    results: list[RolloutResult], *names: str
+) -> tuple[Batch | Rollouts, list[Any]] | None:
     """A policy's steps in group order, and any moments that executors have summed of them."""
-    parts = [result.batches[name] for result in results if name in result.batches]
-    moments = [result.moments[name] for result in results if name in result.moments]
+    parts = [x.batches[name] for name in names for x in results if name in x.batches]
+    moments = [x.moments[name] for name in names for x in results if name in x.moments]
     return (join(parts), moments) if parts else None
 
 

@@ -1,8 +1,8 @@
 """From a run's config and what its env is like, to its settings. Nothing here has a side effect.
 
 Of a setting's values, the last of these wins: its field's default, the algorithm's `defaults` for
-the spaces, its preset, the recipe for `scale`, what suits a game's length, that of the run
-in `init`, and the one that was given.
+the spaces, its preset, those for a BatchedEnv, the recipe for `scale`, what suits a game's length,
+that of the run in `init`, and the one that was given.
 """
 
 import dataclasses
@@ -87,13 +87,19 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults |= preset(kind, "atari")
     if config.settings.get("her"):
         defaults |= preset(kind, "her")
+    if env.is_batched and not config.collect:
+        given = frozenset(config.settings)
+        suited = _method(kind, "for_batched_env")
+        defaults |= suited(settings_with(config, kind, defaults), config.steps or _STEPS, given)
+        if not hasattr(kind, "stagger_episodes"):
+            config = dataclasses.replace(
+                config, settings={"stagger_episodes": True} | config.settings
+            )
     if options.scale:
         has_engine = not (env.takes_own_step or config.collect or env.agents)
         has_gpu = str(config.device).startswith("cuda")
         scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
-        # A field of the user's may have the method's name.
-        scaled = next(x for base in kind.__mro__ if callable(x := vars(base).get("scaled")))
-        defaults |= scaled(settings_with(config, kind, defaults), scale)
+        defaults |= _method(kind, "scaled")(settings_with(config, kind, defaults), scale)
         chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
         chosen["compile"] = chosen["compile"] and torch_can_compile()
         chosen = {name: value for name, value in chosen.items() if not hasattr(kind, name)}
@@ -101,6 +107,11 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     if env.game_length:
         defaults |= _game_defaults(settings_with(config, kind, defaults), env)
     return settings_with(config, kind, defaults), config
+
+
+def _method(kind: type[Settings], name: str) -> Any:
+    """A field of the user's may have the same name."""
+    return next(x for base in kind.__mro__ if callable(x := vars(base).get(name)))
 
 
 def _game_defaults(settings: Settings, env: EnvInfo) -> dict[str, Any]:
@@ -140,6 +151,8 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
         is_changed = config.settings.get(setting, getattr(kind, setting)) != getattr(kind, setting)
         if is_changed and not config.settings.get(needed, getattr(kind, needed, None)):
             raise InputError(f"{setting} applies only with {needed}. Set that, or leave it out.")
+    if options.symmetry and issubclass(kind, OfflineSettings | PopulationSettings):
+        raise InputError(f"{name} learns from no steps that it collects, so leave symmetry out.")
     if options.overlap and not kind.tolerates_lag:
         raise InputError(
             f"{name} must learn from the policy that acted, so overlap does not apply. Use ppo or "

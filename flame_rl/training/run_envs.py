@@ -92,7 +92,7 @@ class RunEnvs:
         options: RunSettings,
     ) -> None:
         self.executors, self.settings, self.seed, self.loop = executors, settings, seed, loop
-        self._options = options
+        self.options = options
         self.watched_keys: tuple[str, ...] = ()
         self.calls: list[EnvCall] = []
         self.params: dict[str, Any] = {}
@@ -110,6 +110,8 @@ class RunEnvs:
             elif name == "eval":
                 how["env_kwargs"] = kwargs_for(env, settings.env_kwargs, envs["train"])
             spec = self.specs[name] = EnvSpec(env, wrappers=options.wrappers, **how)
+            if spec.model_source:
+                spec.model_source.model()  # A fault in its XML is no fault of pickling.
             dumps(spec, spec.name)  # For an error that names it as the user does.
         dumps(loop, "collect")
         gpu_share = options.act_gpu if options.act_device.startswith("cuda") else 0
@@ -190,11 +192,11 @@ class RunEnvs:
         return not has_limit and bool(result.lengths.max(initial=0) > LONGEST_SCORED)
 
     def step_cap(self, env: str) -> int:
-        longest = _KEPT_CAP if self._options.keep_time_limits else LONGEST_SCORED + 1
+        longest = _KEPT_CAP if self.options.keep_time_limits else LONGEST_SCORED + 1
         return self.settings.max_episode_steps or max(self.infos[env].limit, longest)
 
     def _params_of(self, env: str) -> dict[str, Any]:
-        if env != "train" and self._options.eval_env_kwargs is not None:
+        if env != "train" and self.options.eval_env_kwargs is not None:
             return {}
         fixed = self._fixed_in_eval if env == "eval" else ()
         known = {*(self.infos[env].params or ())}.difference(fixed)
@@ -211,7 +213,7 @@ class RunEnvs:
         return taken
 
     def _eval_env_takes(self, method: str) -> bool:
-        if self._options.eval_env_kwargs is not None:
+        if self.options.eval_env_kwargs is not None:
             return False
         if method not in self._eval_methods:
             asked = "has_method", "eval", method, self.seed

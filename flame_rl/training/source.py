@@ -66,6 +66,8 @@ class RolloutSource:
                 max_steps=self._max_steps,
                 replay_limit=self._settings.recovery_steps,
                 own_loop=bool(self._envs.loop),
+                staggers=self._envs.options.stagger_episodes,
+                mirrors=self._envs.options.symmetry,
                 watched_keys=self._envs.watched_keys,
                 info_metrics=self._settings.info_keys,
                 curriculum=curriculum,

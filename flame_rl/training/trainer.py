@@ -8,7 +8,7 @@ from typing import Any, cast
 from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
-from flame_rl.errors import InputError
+from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.request import RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
@@ -33,6 +33,9 @@ from flame_rl.training.run_envs import NEVER_ENDS, NOT_REPEATABLE, RunEnvs
 from flame_rl.training.scoring import Scorer
 from flame_rl.training.values import as_json
 from flame_sdk import FlameError
+
+_MOST_BLOWN_UP, _FEWEST_BLOWN_UP = 0.1, 20
+"""The share of episodes that stops a run, once there are enough to tell."""
 
 log = logging.getLogger("flame")
 
@@ -108,6 +111,7 @@ class Trainer:
             results = source.result()
         if any(x.ages is None and self._envs.never_ends("train", x) for x in results):
             raise InputError(NEVER_ENDS)
+        self._check_blow_ups(results)
         collected, self._can_checkpoint = time.perf_counter(), False
         source.advance(results)
         state.iteration += 1
@@ -188,7 +192,8 @@ class Trainer:
         if counts:
             score = Score.of(scores | {"iteration": state.iteration}, "eval_return_mean")
             self._scorer.keep_if_best(score, "evaluation", is_settled=score.value is not None)
-        failures = {"env_failures": state.env_failures} if self._settings.env_retries else {}
+        may_fail = self._settings.env_retries or state.env_failures
+        failures = {"env_failures": state.env_failures} if may_fail else {}
         return self._source.metrics(scores) | scores | failures
 
     def _call_back(self, row: dict[str, Any], episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -218,6 +223,19 @@ class Trainer:
                 "run.call_envs needs single envs, so this run now leaves %s, and collects more "
                 "slowly. A BatchedEnv keeps its speed under run.set_env_params.",
                 env.engine,
+            )
+
+    def _check_blow_ups(self, results: Sequence[RolloutResult]) -> None:
+        """An env in a subprocess has `env_retries` for its limit."""
+        state, new = self._state, sum(result.failures for result in results)
+        failures = state.env_failures + new
+        episodes = state.episodes + state.env_failures + sum(len(x.cut) for x in results)
+        is_frequent = failures > _MOST_BLOWN_UP * episodes or new > self._source.envs / 2
+        if new and failures >= _FEWEST_BLOWN_UP and is_frequent and not self._settings.env_retries:
+            raise ContractError(
+                f"The simulation has blown up in {failures:,} of {episodes:,} episodes, {new:,} of "
+                "them in this iteration. Lower the model's timestep, use the integrator "
+                "implicitfast, give joints some armature, or limit the actuators' forces."
             )
 
     def _note_faults(self, results: Sequence[RolloutResult]) -> None:

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from flame_rl.connectors import ClipActions, EndAtLostLife, RescaleActions
+from flame_rl.connectors import EndAtLostLife
 from flame_rl.connectors.actions import natural_ranges
 from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
@@ -16,7 +16,6 @@ from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.checks import InvalidValue
 from flame_rl.storage.data_spec import DataSpec
 
-_AT_BOUND = 1 - 1e-6
 _JOINED_AT_ONCE = 256
 """Episodes. A short one's arrays take far more memory than its values."""
 
@@ -28,14 +27,7 @@ def load_data(
 ) -> Batch:
     """Whole episodes, with the extras "sample" and "env_reward"."""
     checker = RecordingChecker(spec.observation_space, spec.action_space)
-    layout, connectors = ActionLayout(spec.action_space), preprocessor.pipelines.policy_to_env
-    defaults = [RescaleActions, ClipActions] if layout.continuous else []
-    if [*map(type, connectors)] != defaults:
-        raise InputError(
-            f"{data.name} holds actions in the env's units, and the connectors {connectors} cannot "
-            "be undone. Keep the default ones for actions, and put your change in a wrapper."
-        )
-    rescale = next((each for each in connectors if isinstance(each, RescaleActions)), None)
+    layout = ActionLayout(spec.action_space)
     ranges, bounds = spec.action_ranges(), natural_ranges(spec.action_space)
     if ranges is not None and (ranges != bounds)[layout.bounded].any():
         raise InputError(
@@ -49,10 +41,7 @@ def load_data(
     for recording in data.recordings():
         _check_context(recording, preprocessor, has_memory or bool(preprocessor.lookback))
         table = (batch := checker.batch(recording, keys)).table
-        actions = rescale._undo(table["actions"]) if rescale else table["actions"]
-        samples = layout._encode(actions)
-        values = samples[:, : layout.continuous]
-        np.copyto(values, np.sign(values), where=layout.bounded & (abs(values) >= _AT_BOUND))
+        samples = preprocessor.samples_of(table["actions"], is_clipped=True)
         samples[-1] = 0
         table["extras"] = {"sample": samples, "env_reward": table["rewards"].copy()}
         if preprocessor.has_masks:

@@ -45,11 +45,13 @@ class Curve:
         return x, np.array([np.interp(x, *run) for run in self.runs])
 
 
-def read_curves(folders: Sequence[Path], metric: str, axis: str) -> list[Curve]:
+def read_curves(
+    folders: Sequence[Path], metric: str, axis: str, is_optional: bool = False
+) -> list[Curve]:
     for folder in (x for x in folders if x.suffix.lower() in _KINDS and not x.is_dir()):
         raise InputError(f"{folder} is not a run folder. Name the picture as --out {folder}.")
     groups, empty = read_groups(folders, metric)
-    if empty:
+    if empty and not is_optional:
         log.warning("Left out, as they have no value of %s: %s", metric, ", ".join(empty))
 
     return [curve for group in groups for curve in _curves_of(group, metric, AXES[axis])]
@@ -79,19 +81,29 @@ def plot(folders: Sequence[Path], path: Path, metric: str, axis: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels: dict[str, list[Curve]] = defaultdict(list)
+    panels: dict[tuple[str, str], list[Curve]] = defaultdict(list)
     for curve in read_curves(folders, metric, axis):
-        panels[curve.task].append(curve)
+        panels[curve.task, metric].append(curve)
+    terms = _reward_terms(folders) if metric == "return_mean" else []
+    for term in terms:
+        for curve in read_curves(folders, term, axis, is_optional=True):
+            panels[curve.task, term].append(curve)
     rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with output_file(path, *_KINDS) as draft, matplotlib.rc_context(style):
         figure = Figure(figsize=(1.5 + 4.5 * columns, 3.8 * rows), layout="constrained")
-        for number, (task, curves) in enumerate(panels.items(), 1):
+        for number, ((task, name), curves) in enumerate(panels.items(), 1):
             units = {"gradient steps" if x.is_offline else "env steps" for x in curves}
             xlabel = " or ".join(sorted(units)) if axis == "steps" else AXES[axis]
-            labels = {"title": textwrap.fill(task, 50), "xlabel": xlabel, "ylabel": metric}
+            labels = {"title": textwrap.fill(task, 50), "xlabel": xlabel, "ylabel": name}
             _draw(figure.add_subplot(rows, columns, number, **labels), curves)
         figure.savefig(draft, dpi=120)
+
+
+def _reward_terms(folders: Sequence[Path]) -> list[str]:
+    """The metrics of the terms of a BatchedEnv's reward, each of which gets a panel too."""
+    runs = (run for group in read_groups(folders, "iteration")[0] for run in group.runs)
+    return list({key: None for run in runs for key in run.rows[-1] if key.startswith("reward/")})
 
 
 def _draw(axes: Any, curves: Sequence[Curve]) -> None:

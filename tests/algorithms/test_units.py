@@ -30,6 +30,7 @@ SETTINGS = {
     "crossq": REPLAY | {"critic_hidden": (8,)},
     "bc": OFFLINE,
     "iql": OFFLINE,
+    "distill": {"envs": 4, "horizon": 8},
     "es": {"population": 8},
     "ars": {"population": 8},
     "pgpe": {"population": 8},
@@ -77,6 +78,8 @@ def train(algorithm, units, **changes):
     if algorithm in ("bc", "iql") or changes.get("demos"):
         name = "demos" if "demos" in changes else "data"
         settings[name] = flame_rl.collect(env, None, 12, workers=0)
+    if algorithm == "distill":
+        settings["teacher"] = train("ppo", units).policy
     return flame_rl.train(algorithm, env, **settings, **HERE)
 
 

@@ -209,3 +209,35 @@ def test_a_function_that_builds_one_is_told_why_it_is_slower():
     assert report.ok
     assert "give the BatchedEnv's class itself" in str(report)
     assert "BatchedEnv" in flame_rl.check(functools.partial(Chase, radius=2)).path
+
+
+@pytest.mark.parametrize(
+    ("how", "layout"),
+    [
+        ({"steps": 1_000_000}, (256, 24)),
+        ({"steps": 20_000}, (16, 24)),
+        ({"steps": 1_000_000, "envs": 10, "horizon": 7}, (10, 7)),
+    ],
+)
+def test_the_defaults_have_as_many_envs_as_the_budget_allows(how, layout):
+    settings = train("ppo", Chase, callbacks=[lambda run, *_: run.stop()], **how).settings
+    assert (settings.envs, settings.horizon) == layout
+
+
+class Endless(Chase):
+    max_episode_steps = 40
+
+    def step(self, actions):
+        return self.zeros() + 1, False
+
+
+def test_episodes_end_evenly_spread_and_the_first_ones_have_no_return():
+    ends = []
+    count = [lambda run, metrics, episodes: ends.append(sum(x.truncated for x in episodes))]
+    run = train("ppo", Endless, envs=8, horizon=10, iterations=8, epochs=1, callbacks=count)
+    assert ends[4:] == [2, 2, 2, 2]
+    assert {row["return_mean"] for row in run.metrics} == {None, 40}
+    ends.clear()
+    how = {"envs": 8, "horizon": 10, "iterations": 4, "stagger_episodes": False}
+    train("ppo", Endless, epochs=1, callbacks=count, **how)
+    assert ends == [0, 0, 0, 8]

@@ -64,7 +64,7 @@ def test_an_engine_plays_whole_episodes_as_gymnasium_does(name):
 def test_a_lean_model_steps_as_gymnasiums_does_from_any_pose(name):
     """Random play leaves most pairs of geoms apart, so bodies are twisted and sunk in the floor."""
     env, rng, touched = gymnasium.make(name).unwrapped, np.random.default_rng(0), set()
-    models = env.model, open_engine(name)._model
+    models = env.model, open_engine(name).batch.env.model
     theirs, ours = bodies = [mujoco.MjData(model) for model in models]
     for _ in range(400):
         pose = env.init_qpos + rng.uniform(-1, 1, env.model.nq) * rng.choice([0.1, 1, 3])

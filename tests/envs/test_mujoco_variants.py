@@ -89,7 +89,7 @@ def test_an_env_that_differs_takes_its_own_step_and_the_run_says_why(monkeypatch
 def test_a_model_with_other_geoms_is_stepped_as_it_is():
     box = '<geom type="box" pos="8 0 0" size="1 1 .1" conaffinity="1"/></worldbody>'
     models = [
-        open_engine(EnvSpec("HalfCheetah-v5", edited(*edit)), 1, 0)._model
+        open_engine(EnvSpec("HalfCheetah-v5", edited(*edit)), 1, 0).batch.env.model
         for edit in (("</worldbody>", box), EDITS["heavier"])
     ]
     assert not models[0].npair

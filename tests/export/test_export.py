@@ -12,7 +12,13 @@ from typer.testing import CliRunner
 
 import flame_rl
 from flame_rl.cli import app
-from flame_rl.connectors import FrameStack, ObservationConnector, PreviousAction, PreviousReward
+from flame_rl.connectors import (
+    FrameStack,
+    HideKeys,
+    ObservationConnector,
+    PreviousAction,
+    PreviousReward,
+)
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.export import graph as exporting
 from flame_rl.spaces import trees
@@ -68,6 +74,14 @@ def named(tree, name=""):
             "observation policy_state",
         ),
         ("ppo", ImageCue, {"standardize_pixels": True, "lr": 1e-3}, "observation"),
+        (
+            *("ppo", functools.partial(Noise, NESTED, MIXED["push"])),
+            {
+                "connectors": [HideKeys(["secret"]), FrameStack(2, keys=["linear"])],
+                "activation": "elu",
+            },
+            "linear parts.0 parts.1 policy_state",
+        ),
         ("bc", Noise, {"steps_per_iteration": 5}, "observation"),
         ("ppo", Noise, {"network": own_network}, "observation"),
     ],

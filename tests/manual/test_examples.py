@@ -40,6 +40,11 @@ def test_a_batched_env_is_learned_through_its_curriculum():
     assert landed > 80
 
 
+def test_the_quadruped_trains_and_is_exported():
+    assert figures(run("quadruped", "--steps", "50k"))[1] > 100
+    assert list(Path().rglob("policy.onnx"))
+
+
 def test_td3_swings_the_pendulum_up(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES / "td3")
     run = flame_rl.train("td3:TD3", "Pendulum-v1", steps=20_000, workers=0, quiet=True)

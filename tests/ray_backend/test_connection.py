@@ -11,7 +11,7 @@ import pytest
 import uv
 
 import toy_games
-from cluster_runs import BATCHED, finish
+from cluster_runs import BATCHED, ROBOT, finish
 from flame_sdk import Runner, SetupError
 from process_watch import is_gone, until
 from ray_clusters import Cluster
@@ -216,8 +216,9 @@ flame_rl.train("ppo", "toy_games:Nim", **how, out="ray", backend="ray", workers=
     assert outcome(tmp_path / "ray") == outcome(tmp_path / "local")
 
 
-def test_a_batched_env_with_a_curriculum_has_the_local_weights(start, tmp_path):
-    finish(start(BATCHED.replace("BACKEND", "'ray'")))
+@pytest.mark.parametrize("program", [BATCHED, ROBOT], ids=["BatchedEnv", "MujocoTask"])
+def test_a_batched_env_with_a_curriculum_has_the_local_weights(program, start, tmp_path):
+    finish(start(program.replace("BACKEND", "'ray'")))
     assert outcome(tmp_path / "cluster") == outcome(tmp_path / "local")
 
 

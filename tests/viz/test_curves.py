@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 import small_runs
+from batched_envs import Chase
 from flame_rl.cli import app
 from flame_rl.viz.curves import read_curves
 from toy_envs import Counter, Noise
@@ -91,3 +92,9 @@ def test_events_given_to_a_finished_run_keep_its_times_and_follow_its_extension(
 def test_an_info_key_that_never_comes_is_warned_of(caplog):
     small_runs.train(Counter, info_keys=["t", "sucess"])
     assert [record.message.split("'")[1] for record in caplog.records] == ["sucess"]
+
+
+def test_each_term_of_a_reward_gets_a_panel():
+    small_runs.train(Chase, max_episode_steps=4)
+    plot("run", "--out", "a.svg")
+    assert all(f"reward/{name}" in Path("a.svg").read_text() for name in ("near", "effort"))

@@ -12,6 +12,7 @@ import pytest
 import flame_rl
 from flame_rl.viz.video import record
 from recording import train
+from robots import write_model
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,18 @@ def test_the_first_episode_is_recorded(env, file, frames):
     pictures = np.array([picture[..., :3] for picture in imageio.mimread(file, memtest=False)])
     assert len(pictures) == frames
     assert np.abs(pictures[0] - pictures[-1].astype(int)).max() > 50
+
+
+def test_the_camera_follows_a_robot():
+    run = train("ppo", "robots:Hop", env_kwargs={"model": write_model(), "push": 5.0}, horizon=2)
+    command = [sys.executable, "-m", "flame_rl", "eval", run.folder, "--video", "hop.mp4"]
+    subprocess.run([*command, "--workers=0", "--episodes=1", "--allow-imports"], check=True)
+    with imageio.get_reader("hop.mp4") as video:
+        assert video.get_meta_data()["fps"] == 67
+        frames = np.array(list(video.iter_data())).astype(int)
+    assert abs(frames[0] - frames[-1]).max() > 50
+    middle = frames[:, 200:280, 280:360]
+    assert (middle.max(axis=(1, 2, 3)) - middle.min(axis=(1, 2, 3)) > 50).all()
 
 
 def test_an_env_that_draws_nothing_is_told_how_to(tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ move apart from each other. Both searches have the same answer every time.
 
 import copy
 import functools
-import hashlib
 import inspect
 import itertools
 import operator
@@ -17,6 +16,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from flame_rl.envs.physics.models import fingerprint
 from flame_rl.envs.spec import without_deprecations
 
 COMPARED_VERSIONS = ("4.2.",)
@@ -39,12 +39,6 @@ def lean_model(env: Any, leanness: int) -> Any:
         if leanness and mujoco.__version__.startswith(COMPARED_VERSIONS) and _is_like_stock(env):
             return _compile(env.fullpath, leanness > 1, fingerprint(env.model))
     return copy.copy(env.model)
-
-
-def fingerprint(model: Any) -> bytes:
-    """It changes with the model's file, and with any file that that one includes."""
-    mujoco.mj_saveModel(model, None, data := np.zeros(mujoco.mj_sizeModel(model), np.uint8))
-    return hashlib.sha256(data.tobytes()).digest()
 
 
 def _is_like_stock(env: Any) -> bool:

@@ -1,0 +1,88 @@
+"""A quadruped follows a commanded velocity, on uncertain ground, with a load, and is pushed."""
+
+import numpy as np
+
+import flame_rl
+
+FEET = ["fl_foot", "fr_foot", "rl_foot", "rr_foot"]
+STANDING = np.tile([0.0, 0.8, -1.6], 4)
+
+
+def to_body(quaternion, vector):
+    """Rows of vectors in the world's frame, in those of bodies."""
+    w, axis = quaternion[:, :1], -quaternion[:, 1:]
+    twice = 2 * np.cross(axis, vector)
+    return vector + w * twice + np.cross(axis, twice)
+
+
+def mirror_joints(values):
+    """Left legs swap with right ones, and abduction changes its sign."""
+    return (values.reshape(-1, 4, 3)[:, [1, 0, 3, 2]] * [-1, 1, 1]).reshape(values.shape)
+
+
+class Walk(flame_rl.MujocoTask):
+    xml = "quadruped.xml"
+    keyframe = "standing"
+    substeps = 4
+    max_episode_steps = 500
+    params = {"speed": 1.0, "push": 0.3}
+
+    def setup(self):
+        self.friction = self.expand("geom_friction")
+        self.mass = self.expand("body_mass")
+        self.feet = [self.model.geom(name).id for name in FEET]
+        self.trunk = self.model.body("trunk").id
+        self.command = self.zeros(3)  # Forward, sideways and turning.
+        self.action, self.previous_action = self.zeros(12), self.zeros(12)
+
+    def reset(self, mask):
+        self.data.qpos[mask, 7:] += self.uniform(-0.1, 0.1, 12)[mask]
+        self.friction[np.ix_(mask, self.feet, [0])] = self.uniform(0.5, 1.25, 1, 1)[mask]
+        self.mass[mask, self.trunk] = self.uniform(4.0, 7.0)[mask]
+        self.command[mask] = self.params["speed"] * self.uniform(-1, 1, 3)[mask] * [1, 0.5, 1]
+        self.action[mask] = 0
+
+    def control(self, actions):
+        self.previous_action[:], self.action[:] = self.action, actions
+        self.data.ctrl[:] = STANDING + 0.5 * actions
+        is_pushed = self.uniform(0, 1) < self.dt / 4  # About every 4 seconds.
+        self.push(is_pushed, self.params["push"] * self.normal(3) * [1, 1, 0])
+
+    def velocity(self):
+        return to_body(self.data.qpos[:, 3:7], self.data.qvel[:, :3])
+
+    def gravity(self):
+        return to_body(self.data.qpos[:, 3:7], np.array([0.0, 0.0, -1.0]))
+
+    def observe(self):
+        qpos, qvel = self.data.qpos, self.data.qvel
+        joints = qpos[:, 7:] - STANDING, qvel[:, 6:], self.action
+        unknowns = self.friction[:, self.feet[0], :1], self.mass[:, [self.trunk]]
+        return {
+            "policy": np.hstack([qvel[:, 3:6], self.gravity(), self.command, *joints]),
+            "privileged": np.hstack([self.velocity(), *unknowns]),
+        }
+
+    def reward(self):
+        velocity, spin = self.velocity(), self.data.qvel[:, 3:6]
+        error = np.square(velocity[:, :2] - self.command[:, :2]).sum(axis=1)
+        return {
+            "track": np.exp(-4 * error),
+            "turn": 0.5 * np.exp(-4 * np.square(spin[:, 2] - self.command[:, 2])),
+            "bounce": -0.5 * np.square(velocity[:, 2]) - 0.01 * np.square(spin[:, :2]).sum(axis=1),
+            "tilt": -np.square(self.gravity()[:, :2]).sum(axis=1),
+            "jerk": -0.01 * np.square(self.action - self.previous_action).sum(axis=1),
+            "pose": -0.05 * np.square(self.data.qpos[:, 7:] - STANDING).sum(axis=1),
+        }
+
+    def terminated(self):
+        return (self.data.qpos[:, 2] < 0.18) | (self.gravity()[:, 2] > -0.5)
+
+    def mirror(self, observations, actions):
+        body, joints = np.hsplit(observations["policy"], [9])
+        signs = [-1, 1, -1, 1, -1, 1, 1, -1, -1]  # Of the spin, gravity and the command.
+        mirrored = {
+            "policy": np.hstack([body * signs, mirror_joints(joints)]),
+            "privileged": observations["privileged"] * [1, -1, 1, 1, 1],
+        }
+        return mirrored, mirror_joints(actions)
