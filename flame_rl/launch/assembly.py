@@ -96,6 +96,7 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
             _check_units(named, kind, envs.infos["train"])
             named = _with_action_range(named, kind, envs.infos["train"], start)
         config, options = named.with_code(), named.run_settings(kind)
+        envs.options = options  # With the defaults that followed from the env.
         source, learner = _make_source_and_learner(algorithm, config, options, envs)
         yield RunParts(named, config, options, envs, source, learner)
 

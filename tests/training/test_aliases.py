@@ -40,9 +40,9 @@ TWINS = {
     "ars": {"n_top": ("top", 2), "delta_std": ("sigma", 0.1)},
 }
 MEANT = {
-    "ppo": {"decay_lr": False},
+    "ppo": {"decay_lr": False, "critic_hidden": (4,)},
     "dqn": {"decay_lr": False, "intensity": 1.0},
-    "sac": {"intensity": 4.0},
+    "sac": {"intensity": 4.0, "critic_hidden": (4,)},
     "ars": {"lr": 0.01 * math.sqrt(3 / 4)},
 }
 SHARED = {"learning_rate": ("lr", 0.01), "n_envs": ("envs", 2), "net_arch": ("hidden", (4,))}

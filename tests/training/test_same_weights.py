@@ -25,6 +25,7 @@ OFFLINE = {"data": RECORDED, "steps_per_iteration": 5, "minibatch": 16, "eval_ev
 OWN = {
     "ppo": {"horizon": 8, "epochs": 2, "minibatch": 16},
     "reinforce": {"baseline": True, "episodes_per_iteration": 6},
+    "distill": {"horizon": 8, "minibatch": 16, "teacher": "a run with a memory"},
     "dqn": REPLAY | {"prioritized": True, "target_every": 5, "connectors": [FrameStack(2)]},
     "sac": REPLAY | {"env": "Pendulum-v1"},
     "crossq": REPLAY | {"env": "Pendulum-v1", "critic_hidden": (8,), "n_step": 2},
@@ -81,6 +82,9 @@ def case(request, tmp_path_factory):
     for name in {"data", "demos"} & arguments.keys():
         arguments[name] = tmp_path_factory.mktemp(name)
         flame_rl.collect(arguments["env"], None, 6, out=arguments[name], workers=0)
+    if "teacher" in arguments:
+        folder = tmp_path_factory.mktemp("teacher")
+        arguments["teacher"] = small_runs.train("CartPole-v1", memory="gru", out=folder).folder
     flame_rl.train(**arguments, out=out, workers=0)
     return arguments, outcome(out)
 

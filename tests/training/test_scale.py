@@ -20,7 +20,7 @@ def saved(folder="run"):
     return tomllib.loads(Path(folder, "config.toml").read_text())["settings"]
 
 
-@pytest.mark.parametrize("algorithm", [x for x in ALGORITHMS if x not in ("bc", "iql")])
+@pytest.mark.parametrize("algorithm", [x for x in ALGORITHMS if x not in ("bc", "iql", "distill")])
 def test_every_algorithm_has_a_group_of_work_for_each_executor(algorithm, capsys):
     how = {"scale": 24, "compile": False, "out": "run", "iterations": 1, "workers": 0}
     flame_rl.train(algorithm, "Pendulum-v1" if algorithm == "crossq" else Counter, **how)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,9 +11,9 @@ import numpy as np
 import pytest
 
 import flame_rl
+import robots
 from flame_rl.viz.video import record
 from recording import train
-from robots import write_model
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,10 @@ def test_the_first_episode_is_recorded(env, file, frames):
 
 
 def test_the_camera_follows_a_robot():
-    run = train("ppo", "robots:Hop", env_kwargs={"model": write_model(), "push": 5.0}, horizon=2)
+    shutil.copy(robots.__file__, ".")
+    run = train(
+        "ppo", "robots:Hop", env_kwargs={"model": robots.write_model(), "push": 5.0}, horizon=2
+    )
     command = [sys.executable, "-m", "flame_rl", "eval", run.folder, "--video", "hop.mp4"]
     subprocess.run([*command, "--workers=0", "--episodes=1", "--allow-imports"], check=True)
     with imageio.get_reader("hop.mp4") as video:
