@@ -27,6 +27,8 @@ ROWS = {
     "League": ("league", {"env": "pettingzoo.classic.tictactoe.tictactoe:env", "frozen": 200}),
     "CartPole": ("collection", {"env": "CartPole-v1", "envs": 1024}),
     "HalfCheetah": ("collection", {"env": "HalfCheetah-v5", "envs": 64}),
+    "Hopper": ("collection", {"env": "Hopper-v5", "envs": 64}),
+    "Ant": ("collection", {"env": "Ant-v5", "envs": 64}),
     "Acrobot": ("collection", {"env": "Acrobot-v1", "envs": 64}),
     "simple_spread": ("many_agents", {"env": "mpe2.simple_spread_v4:parallel_env", "envs": 32}),
 }

@@ -84,7 +84,7 @@ def tracking_error(episodes):
 
 
 def report(run, metrics, episodes):
-    if metrics["iteration"] % 16 == 1:
+    if metrics["iteration"] % 20 == 1:
         seconds, steps = time.perf_counter() - start, metrics["env_steps"]
         print(f"{seconds:4.0f} s, {steps:9,} steps: {tracking_error(episodes):.3f} m/s", flush=True)
 

@@ -18,9 +18,7 @@ def curriculum(run, metrics, episodes):
         run.set_env_params(distance=0.5 + 0.35 * level, wind=0.03 * level)
 
 
-run = flame_rl.train(
-    "ppo", Lander, steps=args.steps, envs=128, horizon=24, groups=2, callbacks=[curriculum]
-)
+run = flame_rl.train("ppo", Lander, steps=args.steps, callbacks=[curriculum])
 result = flame_rl.evaluate(run.policy, Lander, episodes=200, env_kwargs=run.env_params)
 landed = (result.lengths < Lander.max_episode_steps).mean()
 print(f"At level {run.state.get('level', 0)}, it lands in {100 * landed:.0f}% of the episodes.")

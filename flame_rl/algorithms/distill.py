@@ -48,7 +48,9 @@ class Distill:
                     f"distill has no critic. Give connectors=[HideKeys({[*self.critic_keys]})]."
                 )
 
-        def for_batched_env(self, steps: int, given: frozenset[str]) -> dict[str, Any]:
+        def for_batched_env(
+            self, observation_space: Any, steps: int, given: frozenset[str]
+        ) -> dict[str, Any]:
             return {"envs": 64, "groups": 2, "horizon": 32}
 
     def __init__(self, settings: Settings, task: Task) -> None:

@@ -123,16 +123,27 @@ class PPO:
                 }
             return {"entropy": 0.005}
 
-        def for_batched_env(self, steps: int, given: frozenset[str]) -> dict[str, Any]:
-            """As many envs as leave the run enough iterations, and a few large minibatches."""
-            horizon = self.horizon if "horizon" in given else 24
+        def for_batched_env(
+            self, observation_space: Any, steps: int, given: frozenset[str]
+        ) -> dict[str, Any]:
+            """As many envs as leave the run enough iterations, and a few large gradient steps."""
+            horizon = self.horizon if "horizon" in given else 16
             if not horizon:
                 return {}
             most = max(1, steps // (horizon * _FEWEST_ITERATIONS))
             envs = self.envs if "envs" in given else min(max(1 << most.bit_length() - 1, 16), 4096)
             found = {"envs": envs, "horizon": horizon, "groups": min(max(envs // 128, 2), 16)}
-            found["minibatch"] = max(self.minibatch, envs * horizon // 8)
-            return found
+            if has_image(observation_space) or self.memory != "none":
+                return found | {"minibatch": max(self.minibatch, envs * horizon // 8)}
+            return found | {
+                "minibatch": max(128, envs * horizon // 8),
+                "epochs": 3,
+                "hidden": (128, 128),
+                "lr": 2e-3,
+                "critic_lr_factor": 1.0,
+                "gamma": 0.98,
+                "lam": 0.9,
+            }
 
         def scaled(self, scale: Scale) -> dict[str, Any]:
             """Cheap steps leave the learner the bottleneck, so they get a wider batch, with fewer

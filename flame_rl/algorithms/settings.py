@@ -109,10 +109,13 @@ class Settings:
         """Defaults that depend on the env. It may raise to refuse one."""
         return {}
 
-    def for_batched_env(self, steps: int, given: frozenset[str]) -> dict[str, Any]:
+    def for_batched_env(
+        self, observation_space: Space, steps: int, given: frozenset[str]
+    ) -> dict[str, Any]:
         """Other defaults for a BatchedEnv, whose steps cost the less the more envs there are.
 
         Args:
+            observation_space: That of one env.
             steps: The run's budget.
             given: The settings that the user gave. They win, so the others should follow them.
         """

@@ -90,7 +90,8 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     if env.is_batched and not config.collect:
         given = frozenset(config.settings)
         suited = _method(kind, "for_batched_env")
-        defaults |= suited(settings_with(config, kind, defaults), config.steps or _STEPS, given)
+        settings = settings_with(config, kind, defaults)
+        defaults |= suited(settings, spaces[0], config.steps or _STEPS, given)
         if not hasattr(kind, "stagger_episodes"):
             config = dataclasses.replace(
                 config, settings={"stagger_episodes": True} | config.settings
