@@ -28,7 +28,12 @@ class Teacher:
                 f"teacher must be a run folder, a policy file or a Policy, not {given!r:.60}. Give "
                 "one as teacher= (--set teacher=FOLDER)."
             )
-        policy = given if isinstance(given, Policy) else load_policy(given)
+        try:
+            policy = given if isinstance(given, Policy) else load_policy(given)
+        except InputError as error:
+            raise InputError(
+                f"The teacher cannot be loaded, from the working folder {os.getcwd()}. {error}"
+            ) from None
         if problem := mismatch(policy, preprocessing.spec, bounds=False):
             raise InputError(
                 f"The teacher is for another env: {problem}. Train on its env, and hide keys from "

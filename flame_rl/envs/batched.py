@@ -37,6 +37,8 @@ class BatchedEnv:
     xp: ClassVar[Any] = np
     _draws: "Draws"
     _least_limit = 0
+    _state_checksum = 0
+    """A stored state fits only an env that has the same."""
     _rows_in_use: Array | None = None
     """A mask, unless it is all of them. A simulator may leave the others as they are."""
     _failed_rows: Array | None = None
@@ -89,6 +91,9 @@ class BatchedEnv:
 
     def _run_observe(self) -> Tree:
         return self.observe()
+
+    def _run_checks(self) -> None:
+        """Raises for a mistake that no result shows. It is called between rollouts."""
 
     def _run_close(self) -> None:
         pass

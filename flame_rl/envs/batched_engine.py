@@ -67,8 +67,12 @@ class BatchedEngine(Engine):
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"seeds": self.seeds, "elapsed": self.elapsed, "is_over": self._is_over}
-        arrays = self.batch.state_dict()
-        return {"arrays": arrays, "calls": int(self.applied[0]), **trees.copy(counters)}
+        state = {"arrays": self.batch.state_dict(), "checksum": self.batch.env._state_checksum}
+        return state | {"calls": int(self.applied[0]), **trees.copy(counters)}
+
+    def fits(self, state: dict[str, Any]) -> bool:
+        """Not if it is of a model that has since been edited."""
+        return bool(state.get("checksum", 0) == self.batch.env._state_checksum)
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """None is the state of envs that have had every call, and have never been stepped."""

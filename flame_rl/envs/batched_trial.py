@@ -19,7 +19,7 @@ from flame_rl.spaces import Array, Tree, trees
 SIZE = 7
 """Few envs have an axis of this length, so a transposed or broadcast array shows."""
 _STEPS = 4
-_OURS = ("_draws", "_failed_rows", "_rows_in_use", "_model_source")
+_OURS = ("_draws", "_failed_rows", "_rows_in_use", "_model_source", "_mj_watch")
 _ALL, _SOME = np.ones(SIZE, bool), np.arange(SIZE) % 2 == 0
 
 

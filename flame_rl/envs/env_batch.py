@@ -143,6 +143,7 @@ class EnvBatch:
 
     def state_dict(self) -> dict[str, dict[str, Array]]:
         """What has changed since `setup`, so that a large constant table does not travel."""
+        self.env._run_checks()
         state: dict[str, dict[str, Array]] = {"written": {}, "rebound": {}}
         for name, array in self.arrays().items():
             if name not in self._first_values or array is not self._from_setup[name]:
@@ -216,6 +217,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self.batch.env._run_checks()
         self.batch.draws.generators, self._elapsed = [self.np_random], 0
         return self._observations.split(self.batch.reset(np.ones(1, bool)))[0], {}
 

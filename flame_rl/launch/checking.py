@@ -18,6 +18,7 @@ from flame_rl.spaces import trees
 from flame_rl.training.config import RunConfig
 from flame_rl.training.reporting import InfoMetrics
 from flame_rl.training.run_envs import NOT_REPEATABLE
+from flame_rl.training.trainer import AGAINST_BLOW_UPS
 from flame_sdk import ExecutorLostError, TaskError
 
 _SECONDS = 1.0
@@ -90,7 +91,7 @@ class _Trial:
     def __init__(self, parts: RunParts, report: CheckReport) -> None:
         self._parts, self._report, self._envs = parts, report, parts.envs
         self._steps = self._seconds = 0.0
-        self._has_ended = False
+        self._has_ended, self._blow_ups = False, 0
         self._infos = InfoMetrics(parts.envs.settings.info_keys)
         self._reward_check = RewardCheck()
 
@@ -154,10 +155,16 @@ class _Trial:
             reached = after["observations"]["achieved_goal"]
             computed = envs.score_goals(reached, goals[0], after["infos"])[0]
             self._reward_check(before["rewards"], computed, *goals)
-        if results[0].failures:
+        if results[0].failures and envs.settings.env_retries:
             self._report.warnings.append(
                 f"The env failed in episode {number + 1}, and was rebuilt."
             )
+        elif results[0].failures:
+            self._blow_ups += 1
+            text = f"The simulation blew up in episode {number + 1}. {AGAINST_BLOW_UPS}"
+            if self._blow_ups > 1:  # In so few episodes, that is more than training allows.
+                raise ContractError(text)
+            self._report.warnings.append(text)
         self._has_ended |= results[0].steps < how["max_steps"]
         self._steps += results[0].steps
         self._seconds += results[0].seconds

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flame_rl.envs import batched_trial, masks
+from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.batched_engine import BatchedEngine
 from flame_rl.envs.engine import Engine
 from flame_rl.envs.engines import find_engine
@@ -66,7 +67,10 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
     if more.get("params") and not spec.needs_subprocess:
-        more["setup_params"] = batched_trial.unchangeable_params(spec.build())
+        if isinstance(built := spec.build(), BatchedEnv):
+            more["setup_params"] = batched_trial.unchangeable_params(built)
+        else:
+            built.close()
     info = _describe(*both, found, first, engine.kind, **more)
     if type(engine) is not BatchedEngine:
         return info

@@ -99,6 +99,10 @@ def restore(engine: Engine, request: RolloutRequest) -> int:
     """Brings an engine to the request's state. Closes, and counts, the episodes that are lost."""
     state = request.state or {}
     if isinstance(engine, BatchedEngine):
+        if "env" in state and not engine.fits(state["env"]):
+            engine.load_state_dict(None)
+            lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
+            return lost
         engine.load_state_dict(state.get("env"))
     if "digests" in state:
         return _replay(engine, state, request)

@@ -81,7 +81,8 @@ class Evaluation:
         return float(np.nanstd(self.returns))
 
     def __repr__(self) -> str:
-        return f"<Evaluation of {len(self.returns)} episodes: {self.mean:.4g} ± {self.std:.3g}>"
+        count = int((~np.isnan(self.returns)).sum())
+        return f"<Evaluation of {count} episodes: {self.mean:.4g} ± {self.std:.3g}>"
 
 
 def play(

@@ -34,6 +34,10 @@ from flame_rl.training.scoring import Scorer
 from flame_rl.training.values import as_json
 from flame_sdk import FlameError
 
+AGAINST_BLOW_UPS = (
+    "Lower the model's timestep, use the integrator implicitfast, give joints some armature, or "
+    "limit the actuators' forces."
+)
 _MOST_BLOWN_UP, _FEWEST_BLOWN_UP = 0.1, 20
 """The share of episodes that stops a run, once there are enough to tell."""
 
@@ -234,8 +238,7 @@ class Trainer:
         if new and failures >= _FEWEST_BLOWN_UP and is_frequent and not self._settings.env_retries:
             raise ContractError(
                 f"The simulation has blown up in {failures:,} of {episodes:,} episodes, {new:,} of "
-                "them in this iteration. Lower the model's timestep, use the integrator "
-                "implicitfast, give joints some armature, or limit the actuators' forces."
+                f"them in this iteration. {AGAINST_BLOW_UPS}"
             )
 
     def _note_faults(self, results: Sequence[RolloutResult]) -> None:
@@ -245,9 +248,9 @@ class Trainer:
             log.warning("%s", flaw)
         if any(result.restarted for result in results):
             self._warn_once(
-                "Some unfinished episodes could not be rebuilt by replay, so new ones were "
-                "started, and this run is no longer exactly repeatable. Replay needs envs "
-                "that each follow a seed, and episodes no longer than recovery_steps."
+                "Some unfinished episodes could not be rebuilt, so new ones were started, and "
+                "this run is no longer exactly repeatable. Rebuilding needs unchanged envs that "
+                "each follow a seed, and for replay, episodes no longer than recovery_steps."
             )
 
     def _check_repeatable(self) -> None:

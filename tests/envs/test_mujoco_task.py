@@ -7,6 +7,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 import flame_rl
 from flame_rl import ContractError, InputError
@@ -149,6 +150,7 @@ def test_each_file_of_the_model_is_part_of_the_task(name):
         ("parts/body.xml", "<freejoint/>", "<freejoint>", r"body.xml, line 10: mismatched tag"),
         ("hopper.xml", "rock.obj", "rok.obj", r"line 4, <mesh>.*rok.obj.*Did you mean 'rock.obj'"),
         ("hopper.xml", "body.xml", "bdy.xml", r"line 7, <include>.*Did you mean 'body.xml'"),
+        ("hopper.xml", 'site="head"', 'site="hed"', r"line 10.*Did you mean 'head'"),
         ("hopper.xml", 'joint="knee" ctrl', 'joint="kne" ctrl', r"line 9.*Did you mean 'knee'"),
     ],
 )
@@ -182,6 +184,11 @@ def change_model_late(self):
         ({"setup": lambda self: self.expand("geom_frictoin")}, "did you mean 'geom_friction'"),
         ({"reset": lambda self, mask: self.expand("dof_damping")}, "in setup, and keep its array"),
         ({"reset": lambda self, mask: setattr(self.data, "xpos", 0)}, "follows from the state"),
+        ({"reset": lambda self, mask: self.model.body_mass.fill(9)}, "which no env would see"),
+        ({"reset": lambda self, mask: setattr(self, "mass", +self.mass)}, "self.mass.*in place"),
+        ({"reset": lambda self, mask: self.push(mask, self.zeros(2))}, r"velocity \[num_envs, 3"),
+        ({"camera": "side"}, "no camera 'side'"),
+        ({"action_space": Box(-1, 1, (2,)), "control": flame_rl.MujocoTask.control}, "1 actuators"),
         ({"setup": change_model_late}, "which no env would see"),
         ({"control": lambda self, actions: self.data.ctrl.fill(np.nan)}, "control wrote NaN"),
         ({"reward": flame_rl.MujocoTask.reward}, "has no method reward"),
@@ -222,3 +229,70 @@ def test_a_blown_up_episode_has_no_return():
 def test_frequent_blow_ups_stop_the_run():
     with pytest.raises(ContractError, match=r"has blown up in.*timestep"):
         train(Unstable, env_kwargs={"chance": 0.2}, iterations=10)
+
+
+def test_the_check_refuses_frequent_blow_ups():
+    (breach,) = flame_rl.check(Unstable, env_kwargs={"chance": 1.0}).breaches
+    assert "blew up" in breach
+
+
+class Ball(flame_rl.MujocoTask):
+    xml = """<mujoco><worldbody><geom type="plane" size="0 0 1"/>
+      <body pos="0 0 0.3"><freejoint/><geom size="0.05" mass="1"/></body>
+    </worldbody></mujoco>"""
+    action_space, substeps = Discrete(2), 500
+
+    def control(self, actions):
+        pass
+
+    def observe(self):
+        return self.data.qpos
+
+    def reward(self):
+        return self.zeros()
+
+
+def test_a_change_to_the_model_in_setup_acts_as_one_in_the_xml():
+    def setup(self):
+        self.model.geom_size[1, 0], self.model.body_mass[1] = 0.2, 30
+
+    def height(**members):
+        batch = started(type("Task", (Ball,), members))
+        return batch.step(np.zeros(3, int)).observations[0, 2]
+
+    edited = Ball.xml.replace('size="0.05" mass="1"', 'size="0.2" mass="30"')
+    assert height(setup=setup) == pytest.approx(height(xml=edited), abs=1e-4)
+
+
+def test_a_change_that_mujoco_cannot_follow_has_a_remedy():
+    def setup(self):
+        self.expand("body_ipos")[:, 1, 0] = 0.01
+
+    with pytest.raises(ContractError, match='simple="false"'):
+        started(type("Task", (Ball,), {"setup": setup})).step(np.zeros(3, int))
+
+
+@pytest.mark.parametrize(("bound", "control"), [(1, 2.5), (2, 0.5)])
+def test_only_actions_from_minus_one_to_one_span_the_control_range(bound, control):
+    members = {"action_space": Box(-bound, bound, (1,)), "control": flame_rl.MujocoTask.control}
+    batch = started(variant(**members))
+    batch.step(np.full((3, 1), 0.5))
+    assert batch.env.data.ctrl[0, 0] == control
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('mass="0.5"', 'mass="9"'), ("<geom name=", '<body><site name="toe"/></body><geom name=')],
+)
+def test_a_resume_after_an_edit_of_the_model_plays_the_new_one(old, new):
+    class Weigh(Hop):
+        def reward(self):
+            return {"leg": self.mass[:, 2], "bodies": self.zeros() + self.mass.shape[1]}
+
+    def seen(run):
+        return run.metrics[-1]["reward/leg"], run.metrics[-1]["reward/bodies"]
+
+    before = seen(train(Weigh, iterations=1))
+    Path("robot/parts/body.xml").write_text(FILES["parts/body.xml"].replace(old, new))
+    after = seen(train(Weigh, iterations=2, resume=True))
+    assert after == seen(train(Weigh, iterations=1, out="new")) != before

@@ -47,6 +47,8 @@ class FollowingCamera:
         # With the env's own model, whose sizes and colours may be expanded.
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, scene)
+        if scene.nlight and not model.nlight:  # The headlight alone leaves it nearly black.
+            scene.lights[0].ambient[:], scene.lights[0].diffuse[:] = 0.6, 0.8
         is_plain = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (model.geom_matid < 0)
         for floor in np.flatnonzero(is_plain)[:1]:
             self._draw_grid(scene, centre, data.geom_xpos[floor, 2])

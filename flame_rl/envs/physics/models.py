@@ -18,6 +18,7 @@ CONTACT_SENSOR = "flame contact force on {}"
 _NET_FORCE, _FORCE_ONLY = 3, 2
 """A contact sensor's way to reduce, and the bit of the data that it gives."""
 _TEXT = "the xml text"
+_UNKNOWN_NAME = re.compile("unknown|not found|unrecognized name")
 
 
 class Element(NamedTuple):
@@ -125,7 +126,7 @@ class ModelSource:
         hint = ""
         if "opening file" in problem:
             hint = _nearest_files(_asset_path(culprit, elements, folder))
-        elif quoted in culprit.attributes.values() and re.search("unknown|not found", problem):
+        elif quoted in culprit.attributes.values() and _UNKNOWN_NAME.search(problem):
             names = [x.attributes["name"] for x in elements if "name" in x.attributes]
             hint = suggest(quoted, names)
         place = f"{culprit.file}, line {culprit.line}, <{culprit.tag}>"

@@ -76,9 +76,14 @@ class Simulation:
                 raise InputError(f"Cannot expand {field!r}: {error}") from None
             self._expanded[field] = values, values.copy()
             if _sets_constants(field):  # So that it is no matter which envs are changed later.
-                self.batch.set_const()
+                with _setting_constants():
+                    self.batch.set_const()
                 self._computed_for[:] = np.nan
         return self._expanded[field][0]
+
+    def is_expanded(self, array: Array) -> bool:
+        """Whether it is an expanded field, or a view of one."""
+        return any(np.may_share_memory(array, values) for values, _ in self._expanded.values())
 
     def derived(self, field: str, stage: int) -> Array:
         """A live array, which is up to date for the hook that asks."""
@@ -176,7 +181,8 @@ class Simulation:
                 seen[...], self._computed_for[changed] = values, np.nan
                 needs_constants |= changed & _sets_constants(field)
         if needs_constants is not None and needs_constants.any():
-            self.batch.set_const(needs_constants)
+            with _setting_constants():
+                self.batch.set_const(needs_constants)
 
     def _refresh(self) -> None:
         if self._stage:
@@ -197,6 +203,23 @@ class Simulation:
                     function(model, data)
                 for field, values in self._on_request.items():
                     values[row] = getattr(data, field)
+
+
+def set_constants(model: Any) -> None:
+    """Brings up to date what MuJoCo derives from a model's masses, sizes and positions."""
+    with _setting_constants():
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+
+
+@contextlib.contextmanager
+def _setting_constants() -> Iterator[None]:
+    try:
+        yield
+    except (SimulationError, mujoco.FatalError) as error:
+        remedy = ' Give that body simple="false" in the XML.' if "simple" in str(error) else ""
+        raise ContractError(
+            f"MuJoCo cannot follow a change to the model: {error}.{remedy}"
+        ) from None
 
 
 def _sets_constants(field: str) -> bool:

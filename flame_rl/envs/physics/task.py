@@ -3,6 +3,8 @@
 import copy
 import os
 import sys
+import time
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from flame_rl.envs.physics.camera import FollowingCamera
     from flame_rl.envs.physics.data import BatchedData
     from flame_rl.envs.physics.simulation import Simulation
+
+_SECONDS_BETWEEN_CHECKS = 1.0
+"""Of the model, since one with meshes takes milliseconds to compare."""
 
 
 class MujocoTask(BatchedEnv):
@@ -47,6 +52,7 @@ class MujocoTask(BatchedEnv):
     _mj_model: Any = None
     _mj_simulation: "Simulation | None" = None
     _mj_camera: "FollowingCamera | None" = None
+    _mj_watch: "_Watch"
 
     def __init_subclass__(cls) -> None:
         """Here, since a script's class arrives on an executor without its file."""
@@ -83,7 +89,9 @@ class MujocoTask(BatchedEnv):
         Write to it in place, at any time. The constants that depend on it follow.
         """
         values = self._simulation().expand(field)
-        vars(self)[f"expand({field!r})"] = values  # As an attribute, it is part of the state.
+        if (attribute := f"expand({field!r})") not in vars(self):
+            self._state_checksum = zlib.crc32(values.tobytes(), self._state_checksum)
+            vars(self)[attribute] = values  # As an attribute, it is part of the state.
         return values
 
     def contact_force(self, name: str) -> Array:
@@ -99,6 +107,10 @@ class MujocoTask(BatchedEnv):
 
         The body is the model's first free one, unless it is named.
         """
+        if np.shape(velocity)[-1:] != (3,):
+            raise ContractError(
+                f"push takes a velocity [num_envs, 3], and not one of shape {np.shape(velocity)}."
+            )
         first = self._simulation().free_dof(body)
         self.data.qvel[:, first : first + 3] += self.xp.where(mask[:, None], velocity, 0.0)
 
@@ -143,19 +155,33 @@ class MujocoTask(BatchedEnv):
         if fingerprint(self.model) != self._model_fingerprint:
             raise self._changed_too_late()
         simulation.finish_setup(self.keyframe)
+        if self.camera is not None:
+            self.data.camera(self.camera)
+        self._state_checksum += simulation.state.shape[1]
+        arrays = {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+        self._mj_watch = _Watch({k: x for k, x in arrays.items() if simulation.is_expanded(x)})
         self._set_up_actions()
         self.metadata = {"render_fps": round(1 / self.dt)}
 
     def _set_up_actions(self) -> None:
-        model, self._control_scale = self.model, (0.0, 1.0)
-        if getattr(self, "action_space", None) is not None:
-            return
-        if not model.nu:
+        model, name = self.model, type(self).__name__
+        if getattr(self, "action_space", None) is None:
+            if not model.nu:
+                raise InputError(
+                    f"The model of {name} has no actuators. Add some, or give the class an "
+                    "action_space and a method control."
+                )
+            self.action_space = spaces.Box(-1, 1, (model.nu,), np.float32)
+        space = self.action_space
+        if isinstance(space, spaces.Box) and space.shape == (model.nu,):
+            if (space.low != -1).any() or (space.high != 1).any():
+                self._control_scale = 0.0, 1.0  # The actions are the controls.
+                return
+        elif type(self).control is MujocoTask.control and type(self).step is MujocoTask.step:
             raise InputError(
-                f"The model of {type(self).__name__} has no actuators. Add some, or give the class "
-                "an action_space and a method control."
+                f"{name}'s action_space is {space}, and its model has {model.nu} actuators. Write "
+                "a method control, or leave action_space out."
             )
-        self.action_space = spaces.Box(-1, 1, (model.nu,), np.float32)
         is_limited = model.actuator_ctrllimited.astype(bool)[:, None]
         low, high = np.where(is_limited, model.actuator_ctrlrange, (-1, 1)).T
         self._control_scale = (low + high) / 2, (high - low) / 2
@@ -168,6 +194,19 @@ class MujocoTask(BatchedEnv):
         self._simulation().before_reading()
         return self.observe()
 
+    def _run_checks(self) -> None:
+        watch = self._mj_watch
+        for name, array in watch.expanded.items():
+            if vars(self).get(name) is not array:
+                raise ContractError(
+                    f"{type(self).__name__} assigned a new array to self.{name}, which the physics "
+                    f"would not see. Write to that of expand in place: self.{name}[mask] = ..."
+                )
+        if time.monotonic() > watch.next_check:
+            watch.next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            if fingerprint(self.model) != self._model_fingerprint:
+                raise self._changed_too_late()
+
     def _run_close(self) -> None:
         if self._mj_camera:
             self._mj_camera.close()
@@ -177,14 +216,18 @@ class MujocoTask(BatchedEnv):
         if not self.xml:
             raise InputError(f"{type(self).__name__} has no xml. Give it an MJCF file's name.")
         wanted = ModelSource(self.xml, self._class_folder, self.contacts)
-        return self._model_source if self._model_source == wanted else wanted
+        if self._model_source is None or self._model_source != wanted:
+            self._model_source = wanted
+        return self._model_source
 
     def _simulation(self) -> "Simulation":
         if not self._mj_simulation:
-            from flame_rl.envs.physics.simulation import Simulation
+            from flame_rl.envs.physics.simulation import Simulation, set_constants
 
             if not hasattr(self, "num_envs"):
                 raise ContractError("A task has no data or num_envs until setup. Use them there.")
+            if self.xml and fingerprint(self.model) != fingerprint(self._source().model()):
+                set_constants(self.model)
             self._mj_simulation = Simulation(self.model, self.num_envs, self.lagging)
             self._model_fingerprint = fingerprint(self.model)
             self._mj_state = self._mj_simulation.state
@@ -195,3 +238,10 @@ class MujocoTask(BatchedEnv):
             f"{type(self).__name__} changed self.model after it had used self.data or self.expand, "
             "which no env would see. Change it first in setup, or write to self.expand(FIELD)."
         )
+
+
+class _Watch:
+    """What `_run_checks` holds a task to. It is no part of the task's state."""
+
+    def __init__(self, expanded: dict[str, Array]) -> None:
+        self.expanded, self.next_check = expanded, 0.0
