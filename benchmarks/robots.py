@@ -20,7 +20,7 @@ from flame_rl.connectors import HideKeys
 
 HERE = Path(__file__).resolve().parent
 sys.path += [str(HERE / "contestants"), str(HERE.parent / "examples/quadruped")]
-STEPS, STUDENT_STEPS, ENVS, HORIZON, ROUNDS = 1_000_000, 300_000, 256, 16, 30
+STEPS, STUDENT_STEPS, ENVS, HORIZON, ROUNDS = 1_000_000, 500_000, 256, 16, 30
 
 
 def train(algorithm, env, **settings):

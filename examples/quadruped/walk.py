@@ -6,6 +6,8 @@ import flame_rl
 
 FEET = ["fl_foot", "fr_foot", "rl_foot", "rr_foot"]
 STANDING = np.tile([0.0, 0.8, -1.6], 4)
+GAIT_HERTZ = 3
+"""Of a clock that the policy sees. With none, its deterministic actions can come to rest."""
 
 
 def to_body(quaternion, vector):
@@ -57,9 +59,11 @@ class Walk(flame_rl.MujocoTask):
     def observe(self):
         qpos, qvel = self.data.qpos, self.data.qvel
         joints = qpos[:, 7:] - STANDING, qvel[:, 6:], self.action
+        phase = 2 * np.pi * GAIT_HERTZ * self.data.time[:, None]
+        body = qvel[:, 3:6], self.gravity(), self.command, np.sin(phase), np.cos(phase)
         unknowns = self.friction[:, self.feet[0], :1], self.mass[:, [self.trunk]]
         return {
-            "policy": np.hstack([qvel[:, 3:6], self.gravity(), self.command, *joints]),
+            "policy": np.hstack([*body, *joints]),
             "privileged": np.hstack([self.velocity(), *unknowns]),
         }
 
@@ -79,8 +83,8 @@ class Walk(flame_rl.MujocoTask):
         return (self.data.qpos[:, 2] < 0.18) | (self.gravity()[:, 2] > -0.5)
 
     def mirror(self, observations, actions):
-        body, joints = np.hsplit(observations["policy"], [9])
-        signs = [-1, 1, -1, 1, -1, 1, 1, -1, -1]  # Of the spin, gravity and the command.
+        body, joints = np.hsplit(observations["policy"], [11])
+        signs = [-1, 1, -1, 1, -1, 1, 1, -1, -1, -1, -1]  # Spin, gravity, command and clock.
         mirrored = {
             "policy": np.hstack([body * signs, mirror_joints(joints)]),
             "privileged": observations["privileged"] * [1, -1, 1, 1, 1],
