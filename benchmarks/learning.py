@@ -66,7 +66,7 @@ RUNS = [
     Run("ppo", "Ant-v5", 1_000_000, 3300, ANT),
     Run("ppo", "Humanoid-v5", 5_000_000, 5000, HUMANOID | until(5500, every=25), seeds=(0,)),
     *(
-        Run("ppo", f"{env}-v5", 1_000_000, "0.85 of the defaults'", {"scale": scale})
+        Run("ppo", f"{env}-v5", 1_000_000, "0.95 of the defaults'", {"scale": scale})
         for scale in (2, 16)
         for env in ("HalfCheetah", "Hopper", "Walker2d")
     ),

@@ -1,6 +1,7 @@
 """Where all randomness comes from, and how code is kept from what would change its bits."""
 
 import contextlib
+import contextvars
 import enum
 import functools
 import importlib
@@ -82,21 +83,34 @@ def seed_globals(seed: int) -> None:
 def isolated(seed: int, threads: int = 1) -> Iterator[None]:
     """Seeds the global generators and fixes the thread count, then puts the caller's back.
 
-    Both belong to the whole process, so runs in different threads take turns in this block.
+    Both belong to the whole process, so runs in different threads take turns in this block. A
+    thread that is given a copy of the block's context shares its turn.
     """
-    with _turn, contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+    with contextlib.ExitStack() as undo:
+        if not _has_turn.get():
+            undo.enter_context(_turn)
+            undo.callback(_has_turn.reset, _has_turn.set(True))
+        undo.enter_context(keeping_generators())
         if torch := _loaded_torch():
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
             undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
             torch.set_grad_enabled(True)
         undo.enter_context(_blas(len(sys.modules) // 100).limit(limits=threads))
         seed_globals(seed)
+        yield
+
+
+@contextlib.contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Puts the global generators back as they were."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if torch := _loaded_torch():
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         yield
 
 
@@ -111,6 +125,7 @@ def _new_turn() -> None:
 
 
 _turn = threading.RLock()
+_has_turn = contextvars.ContextVar("has_turn", default=False)
 os.register_at_fork(after_in_child=_new_turn)  # Its holder may not have come along.
 
 

@@ -42,6 +42,12 @@ flame_rl.train("ppo", Hop, **how, out="local", backend="local", workers=0)
 flame_rl.train("ppo", Hop, **how, out="cluster", backend=BACKEND, workers=2)
 """
 """Likewise a MujocoTask, whose model is outside the project."""
+SHARDED = f"""
+import flame_rl
+how = dict({PPO}, shards=4, iterations=5, quiet=True)
+flame_rl.train("ppo", "Hopper-v5", **how, out="local", backend="local", workers=0)
+flame_rl.train("ppo", "Hopper-v5", **how, out="cluster", backend=BACKEND, workers=2)
+"""
 
 
 @functools.cache

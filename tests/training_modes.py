@@ -57,6 +57,7 @@ _MODES = {
     "ppo-connectors": PPO | {"connectors": [PreviousAction(), PreviousReward(), ClipRewards()]},
     "ppo-evaluation": PPO | {"eval_every": 2, "eval_episodes": 3},
     "ppo-subprocess-envs": PPO | {"envs": 2, "groups": 1, "step_timeout": 60},
+    "ppo-shards": PPO | {"env": "Pendulum-v1", "shards": 3},
     "ppo-wide": PPO | {"env": "Pendulum-v1", "envs": 24},
     "reinforce": REINFORCE,
     "reinforce-baseline": REINFORCE | {"env": "Pendulum-v1", "baseline": True},

@@ -10,6 +10,7 @@ from flame_rl.algorithms.settings import Scale, SequenceSettings, Settings, sett
 from flame_rl.algorithms.task import Task
 from flame_rl.errors import InputError
 from flame_rl.nn.adam import FlatAdam
+from flame_rl.nn.collectives import mean_over_shards
 from flame_rl.nn.critics import polyak_update
 from flame_rl.nn.normalizers import ValueNormalizer
 from flame_rl.nn.step import Step
@@ -38,6 +39,7 @@ __all__ = [
     "TimeLimitBootstrap",
     "ValueNormalizer",
     "has_image",
+    "mean_over_shards",
     "polyak_update",
     "setting",
     "take",

@@ -65,10 +65,9 @@ class Distill:
         lr = value_at(settings.lr, progress, decays=settings.decay_lr)
         targets = self.teacher.samples(experience)
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
-        count, losses = -(-len(experience) // settings.minibatch), []
+        count, losses = -(-experience.total_steps // settings.minibatch), []
         for _ in range(settings.epochs):
-            order = torch.randperm(len(sequences or experience), device=targets.device)
-            for rows in order.tensor_split(min(count, len(order))):
+            for rows in experience.minibatches(count, sequences):
                 if sequences:
                     (rows, inputs), weights = sequences.features(rows), None
                 else:

@@ -1,7 +1,7 @@
 """One iteration's steps, as the tensors that a learner needs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch
 from flame_rl.data.episode import Episode
 from flame_rl.data.rollout import Rollout, Rollouts, TableReader, final_reader
+from flame_rl.nn.collectives import current_shard, gather
 from flame_rl.nn.memory import Memory
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import to_tensors
@@ -39,7 +40,8 @@ class Preprocessing(NamedTuple):
 class Experience:
     """One iteration's steps, for `update` to learn from.
 
-    Tensors have a row for each step, episode after episode. Each is made when first read.
+    Tensors have a row for each step, episode after episode. Each is made when first read. With
+    shards, it has those of one shard.
     """
 
     def __init__(
@@ -57,6 +59,28 @@ class Experience:
     def episodes(self) -> Sequence[Episode]:
         """The episodes, or pieces of them, that the rows come from."""
         return self._steps
+
+    @property
+    def total_steps(self) -> int:
+        """The iteration's steps, in all shards."""
+        return sum(gather("the number of its steps", len(self)))
+
+    def minibatches(self, count: int, sequences: "Sequences | None" = None) -> Iterator[Tensor]:
+        """One pass in random order: the rows of each minibatch, or which of `sequences` it has.
+
+        There are fewer than `count` if any would be empty. With shards, each gets its part of
+        every minibatch.
+        """
+        size, shard = len(sequences or self), current_shard()
+        order = torch.randperm(size, device=self._device)
+        for chosen in order.tensor_split(min(count, *gather("a pass over its steps", size))):
+            if shard:
+                shard.weight = int(sequences._real[:, chosen].sum()) if sequences else len(chosen)
+            try:
+                yield chosen
+            finally:
+                if shard:
+                    shard.weight = len(self)
 
     @functools.cached_property
     def inputs(self) -> Tree:
@@ -204,18 +228,21 @@ class TimeLimitBootstrap:
         batch, (lowest, highest) = experience._steps, self._reward_range
         for rewards in (part.table["rewards"] for part in experience._parts):
             lowest, highest = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
-        self._reward_range = lowest, highest
-        if gamma < 1:
-            final_values = final_values.clip(*np.divide(self._reward_range, 1 - gamma))
         first_rows = (np.cumsum(batch.lengths) - batch.lengths)[batch.starts == 0]
-        if len(first_rows):
-            self._first_values = values[first_rows]
         at_limit = ~batch.terminated & (batch.truncated | (not experience._continues))
-        if not (at_limit.any() and len(self._first_values)):
+        own = lowest, highest, values[first_rows], final_values[at_limit]
+        lows, highs, firsts, lasts = zip(*gather("its time limits", own), strict=True)
+        self._reward_range, limit_values = (min(lows), max(highs)), np.concatenate(lasts)
+        if gamma < 1:
+            bounds = np.divide(self._reward_range, 1 - gamma)
+            final_values, limit_values = final_values.clip(*bounds), limit_values.clip(*bounds)
+        if any(map(len, firsts)):
+            self._first_values = np.concatenate(firsts)
+        if not (len(limit_values) and len(self._first_values)):
             return final_values
         centre = self._first_values.mean()
         distances = final_values - centre
-        spread = np.sqrt(np.square(distances[at_limit]).mean())
+        spread = np.sqrt(np.square(limit_values - centre).mean())
         if spread <= self._first_values.std():
             return final_values
         least = 1 - gamma ** (batch.starts + batch.lengths)

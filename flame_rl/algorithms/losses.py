@@ -1,4 +1,7 @@
-"""Returns, advantages and losses, as pure functions. Shapes are in brackets."""
+"""Returns, advantages and losses, as pure functions. Shapes are in brackets.
+
+With shards, `standardize` and `approximate_kl` are over the steps of all.
+"""
 
 from typing import Any
 
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flame_rl.nn.collectives import mean_over_shards, pooled_moments
 from flame_rl.spaces import Array
 
 __all__ = [
@@ -64,9 +68,8 @@ def gae(
 
 def standardize(values: Array) -> Array:
     """Zero mean and unit standard deviation. Values that do not vary become zeros."""
-    centred = values - values.mean()
-    std = centred.std()
-    return centred / std if std > 1e-9 * abs(values).max() else np.zeros_like(values)
+    mean, std, largest = pooled_moments(values)
+    return (values - mean) / std if std > 1e-9 * largest else np.zeros_like(values)
 
 
 def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) -> Tensor:
@@ -78,7 +81,7 @@ def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) ->
 def approximate_kl(log_ratios: Tensor) -> Tensor:
     """KL(old, new), from log(new / old) [n] of the old policy's actions (Schulman, 2020)."""
     clamped = log_ratios.clamp(max=_LARGEST_LOG_RATIO)
-    return (clamped.expm1() - clamped).mean()
+    return mean_over_shards((clamped.expm1() - clamped).mean(), log_ratios.numel())
 
 
 def lag_weights(proximal_log_probs: Tensor, behaviour_log_probs: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ from flame_rl.algorithms.api import (
 
 _KL_SLACK = 1.5
 _FEWEST_ITERATIONS = 150
+_FEWEST_IN_A_SHARD = 64
+_HIGHEST_SCALED_LR = 2.4e-3
 
 
 class PPO:
@@ -146,13 +148,15 @@ class PPO:
             }
 
         def scaled(self, scale: Scale) -> dict[str, Any]:
-            """Cheap steps leave the learner the bottleneck, so they get a wider batch, with fewer
-            and larger gradient steps. Any other env may be slow, so its batch is only spread."""
+            """Cheap steps leave the learner the bottleneck. They get shards, or else a wider batch
+            and fewer gradient steps. Any other env may be slow, so its batch is only spread."""
             found = super().scaled(scale) | {"overlap": True}
             if has_image(scale.observation_space) and not scale.has_gpu:
                 return found | {"learner_threads": min(scale.executors, 8)}
             if not scale.has_engine:
                 return found
+            if scale.may_shard:
+                return self._sharded(scale)
             least = max(64, 4 * scale.executors, self.envs)
             envs = self.envs if "envs" in scale.given else scale.at_least(least)
             steps = 2048 if "envs" in scale.given else max(2048, self.envs * self.horizon)
@@ -168,6 +172,27 @@ class PPO:
                 }
             # Compiling takes seconds, which a few executors would not win back.
             return found | {"compile": scale.executors >= 8 and self.memory == "none"}
+
+        def _sharded(self, scale: Scale) -> dict[str, Any]:
+            """The batch grows only as far as gives each shard enough of a minibatch."""
+            growth = math.ceil(_FEWEST_IN_A_SHARD * scale.executors / self.minibatch)
+            growth = 1 if scale.given & {"envs", "minibatch"} else growth
+            envs = self.envs if "envs" in scale.given else scale.at_least(self.envs * growth)
+            episodes = scale.at_least(self.episodes_per_iteration * growth)
+            groups = self.groups if "groups" in scale.given else scale.executors
+            shards = min(scale.executors, envs, groups)
+            if "episodes_per_iteration" in scale.given and not self.horizon:
+                shards = min(shards, self.episodes_per_iteration)
+            lr = value_at(self.lr, 0)
+            return {
+                "shards": shards if shards > 1 else 0,
+                "groups": shards,
+                "envs": envs,
+                "episodes_per_iteration": episodes,
+                "minibatch": self.minibatch * growth,
+                "lr": max(lr, min(lr * growth, _HIGHEST_SCALED_LR)),
+                "compile": shards >= 8 and self.memory == "none",
+            }
 
     def __init__(self, settings: Settings, task: Task) -> None:
         self.settings, self.has_lag = settings, task.has_lag
@@ -283,10 +308,9 @@ class PPO:
 
     def _minibatches(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
         """For each: its rows, their weights, the actor's inputs, any of the critic's, and masks."""
-        steps, size, weights = len(experience), self.settings.minibatch, None
+        steps, size, weights = experience.total_steps, self.settings.minibatch, None
         count = math.ceil(steps / size) if self.step.is_static else max(1, round(steps / size))
-        order = torch.randperm(len(sequences or experience), device=experience.samples.device)
-        for rows in order.tensor_split(min(count, len(order))):
+        for rows in experience.minibatches(count, sequences):
             if sequences:
                 rows, inputs = sequences.features(rows)
             else:

@@ -58,6 +58,8 @@ class Scale(NamedTuple):
     has_gpu: bool
     given: frozenset[str]
     """The settings that the user gave. They win over the recipe, which should follow them."""
+    may_shard: bool = False
+    """Whether the recipe may choose `shards`: the run has one agent, and learns on CPUs."""
 
     def at_least(self, count: int) -> int:
         """The least multiple of `executors` that is `count` or more."""
@@ -122,7 +124,7 @@ class Settings:
         return {}
 
     def scaled(self, scale: Scale) -> dict[str, Any]:
-        """The recipe for `scale=`: other defaults for these settings, `overlap` and `compile`.
+        """The recipe for `scale=`: defaults for these settings, `shards`, `overlap` and `compile`.
 
         This one spreads an iteration over a group for each executor, and keeps its size.
         """

@@ -70,6 +70,7 @@ class Task:
         self._actor: PolicyNetwork | None = None
         self.has_lag, self._compiles = options.overlap, options.compile
         self._steps: list[Step] = []
+        self._teachers: list[Teacher] = []
         self._targets: list[tuple[nn.Module, nn.Module]] = []
         """Each target network, and its source."""
         self._reward_normalizer: RewardNormalizer | None = None
@@ -185,7 +186,8 @@ class Task:
     def make_teacher(self, policy: Any) -> Teacher:
         """From a run folder, a policy file or a Policy. `teacher.samples(experience)` gives the
         actions that it would have taken."""
-        return Teacher(policy, self._preprocessing)
+        self._teachers.append(teacher := Teacher(policy, self._preprocessing))
+        return teacher
 
     def make_renorm_critics(self, hidden: tuple[int, ...]) -> RenormCritics:
         """Twin critics of these widths, with batch renormalization, for continuous actions.

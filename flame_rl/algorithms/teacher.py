@@ -42,6 +42,7 @@ class Teacher:
         missing = {*policy._spec.info_keys} - {*preprocessing.spec.info_keys}
         if missing and policy._batched.preprocessor.has_own:
             raise InputError(f"The teacher may read {sorted(missing)}. Add them to info_keys.")
+        self._given, self._stored = given, policy
         self._policy, self._student = BatchedPolicy(policy._spec), preprocessing.actor
         self._policy.load(policy._weights)
         arrays = (np.ascontiguousarray(x).data for _, x in sorted(policy._weights.items()))

@@ -164,6 +164,9 @@ class Preprocessor:
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
         self.learns_from_moments = not any(map(_is_own, chain))
         """Whether `absorb` does all that `update` would."""
+        self.has_own_update = any(
+            _is_own(x) and type(x).update is not ObservationConnector.update for x in chain
+        )
         self.normalizers = {
             i: x for i, x in enumerate(chain) if isinstance(x, NormalizeObservations)
         }

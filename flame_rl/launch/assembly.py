@@ -126,18 +126,24 @@ def _open_executors(config: RunConfig, where: Mapping[str, Any]) -> Executors:
     def early(kind: type, *names: str) -> dict[str, Any]:
         return parse_settings(kind, {k: v for k, v in config.settings.items() if k in names})
 
-    layout, gpus, scale = early(Settings, "groups", "envs", "one_env"), 0, None
-    if "scale" in config.settings:
+    def is_of_the_run(name: str) -> bool:
+        if name not in config.settings:
+            return False
         is_ours = algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS
         own = () if is_ours else dataclasses.fields(load_algorithm(config.algorithm).Settings)
-        if all(field.name != "scale" for field in own):
-            scale = parse_scale(config.settings["scale"])
+        return all(field.name != name for field in own)
+
+    layout, gpus = early(Settings, "groups", "envs", "one_env"), 0
+    scale = parse_scale(config.settings["scale"]) if is_of_the_run("scale") else None
+    shards = early(RunSettings, "shards")["shards"] if is_of_the_run("shards") else 0
     # These two names may be the algorithm's own.
     with contextlib.suppress(InputError, KeyError, ZeroDivisionError):
         wanted = early(RunSettings, "learners", "learner_gpu")
         gpus = math.ceil(wanted["learners"] / int(1 / wanted["learner_gpu"]))
     useful = max(_USEFUL_WORKERS, layout.get("envs" if layout.get("one_env") else "groups", 0))
-    if scale == "auto":  # A large machine keeps a core for the learner.
+    if shards:
+        useful = shards
+    elif scale == "auto":  # A large machine keeps a core for the learner.
         cores = usable_cores()
         useful = cores - (cores > 4) if is_local(where) else _MOST_ON_A_CLUSTER
     elif scale and not (where.get("runner") or os.environ.get("FLAME_WORKERS")):
@@ -200,6 +206,7 @@ def _make_source_and_learner(
 ) -> tuple[Source, Learner]:
     from flame_rl.algorithms.api import OfflineSettings, PopulationSettings, ReplaySettings
     from flame_rl.multiagent.learner import MultiAgentLearner
+    from flame_rl.shards.source import ShardedLearner, ShardSource
     from flame_rl.training.learner import OfflineLearner, PolicyLearner, PopulationLearner
 
     env, settings, data = envs.infos["train"], envs.settings, options.data or options.demos
@@ -240,6 +247,10 @@ def _make_source_and_learner(
     if env.agents:
         return source, MultiAgentLearner(build, config.device, envs, options)
     options.check_one_agent()
+    if options.shards:
+        arguments: Any = *build.args, env, envs.seed, config.device
+        learner = ShardedLearner(*arguments, count=options.shards)
+        return ShardSource(envs, settings, learner, bool(config.callbacks)), learner
     return source, build(env, envs.seed, config.device, data, envs.score_goals if has_her else None)
 
 

@@ -28,9 +28,9 @@ from flame_rl.training.trainer import Trainer
 from flame_rl.training.values import to_record
 from flame_sdk.internal import usable_cores
 
-_ALWAYS_SAVED = ("overlap", "compile", "precision", "images", "masks")
+_ALWAYS_SAVED = ("shards", "overlap", "compile", "precision", "images", "masks")
 _RECIPE = {"envs", "groups", "horizon", "population", "minibatch", "epochs", "lr", "gamma", "lam"}
-_RECIPE |= {"learner_threads", "overlap", "compile"}
+_RECIPE |= {"learner_threads", "shards", "overlap", "compile"}
 
 _OWN_CODE = ("algorithm", "network", "collect")
 _OF_THE_TASK = ("env", "env_files", "wrappers", "eval_env", "eval_env_files", "eval_kwargs")
@@ -235,6 +235,8 @@ def _announce(
     if source.envs:
         stepper = "your loop" if envs.loop else envs.infos["train"].engine
         layout = f"{_counted(source.envs, 'env')} in {_counted(source.groups, 'group')}"
+        if options.shards:
+            layout += f" and {_counted(options.shards, 'shard')}"
         how = f"{layout}, stepped by {stepper},"
     display.say(
         f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: {how} on "
@@ -252,8 +254,13 @@ def _announce(
     if not source.envs:
         return
     busy, cores = min(max(executors, 1), source.groups), usable_cores()
-    may_scale = is_new and not options.scale
-    if executors > source.groups:
+    may_scale = is_new and not (options.scale or options.shards)
+    if executors > options.shards > 0:
+        log.warning(
+            "%d of the %d executors will only evaluate, as shards=%d. To use them, raise that.",
+            *(executors - options.shards, executors, options.shards),
+        )
+    elif executors > source.groups:
         remedy = "raise the settings groups and envs"
         remedy += f", or give --scale {executors}" if may_scale else ""
         log.warning(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flame_rl.errors import ContractError
+from flame_rl.nn.collectives import mean_over_shards
 from flame_rl.nn.step import is_tracing
 
 _LEAST_SQUARE = 1e-37
@@ -76,7 +77,11 @@ class FlatAdam:
 
     @torch.no_grad()
     def step(self, gradient: Tensor, lr: float | Tensor) -> None:
-        """One step down a flat gradient, which is first scaled to at most `max_norm`."""
+        """One step down a flat gradient, which is first scaled to at most `max_norm`.
+
+        With shards, it is the mean of all their gradients, each weighted by its steps.
+        """
+        gradient = mean_over_shards(gradient)
         if not self._steps.is_cpu or is_tracing():
             self._step_in_tensors(gradient, lr)
             return

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.nn.collectives import gather
 from flame_rl.spaces import Array
 
 _FAR = 8.0
@@ -29,14 +30,16 @@ class ValueNormalizer:
         return math.sqrt(self._mean_square) or 1.0
 
     def update(self, returns: Array) -> None:
-        mean_square = float(np.square(returns).mean())
+        parts = gather("its returns", (len(returns), float(np.square(returns).mean())))
+        count = sum(size for size, _ in parts)
+        mean_square = sum(size / count * each for size, each in parts)
         if self._is_inherited and mean_square:
             self._is_inherited = False
             if _is_far(math.sqrt(mean_square), self.value, self._latest or self.value):
                 self._count, self._mean_square = 0, 0.0
         self._latest = math.sqrt(mean_square) or self._latest
-        self._count += len(returns)
-        self._mean_square += (mean_square - self._mean_square) * len(returns) / self._count
+        self._count += count
+        self._mean_square += (mean_square - self._mean_square) * count / self._count
 
     def state_dict(self) -> dict[str, Any]:
         state = {"count": self._count, "mean_square": self._mean_square, "latest": self._latest}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from flame_rl.errors import ContractError, InputError
+from flame_rl.nn import collectives
 from flame_rl.seeding import isolated
 
 if TYPE_CHECKING:
@@ -114,10 +115,15 @@ class Step:
     def padded(self, rows: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
         """For a minibatch whose size varies: its rows, and a weight for each, or None for ones.
 
-        A static step gets `size` rows. The weights make their mean that of the real ones.
+        A static step gets `size` rows. The weights make their mean that of the real ones. A shard
+        gets its share of `size`, doubled until the rows fit.
         """
         if not self.is_static:
             return rows, None
+        if shard := collectives.current_shard():
+            size = -(-size // shard.count)
+            while size < len(rows):
+                size *= 2
         if len(rows) == size:
             return rows, torch.ones(size, device=rows.device)
         places = torch.arange(size, device=rows.device)
@@ -138,7 +144,7 @@ class Step:
 
         token = _tracing.set(True)
         try:
-            with isolated(0, torch.get_num_threads()):
+            with isolated(0, torch.get_num_threads()), collectives.traced():
                 return trace(flat, tensors, Watcher(self._function, self._owners)), layouts[0]
         finally:
             _tracing.reset(token)

@@ -131,6 +131,8 @@ class RolloutResult:
     """How many unfinished episodes could not be rebuilt by replay."""
     failures: int = 0
     seconds: float = 0.0
+    learn_seconds: float = 0.0
+    """From a shard: those of the update that followed."""
     executor: str = ""
     moments: dict[str, Any] = field(default_factory=dict)
     """In training, by policy: those of its observations, for its normalizers."""

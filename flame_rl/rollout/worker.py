@@ -6,7 +6,7 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,6 +79,8 @@ class RolloutWorker:
         self._policies: dict[str, _CachedPolicy] = {}
         self._engines: dict[Hashable, tuple[EnvSpec, Any]] = {}
         self._calls: dict[str, list[EnvCall]] = {name: [] for name in envs}
+        self.guest: Any = None
+        """What `apply` has left here: the host of this executor's shards."""
 
     def __call__(self, method: str, *args: Any) -> Any:
         """A callable service runs on every executor, where an instance would have only one."""
@@ -90,6 +92,10 @@ class RolloutWorker:
 
     def close(self) -> None:
         _close(self._live)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For code that needs torch, which this module must not import."""
+        return function(self, *args)
 
     def inspect(self, env: str, seed: int) -> EnvInfo:
         with isolated(derive(seed, Purpose.PROBE)):

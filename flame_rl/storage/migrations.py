@@ -84,6 +84,7 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
 
 def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:
     settings = {"keep_time_limits": True, "keep_normalizers": True, "action_range": []}
+    settings["shards"] = 0
     if not all(name in _WITHOUT_REWARD_NORMALIZER for name in algorithms):
         settings["keep_reward_units"] = True
     return settings | ({"eval_env_kwargs": {}} if has_eval_env else {})

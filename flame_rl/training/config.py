@@ -38,6 +38,7 @@ MAY_CHANGE = (
     *("act_device", "act_gpu", "eval_env_kwargs", *TRACKERS),
 )
 """What may differ when a run is resumed."""
+MOST_SHARDS = 64
 _NAMELESS = {"<lambda>", "<partial>"}
 
 
@@ -300,6 +301,12 @@ class RunSettings(LearningOptions):
     """The settings of a run that are no algorithm's. An algorithm's own of the same name wins."""
 
     scale: Any = setting(None, "Use the recipe for this many executors, or auto for all cores.")
+    shards: int = setting(
+        0,
+        "Replicas of an on-policy learner, each with its own envs; 0 is one learner.",
+        0,
+        MOST_SHARDS,
+    )
     data: Any = setting(None, "For bc and iql: a folder of episodes, or minari:ID, or a list.")
     demos: Any = setting(None, "For algorithms with replay: episodes to mix in, given as data is.")
     tensorboard: bool = setting(False, "Also write the metrics as TensorBoard events.")

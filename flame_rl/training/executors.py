@@ -12,7 +12,7 @@ from flame_rl.errors import ContractError, InputError
 from flame_rl.rollout.request import ActingPolicies, InlinePolicy, PolicyWeights
 from flame_rl.rollout.worker import RolloutWorker
 from flame_sdk import ObjectFuture, ObjectRef, Runner, TaskError
-from flame_sdk.internal import dumps
+from flame_sdk.internal import ExecutorId, dumps, ready_executors
 
 _LARGEST_INLINE = 2**17
 
@@ -101,9 +101,14 @@ class Executors:
             del self._sent[name]
         return {"matchups": matchups, "policies": refs, "policy_names": list(acting.policies)}
 
-    def submit(self, label: str, affinity: int | None, *arguments: Any) -> ObjectFuture:
+    def ready(self) -> list[ExecutorId]:
+        return ready_executors(self._service)
+
+    def submit(
+        self, label: str, affinity: int | ExecutorId | None, *arguments: Any
+    ) -> ObjectFuture:
         """Calls a method of a RolloutWorker. Calls of one affinity go to one executor."""
-        key = None if affinity is None else (id(self), affinity)
+        key = (id(self), affinity) if isinstance(affinity, int) else affinity
         return self.runner.submit(self._service, arguments, affinity=key, label=label)
 
     def get(self, futures: list[ObjectFuture]) -> list[Any]:

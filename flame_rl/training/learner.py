@@ -27,6 +27,7 @@ from flame_rl.data.recordings import fingerprint
 from flame_rl.data.rollout import Rollouts, TableReader, join, step_reader
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import ContractError, InputError
+from flame_rl.nn.collectives import current_shard
 from flame_rl.nn.critics import VALUE_FUNCTIONS, polyak_update
 from flame_rl.nn.normalizers import ValueNormalizer
 from flame_rl.policy.distributions import WARMING_UP, Weights, with_prefix
@@ -218,7 +219,7 @@ class PolicyLearner:
     def update(
         self, steps: Batch | Rollouts, moments: list[Any], iteration: int, progress: float
     ) -> dict[str, Any]:
-        actor, critic = self._task._for_actor, self._task._for_critic
+        actor = self._task._for_actor
         with self._isolated(iteration):
             rewritten = steps.to_batch().copy() if actor.pipelines.learner else steps
             for connector in actor.pipelines.learner:
@@ -233,16 +234,20 @@ class PolicyLearner:
             # Only now: the update had to see what the policy saw.
             if self.spec.network.standardizes_pixels:
                 cast(Any, self._actor.body).encoders.update_statistics(experience.inputs)
-            for measured in moments:
-                actor.absorb(measured)
-            for preprocessor in dict.fromkeys([actor, critic]):
-                if not (moments and preprocessor is actor):
-                    preprocessor.update(step_reader(steps.to_batch(), 0))
-                if self._counts_achieved_goals:
-                    preprocessor.update(AchievedGoalReader(step_reader(steps.to_batch(), 0)))
+            self._update_connectors(steps, moments)
             if replay := self._task._warming_replay:
                 self._is_warming_up &= replay.collected < replay._settings.warm_up
             return self._accept(metrics, iteration)
+
+    def _update_connectors(self, steps: Batch | Rollouts, moments: list[Any]) -> None:
+        actor, critic = self._task._for_actor, self._task._for_critic
+        for measured in moments:
+            actor.absorb(measured)
+        for preprocessor in dict.fromkeys([actor, critic]):
+            if not (moments and preprocessor is actor):
+                preprocessor.update(step_reader(steps.to_batch(), 0))
+            if self._counts_achieved_goals:
+                preprocessor.update(AchievedGoalReader(step_reader(steps.to_batch(), 0)))
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
         """Calls a method, in the two steps in which a RemoteLearner is called."""
@@ -269,7 +274,10 @@ class PolicyLearner:
 
     @contextlib.contextmanager
     def _isolated(self, *iteration: int) -> Iterator[None]:
-        seed = derive(self._seed, Purpose.LEARNING, *iteration)
+        key = [*iteration]
+        if iteration and (shard := current_shard()):  # Shards are built alike, and then differ.
+            key.append(shard.index)
+        seed = derive(self._seed, Purpose.LEARNING, *key)
         try:
             with isolated(seed, self._settings.learner_threads), repeatable_convolutions():
                 yield

@@ -21,6 +21,7 @@ class RolloutPlan(NamedTuple):
     """How many of `run.call_envs`'s calls their envs have had."""
     params: dict[str, Any]
     task_id: str
+    progress: float = 0.0
 
 
 class Pause(NamedTuple):

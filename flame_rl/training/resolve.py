@@ -21,7 +21,7 @@ from flame_rl.policy.spec import NetworkSpec
 from flame_rl.spaces import ActionLayout
 from flame_rl.spaces.images import interpret
 from flame_rl.storage.policies import spaces_of
-from flame_rl.training.config import RunConfig
+from flame_rl.training.config import MOST_SHARDS, RunConfig, RunSettings
 
 _STEPS, _GRADIENT_STEPS = 1_000_000, 20_000
 _OF_THE_CRITICS = ("critic_hidden", "compress_values")
@@ -96,15 +96,28 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
             config = dataclasses.replace(
                 config, settings={"stagger_episodes": True} | config.settings
             )
+    if options.shards and env.agents:
+        raise InputError(
+            "shards takes an env of one agent. For games, raise groups and envs, or give --scale; "
+            "with several policies, learners gives each an executor."
+        )
+    has_engine = not (env.takes_own_step or config.collect or env.agents)
+    has_gpu = str(config.device).startswith("cuda")
+    scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
     if options.scale:
-        has_engine = not (env.takes_own_step or config.collect or env.agents)
-        has_gpu = str(config.device).startswith("cuda")
-        scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
+        is_open = options.shards or not ("shards" in config.settings or hasattr(kind, "shards"))
+        may_shard = is_open and not (env.agents or options.overlap) and config.device == "cpu"
+        scale = scale._replace(executors=options.shards or options.scale, may_shard=bool(may_shard))
         defaults |= _method(kind, "scaled")(settings_with(config, kind, defaults), scale)
         chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
+        chosen["shards"] = min(defaults.pop("shards", 0), MOST_SHARDS) if may_shard else 0
+        chosen["overlap"] = chosen["overlap"] and not (options.shards or chosen["shards"])
         chosen["compile"] = chosen["compile"] and torch_can_compile()
         chosen = {name: value for name, value in chosen.items() if not hasattr(kind, name)}
         config = dataclasses.replace(config, settings=chosen | config.settings)
+    elif options.shards:  # A group for each, and the same batch.
+        settings = settings_with(config, kind, defaults)
+        defaults |= Settings.scaled(settings, scale._replace(executors=options.shards))
     if env.game_length:
         defaults |= _game_defaults(settings_with(config, kind, defaults), env)
     return settings_with(config, kind, defaults), config
@@ -154,6 +167,8 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
             raise InputError(f"{setting} applies only with {needed}. Set that, or leave it out.")
     if options.symmetry and issubclass(kind, OfflineSettings | PopulationSettings):
         raise InputError(f"{name} learns from no steps that it collects, so leave symmetry out.")
+    if options.shards:
+        _check_shards(config, options, kind, name)
     if options.overlap and not kind.tolerates_lag:
         raise InputError(
             f"{name} must learn from the policy that acted, so overlap does not apply. Use ppo or "
@@ -164,3 +179,22 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
             raise InputError(f"{name} makes no passes on the learner, so leave precision out.")
         if options.act_device != "cpu":
             raise InputError("Each candidate has weights of its own, so leave act_device out.")
+
+
+def _check_shards(config: RunConfig, options: RunSettings, kind: type[Settings], name: str) -> None:
+    if issubclass(kind, ReplaySettings | OfflineSettings):
+        raise InputError(
+            f"shards is for on-policy algorithms, and {name} draws from one store of steps. "
+            "--scale speeds it up, as do compile, learner_threads and device=cuda."
+        )
+    if issubclass(kind, PopulationSettings):
+        raise InputError(
+            f"{name} has no gradients for shards to share. --scale spreads its population."
+        )
+    if options.overlap:
+        raise InputError(
+            "A shard's executor both collects and learns, so overlap has nothing to hide. Give "
+            "shards or overlap, not both."
+        )
+    if str(config.device) != "cpu":
+        raise InputError(f"shards learn on CPUs. Leave out device={config.device}, or shards.")

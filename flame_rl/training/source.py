@@ -51,6 +51,11 @@ class RolloutSource:
         return self._envs.is_repeatable(acting)
 
     def submit(self, plan: RolloutPlan, iteration: int) -> None:
+        self._prepare(plan, iteration)
+        # With no executors a call runs at once, and so must wait until its result is asked for.
+        self._in_flight = self._send(self._requests) if self._executors.runner.workers else []
+
+    def _prepare(self, plan: RolloutPlan, iteration: int) -> None:
         calls = self._envs.calls[self._calls_sent : plan.calls]
         curriculum = Curriculum(plan.params, calls, self._calls_sent)
         bounds = itertools.pairwise(itertools.accumulate(self._shares(self._units), initial=0))
@@ -75,23 +80,10 @@ class RolloutSource:
                 **fields,
             )
             self._requests.append(request)
-        # With no executors a call runs at once, and so must wait until its result is asked for.
-        self._in_flight = self._send(self._requests) if self._executors.runner.workers else []
 
     def result(self) -> list[RolloutResult]:
-        """An executor that lacks a group's envs is sent every call, and the actions to replay."""
         results = self._receive(self._in_flight or self._send(self._requests))
-        again = [
-            dataclasses.replace(
-                request,
-                curriculum=Curriculum(
-                    request.curriculum.params, self._envs.calls[: self._calls_sent]
-                ),
-                state=self._logs[request.group].attach(request.state),
-            )
-            for request in self._requests
-            if results[request.group] is None
-        ]
+        again = [self._in_full(x) for x in self._requests if results[x.group] is None]
         results |= self._receive(self._send(again))
         self._in_flight = []
         return [results[group] for group in range(self.groups)]
@@ -116,6 +108,12 @@ class RolloutSource:
         if states and slots != self._shares(self.envs):
             raise ValueError("it has other envs or groups")
         self._states = {group: self._logs[group].detach(state) for group, state in states.items()}
+
+    def _in_full(self, request: RolloutRequest) -> RolloutRequest:
+        """For an executor that lacks the group's envs: with all calls and actions to replay."""
+        curriculum = Curriculum(request.curriculum.params, self._envs.calls[: self._calls_sent])
+        state = self._logs[request.group].attach(request.state)
+        return dataclasses.replace(request, curriculum=curriculum, state=state)
 
     def _work(self) -> tuple[int, int]:
         """How many units of work the groups share out, and the episodes of each."""

@@ -116,7 +116,8 @@ class Trainer:
         if any(x.ages is None and self._envs.never_ends("train", x) for x in results):
             raise InputError(NEVER_ENDS)
         self._check_blow_ups(results)
-        collected, self._can_checkpoint = time.perf_counter(), False
+        collected = time.perf_counter() - max(result.learn_seconds for result in results)
+        self._can_checkpoint = False
         source.advance(results)
         state.iteration += 1
         row = self._returns.add(results, plan.task_id) | reward_metrics(results)
@@ -146,9 +147,8 @@ class Trainer:
     def _plan(self) -> RolloutPlan:
         state = self._state
         acting = self._learner.acting(state.iteration)
-        return RolloutPlan(
-            acting, len(state.env_calls), state.env_params, self._envs.task_id("train")
-        )
+        curriculum = len(state.env_calls), state.env_params, self._envs.task_id("train")
+        return RolloutPlan(acting, *curriculum, state.progress(self._config))
 
     def _nominate(self, score: Score) -> None:
         """The recent mean shows a fall at once, and the unbiased one is not lifted by luck."""

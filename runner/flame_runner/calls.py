@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from flame_runner.blobs import Blob
 from flame_runner.channel import Message
@@ -14,6 +14,13 @@ from flame_runner.resources import Amounts
 
 _finishing = threading.Lock()
 _call_ids = itertools.count()
+
+
+class ExecutorId(NamedTuple):
+    """One executor's process. As an affinity, the call runs there once, or ends as lost."""
+
+    name: str
+    ready_since: float
 
 
 @dataclass(eq=False)

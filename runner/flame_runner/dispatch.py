@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flame_runner.backends import Backend, Events
-from flame_runner.calls import Call, Service
+from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.channel import Message
 from flame_runner.errors import (
     CallTimeoutError,
@@ -68,6 +68,11 @@ class Dispatcher:
             concurrent.futures.wait([refusal], timeout=_TICK_SECONDS)
         if error := (refusal.result() if refusal.done() else self._closing):
             raise error
+
+    def ready(self, service: Service) -> list[ExecutorId]:
+        """The service's executors that have started, and have not been told to stop."""
+        group = self._group_of.get(service)
+        return [executor for slot in (group.slots if group else ()) if (executor := slot.executor)]
 
     def submit(self, call: Call) -> None:
         self._post(self._accept, call)
@@ -161,6 +166,10 @@ class Dispatcher:
             call.finish(self._closing or CancelledError(f"{call.service.name} was closed."))
         elif group.failure:
             call.finish(group.failure)
+        elif isinstance(call.affinity, ExecutorId) and call.affinity not in self.ready(
+            call.service
+        ):
+            call.finish(ExecutorLostError(f"{call.affinity.name} has gone"))
         else:
             group.queue_for(call).append(call)
             self._offer(group)
@@ -250,6 +259,9 @@ class Dispatcher:
                     "Create the service again, from state that you have saved."
                 )
             )
+        for held in filter(None, [call, *slot.queue]):
+            if isinstance(held.affinity, ExecutorId):
+                held.finish(ExecutorLostError(lost))
         if call and not call.done:
             self._retry(slot, call, lost)
         if group.may_have_gaps:

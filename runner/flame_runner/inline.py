@@ -3,7 +3,7 @@
 import bdb
 import threading
 
-from flame_runner.calls import Call, Service
+from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.errors import CancelledError
 from flame_runner.tasks import ServiceHost
 
@@ -19,6 +19,9 @@ class InlineDispatcher:
 
     def add(self, service: Service) -> None:
         """Nothing is reserved: there are no executors."""
+
+    def ready(self, service: Service) -> list[ExecutorId]:
+        return [ExecutorId("this process", 0.0)]
 
     def submit(self, call: Call) -> None:
         for source in call.inputs.values():

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 
 from flame_runner.backends import Backend, Events, Link
-from flame_runner.calls import Call, Service
+from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.errors import ExecutorLostError, FlameError, SetupError
 from flame_runner.resources import Amounts
 from flame_runner.store import BorrowedRefs
@@ -42,6 +42,10 @@ class ExecutorSlot:
         self.services: set[int] = set()
         self.closed_services: list[int] = []
         self.borrowed = BorrowedRefs()
+
+    @property
+    def executor(self) -> ExecutorId | None:
+        return ExecutorId(self.name, self.ready_since) if self.ready else None
 
     def begin_wait(self) -> None:
         """Starts the clock on a call, or on the executor's start."""
@@ -78,6 +82,8 @@ class ExecutorGroup:
 
     def queue_for(self, call: Call) -> deque[Call]:
         """Calls with one affinity key wait for one slot. New keys go round the slots in turn."""
+        if isinstance(call.affinity, ExecutorId):
+            return next(slot.queue for slot in self.slots if slot.name == call.affinity.name)
         if call.affinity is None or len(self.slots) == 1:
             return self.queue
         slot, since = self._unbind(call.affinity)

@@ -20,6 +20,15 @@ def descriptors_are_scarce() -> bool:
     return len(_holding_descriptors) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
+def unnamed_file() -> int:
+    """The descriptor of a new, empty one."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("flame")
+    descriptor, path = tempfile.mkstemp()
+    os.unlink(path)
+    return descriptor
+
+
 class Segment:
     """Several buffers, written once and laid end to end."""
 
@@ -31,11 +40,7 @@ class Segment:
 
     @classmethod
     def write(cls, buffers: Sequence[memoryview]) -> "Segment":
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("flame")
-        else:
-            descriptor, path = tempfile.mkstemp()
-            os.unlink(path)
+        descriptor = unnamed_file()
         segment = cls(descriptor, [len(buffer) for buffer in buffers])
         *offsets, end = segment._offsets()
         os.ftruncate(descriptor, end)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from flame_runner import blobs
-from flame_runner.calls import Call, Service
+from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.errors import FlameError, FlameErrorCode, suggest
 from flame_runner.resources import ResourceRequirement
 from flame_sdk.futures import Dispatch, ObjectFuture, as_seconds
@@ -102,6 +102,11 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> ObjectFuture:
         return self.service._submit(self.name, args, kwargs)
+
+
+def ready_executors(service: RunnerService) -> list[ExecutorId]:
+    """Those that are up now. With no executors, this process is the one."""
+    return service._dispatch.ready(service._service)
 
 
 def describe(

@@ -37,6 +37,17 @@ def test_ppo_has_the_same_weights_whatever_the_executors_crashes_and_restarts(tm
         np.testing.assert_allclose(compiled.policy._weights[name], eager, atol=1e-4)
 
 
+def test_shards_exchange_within_the_compiled_step(caplog):
+    how = {"shards": 4, "envs": 8, "groups": 4, "target_kl": 1e-3}
+    train = functools.partial(small_runs.train, "CartPole-v1", **how)
+    compiled = train(compile=True, out="alone")
+    train(compile=True, workers=3)
+    assert outcome("alone") == outcome("run")
+    assert "eagerly" not in caplog.text
+    for name, eager in train(out="eager").policy._weights.items():
+        np.testing.assert_allclose(compiled.policy._weights[name], eager, atol=1e-4)
+
+
 @pytest.mark.parametrize("algorithm", ["sac", "crossq", "td3:TD3"])
 def test_a_step_that_draws_noise_follows_the_eager_one_and_resumes(algorithm, monkeypatch, caplog):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/td3")

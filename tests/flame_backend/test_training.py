@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster_runs import BATCHED, TRAIN, assert_trained_as_locally, finish, read_to
+from cluster_runs import BATCHED, SHARDED, TRAIN, assert_trained_as_locally, finish, read_to
 from flame_clusters import RealFlame, StandIn, needs_flame
 from process_watch import until
 from small_runs import outcome
@@ -46,6 +46,11 @@ def test_ppo_has_the_local_weights(cluster, project, overlap, fault):
 
 def test_a_batched_env_with_a_curriculum_has_the_local_weights(cluster):
     finish(cluster.drive(BATCHED.replace("BACKEND", "'flame'")))
+    assert outcome("cluster") == outcome("local")
+
+
+def test_shards_on_one_machine_have_the_local_weights(cluster):
+    finish(cluster.drive(SHARDED.replace("BACKEND", "'flame'")))
     assert outcome("cluster") == outcome("local")
 
 

@@ -34,8 +34,24 @@ def test_cheap_steps_get_a_wider_batch_and_other_envs_a_thinner_one():
 
 
 def test_the_recipe_follows_what_is_given():
-    cheap, other = (train("ppo", env, scale=4, envs=2).settings for env in ("CartPole-v1", Counter))
+    how = {"scale": 4, "envs": 2, "shards": 0}
+    cheap, other = (train("ppo", env, **how).settings for env in ("CartPole-v1", Counter))
     assert (cheap.envs * cheap.horizon, cheap.minibatch, other.horizon) == (2048, 512, 64)
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "shards", "minibatch"),
+    [
+        ("CartPole-v1", {"scale": 2}, 2, 256),
+        ("CartPole-v1", {"scale": 8}, 8, 512),
+        ("CartPole-v1", {"scale": 4, "envs": 2}, 2, 256),
+        ("CartPole-v1", {"scale": 2, "overlap": True}, 0, 512),
+        (Counter, {"scale": 2}, 0, 256),
+    ],
+)
+def test_only_cheap_steps_get_shards(env, given, shards, minibatch):
+    flame_rl.train("ppo", env, **given, compile=False, iterations=1, workers=0, out="run")
+    assert (saved()["shards"], saved()["minibatch"]) == (shards, minibatch)
 
 
 def test_it_starts_its_executors_shows_its_choices_and_repeats_on_any_number():

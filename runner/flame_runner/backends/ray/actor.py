@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import socket
 import sys
 import tempfile
@@ -15,7 +16,8 @@ def actor_class() -> Any:
     # Ray pickles a local class by value. It may refer to nothing of ours until `board` has run.
     class FlameExecutor:
         async def locate(self) -> str:
-            return f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+            address = os.environ["FLAME_NODE_ADDRESS"] = ray.util.get_node_ip_address()
+            return f"{socket.gethostname()} ({address})"
 
         async def board(self, bundle: dict[str, Any]) -> None:
             """Imports enough from the archive to unpack it, and then the rest from the files."""

@@ -1,0 +1,1 @@
+"""Shards: replicas of a learner, each of which collects and keeps its own steps."""
