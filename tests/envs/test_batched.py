@@ -214,8 +214,8 @@ def test_a_function_that_builds_one_is_told_why_it_is_slower():
 @pytest.mark.parametrize(
     ("how", "layout"),
     [
-        ({"steps": 1_000_000}, (256, 24)),
-        ({"steps": 20_000}, (16, 24)),
+        ({"steps": 1_000_000}, (256, 16)),
+        ({"steps": 20_000}, (16, 16)),
         ({"steps": 1_000_000, "envs": 10, "horizon": 7}, (10, 7)),
     ],
 )

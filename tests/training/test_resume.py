@@ -39,7 +39,7 @@ def test_a_run_folder_holds_every_setting_each_iteration_and_the_policy():
     config = tomllib.loads(Path("run/config.toml").read_text())
     assert (config["format"], config["algorithm"], config["seed"]) == (4, "ppo", 5)
     assert config["env"] == "faulty_envs:Match"
-    options = {"compile", "images", "masks", "overlap", "precision"}
+    options = {"compile", "images", "masks", "overlap", "precision", "shards"}
     own = vars(run.settings).keys() - {"memory_size", "sequence", "critic_hidden", "log_std_init"}
     assert config["settings"].keys() == own | options
     assert config["settings"]["lr"] == 0.002
