@@ -69,15 +69,20 @@ class Experience:
         """One pass in random order: the rows of each minibatch, or which of `sequences` it has.
 
         There are fewer than `count` if any would be empty. With shards, each gets its part of
-        every minibatch.
+        every minibatch, which weights its gradient until the next is drawn.
         """
         size, shard = len(sequences or self), current_shard()
         order = torch.randperm(size, device=self._device)
-        for chosen in order.tensor_split(min(count, *gather("a pass over its steps", size))):
+        sizes = gather("a pass over its steps", size)
+        parts = order.tensor_split(count := min(count, sum(sizes)))
+        if shard and min(sizes) < count:  # Dealt on from where the shard before left off.
+            first = sum(sizes[: shard.index])
+            parts = tuple(order[(number - first) % count :: count] for number in range(count))
+        for chosen in parts:
             if shard:
                 shard.weight = int(sequences._real[:, chosen].sum()) if sequences else len(chosen)
             try:
-                yield chosen
+                yield chosen if len(chosen) else order[:1]  # It takes the step, with no weight.
             finally:
                 if shard:
                     shard.weight = len(self)

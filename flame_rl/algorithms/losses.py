@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flame_rl.nn.collectives import mean_over_shards, pooled_moments
+from flame_rl.nn.collectives import current_shard, pooled_moments, weighted_mean
 from flame_rl.spaces import Array
 
 __all__ = [
@@ -68,7 +68,12 @@ def gae(
 
 def standardize(values: Array) -> Array:
     """Zero mean and unit standard deviation. Values that do not vary become zeros."""
-    mean, std, largest = pooled_moments(values)
+    if current_shard():
+        array = values.detach().numpy() if isinstance(values, Tensor) else values
+        mean, std, largest = pooled_moments(array)
+    else:
+        mean = values.mean()
+        std, largest = (values - mean).std(), abs(values).max()
     return (values - mean) / std if std > 1e-9 * largest else np.zeros_like(values)
 
 
@@ -81,7 +86,7 @@ def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) ->
 def approximate_kl(log_ratios: Tensor) -> Tensor:
     """KL(old, new), from log(new / old) [n] of the old policy's actions (Schulman, 2020)."""
     clamped = log_ratios.clamp(max=_LARGEST_LOG_RATIO)
-    return mean_over_shards((clamped.expm1() - clamped).mean(), log_ratios.numel())
+    return weighted_mean((clamped.expm1() - clamped).mean(), log_ratios.numel())
 
 
 def lag_weights(proximal_log_probs: Tensor, behaviour_log_probs: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ class Scale(NamedTuple):
     given: frozenset[str]
     """The settings that the user gave. They win over the recipe, which should follow them."""
     may_shard: bool = False
-    """Whether the recipe may choose `shards`: the run has one agent, and learns on CPUs."""
+    """Whether the recipe may choose `shards`: the run has one agent and learns on CPUs, and either
+    has asked for shards or has none of the user's code in its update."""
 
     def at_least(self, count: int) -> int:
         """The least multiple of `executors` that is `count` or more."""

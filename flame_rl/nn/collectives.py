@@ -20,6 +20,7 @@ from flame_rl.errors import ContractError
 from flame_rl.spaces import Array
 
 Value = TypeVar("Value")
+Mean = TypeVar("Mean", Tensor, float)
 
 
 class Contribution(NamedTuple):
@@ -40,12 +41,13 @@ class Round:
                 raise ContractError(
                     f"The shards are out of step: shard 0 is at {first.topic}, and shard {index} "
                     f"at {other.topic}. All must take the same gradient steps. Draw them with "
-                    "experience.minibatches, and decide only by what mean_over_shards gives."
+                    "experience.minibatches, and decide only by what mean_over_shards gives. Or "
+                    "set shards=0."
                 )
 
     @functools.cached_property
     def mean(self) -> Array:
-        first, *others = self.contributions
+        first, *others = [each for each in self.contributions if each.weight]
         total_weight = sum(each.weight for each in self.contributions)
         total: Array = first.value.copy()
         for other in others:
@@ -60,7 +62,7 @@ class Shard:
     """One of the replicas that take an update together.
 
     Attributes:
-        weight: The steps that its present loss is a mean over.
+        weight: The steps that its present loss is a mean over. With 0, it counts in no mean.
     """
 
     index: int
@@ -97,14 +99,19 @@ def gather(topic: str, value: Value) -> list[Value]:
     return [pickle.loads(each.value) for each in done.contributions]
 
 
-def mean_over_shards(value: Tensor, weight: float = 0.0) -> Tensor:
+def mean_over_shards(value: Mean) -> Mean:
     """The mean over all shards' steps, from each shard's mean over its own.
 
-    A gradient flows to this shard's `value` alone.
-
-    Args:
-        weight: The steps that `value` is a mean over. By default, those of the present minibatch.
+    The steps are those of the present minibatch, or else of the iteration. A gradient flows to this
+    shard's `value` alone.
     """
+    if isinstance(value, Tensor):
+        return weighted_mean(value, 0)
+    return weighted_mean(torch.tensor(value, dtype=torch.float64), 0).item()
+
+
+def weighted_mean(value: Tensor, weight: float) -> Tensor:
+    """As `mean_over_shards`, for a mean over `weight` steps. 0 stands for the shard's weight."""
     if not current_shard():
         return value
     mean: Tensor = torch.ops.flame_rl.mean_over_shards(value.detach(), float(weight))
@@ -116,7 +123,8 @@ def _mean_over_shards(value: Tensor, weight: float) -> Tensor:
     assert shard
     array = value.to(torch.promote_types(value.dtype, torch.float32)).contiguous().numpy()
     topic = f"a gradient or a mean of {array.size:,} values"
-    mean = shard.exchange(Contribution(topic, weight or shard.weight, array.reshape(-1))).mean
+    weight = (weight or shard.weight) if shard.weight else 0
+    mean = shard.exchange(Contribution(topic, weight, array.reshape(-1))).mean
     return torch.from_numpy(mean).view(value.shape).to(value.dtype, copy=True)
 
 
@@ -144,9 +152,10 @@ class BackwardAveraging:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._reached: dict[int, Tensor] = {}
         for index, parameter in enumerate(parameters):
-            if parameter.requires_grad:
-                hook = functools.partial(self._note, index)
-                parameter.register_post_accumulate_grad_hook(hook)
+            if parameter.is_floating_point():
+                is_trained, parameter.requires_grad = parameter.requires_grad, True  # It may thaw.
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, index))
+                parameter.requires_grad = is_trained
 
     def _note(self, index: int, parameter: Tensor) -> None:
         if not self._reached:

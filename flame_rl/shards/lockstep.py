@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from flame_rl.nn.collectives import Contribution, Round, Shard, acting_as
+from flame_rl.policy.torch_networks import repeatable_convolutions
 from flame_rl.seeding import isolated, keeping_generators
 
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ def run_in_lockstep(
         ((index, function),) = functions.items()
         with acting_as(Shard(index, count, lambda own: Round(all_gather([own])))):
             return [function()]
-    with isolated(0, threads):
+    with isolated(0, threads), repeatable_convolutions():
         shards = [_ShardThread(function, index, count) for index, function in functions.items()]
         try:
             answers = [thread.resume(None) for thread in shards]

@@ -1,12 +1,13 @@
 """One shard's copy of the learner."""
 
+import logging
 import pickle
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn, optim
 
 from flame_rl.data.batch import Batch
 from flame_rl.data.rollout import Rollouts, join, step_reader
@@ -19,6 +20,8 @@ from flame_rl.training.learner import PolicyLearner, steps_of
 
 _OF_THE_SHARD = "connectors.learner."
 """These connectors may follow episodes, so each shard keeps its own."""
+
+log = logging.getLogger("flame")
 
 
 class ShardUpdate(NamedTuple):
@@ -38,8 +41,7 @@ class Replica(PolicyLearner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        modules = [x for x in vars(self._algorithm).values() if isinstance(x, nn.Module)]
-        parameters = (p for module in (self._actor, *modules) for p in module.parameters())
+        parameters = _parameters_in([self._actor, vars(self._algorithm)], depth=5)
         self._ordered_parameters = list(dict.fromkeys(parameters))
         self._averaging = BackwardAveraging(self._ordered_parameters)
 
@@ -52,6 +54,9 @@ class Replica(PolicyLearner):
         # Only envs that have failed leave a shard with no steps.
         if all(gather("the start of its update", shard.weight)) and found:
             metrics = self.update(*found, iteration, progress)
+            metrics = {k: x.detach() if isinstance(x, Tensor) else x for k, x in metrics.items()}
+        else:
+            log.warning("Iteration %d has no update, as a shard's envs all failed.", iteration)
         self._agree()
         state = pickle.dumps({"weights": self.weights, "learner": self.state_dict()}, 5)
         checksums = gather("its state", zlib.crc32(state))
@@ -80,12 +85,30 @@ class Replica(PolicyLearner):
             raise ContractError(
                 "The shards' parameters differ after an update. With shards, change them only "
                 "through FlatAdam, or backward and a torch optimizer, and at a learning rate that "
-                "depends on no shard's own steps. mean_over_shards gives one figure to all."
+                "depends on no shard's own steps. mean_over_shards gives one figure to all. Or "
+                "set shards=0."
             )
         if len(set(policies)) > 1:
             shard = current_shard()
             first = gather("its buffers", {} if shard and shard.index else shared)[0]
             self._load_policy({"weights": self.weights | first})
+
+
+def _parameters_in(value: Any, depth: int) -> Iterator[Tensor]:
+    """Those of modules and optimizers, and bare ones, also within containers and other objects."""
+    if isinstance(value, Tensor):
+        if value.is_leaf and value.requires_grad:
+            yield value
+    elif isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, optim.Optimizer):
+        yield from (parameter for group in value.param_groups for parameter in group["params"])
+    elif depth and not callable(value) and not type(value).__module__.startswith("flame_rl."):
+        members = (
+            value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+        )
+        for member in members.values() if isinstance(members, dict) else members:
+            yield from _parameters_in(member, depth - 1)
 
 
 def _checksum(arrays: Iterable[Array]) -> int:

@@ -105,8 +105,10 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     has_gpu = str(config.device).startswith("cuda")
     scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
     if options.scale:
-        is_open = options.shards or not ("shards" in config.settings or hasattr(kind, "shards"))
-        may_shard = is_open and not (env.agents or options.overlap) and config.device == "cpu"
+        may_shard = options.shards or ("shards" not in config.settings and _is_all_ours(config))
+        may_shard = (
+            may_shard and not (env.agents or options.overlap) and str(config.device) == "cpu"
+        )
         scale = scale._replace(executors=options.shards or options.scale, may_shard=bool(may_shard))
         defaults |= _method(kind, "scaled")(settings_with(config, kind, defaults), scale)
         chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
@@ -179,6 +181,15 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
             raise InputError(f"{name} makes no passes on the learner, so leave precision out.")
         if options.act_device != "cpu":
             raise InputError("Each candidate has weights of its own, so leave act_device out.")
+
+
+def _is_all_ours(config: RunConfig) -> bool:
+    """Whether an update runs none of the user's code, which may count on seeing every step."""
+    connectors = config.with_code().connectors or ()
+    if not isinstance(connectors, list | tuple) or config.network:
+        return False
+    is_ours = algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS
+    return is_ours and all(type(x).__module__.startswith("flame_rl.") for x in connectors)
 
 
 def _check_shards(config: RunConfig, options: RunSettings, kind: type[Settings], name: str) -> None:

@@ -140,3 +140,49 @@ def test_shards_that_would_drift_apart_are_stopped(optimizer, words):
 def test_what_cannot_have_shards_is_refused(algorithm, env, how, words):
     with pytest.raises(InputError, match=words):
         train(algorithm, env, **{"shards": 2, "groups": 2} | how)
+
+
+def test_tensors_and_floats_are_taken_too():
+    values = torch.arange(9.0)
+    parts = values.split([2, 7])
+    assert losses.standardize(values).std() == pytest.approx(1)
+    standardized = torch.cat(in_shards(losses.standardize, parts))
+    torch.testing.assert_close(standardized, (values - 4) / values.std(correction=0))
+    assert in_shards(lambda part: mean_over_shards(part.mean().item()), parts) == pytest.approx(
+        [4, 4]
+    )
+
+
+class Scattered(PolicyGradient):
+    """Its parameters lie bare, in a list, and frozen at first."""
+
+    def __init__(self, settings, task):
+        super().__init__(settings, task)
+        self.bare, self.listed = torch.nn.Parameter(torch.zeros(())), [torch.nn.Linear(1, 1)]
+        self.frozen = torch.nn.Linear(1, 1).requires_grad_(False)
+
+    def update(self, experience, progress):
+        biases = self.bare, self.listed[0].bias, self.frozen.bias.requires_grad_(True)
+        sum(current_shard().index * bias.sum() for bias in biases).backward()
+        gradients = [bias.grad.item() for bias in biases]
+        return {
+            "spread": max(abs(x - mean_over_shards(x)) for x in gradients),
+            "bare": gradients[0],
+        }
+
+
+def test_backward_averages_parameters_wherever_they_lie():
+    (row,) = train(Scattered, "CartPole-v1", shards=2, groups=2).metrics
+    assert (row["spread"], 0 < row["bare"] < 1) == (pytest.approx(0, abs=1e-6), True)
+
+
+def test_shards_with_few_sequences_take_as_many_gradient_steps():
+    how = {"memory": "gru", "envs": 4, "groups": 4, "horizon": 16, "sequence": 16, "epochs": 1}
+    how |= {"minibatch": 16, "target_kl": 100}
+    runs = (train("ppo", "Pendulum-v1", shards=shards, **how) for shards in (0, 4))
+    assert [run.metrics[0]["minibatches"] for run in runs] == [4, 4]
+
+
+def test_a_shard_with_no_weight_counts_in_no_mean():
+    parts = [torch.zeros(0), torch.full((2,), 5.0)]
+    assert in_shards(lambda part: mean_over_shards(part.mean()).item(), parts) == [5, 5]

@@ -10,10 +10,16 @@ import flame_rl
 from drivers import flame
 from flame_rl import InputError
 from flame_rl.algorithms import ALGORITHMS
+from flame_rl.connectors import LearnerConnector
 from flame_rl.launch import assembly, start
 from recording import train
 from small_runs import outcome
 from toy_envs import Counter
+
+
+class Untouched(LearnerConnector):
+    def __call__(self, episodes):
+        pass
 
 
 def saved(folder="run"):
@@ -46,10 +52,12 @@ def test_the_recipe_follows_what_is_given():
         ("CartPole-v1", {"scale": 8}, 8, 512),
         ("CartPole-v1", {"scale": 4, "envs": 2}, 2, 256),
         ("CartPole-v1", {"scale": 2, "overlap": True}, 0, 512),
+        ("CartPole-v1", {"scale": 2, "connectors": ["FrameStack(2)"]}, 2, 256),
+        ("CartPole-v1", {"scale": 2, "connectors": [Untouched()]}, 0, 512),
         (Counter, {"scale": 2}, 0, 256),
     ],
 )
-def test_only_cheap_steps_get_shards(env, given, shards, minibatch):
+def test_only_cheap_steps_and_our_own_code_get_shards(env, given, shards, minibatch):
     flame_rl.train("ppo", env, **given, compile=False, iterations=1, workers=0, out="run")
     assert (saved()["shards"], saved()["minibatch"]) == (shards, minibatch)
 
