@@ -232,3 +232,14 @@ def test_a_surplus_worker_leaves_without_taking_a_task():
         until(lambda: len(cluster.survey()["events"]) == len(before))
         until(lambda: cluster.survey()["executors"] == before)
         assert "last [0, 0, 0]" in finish(process)
+
+
+def test_a_session_that_is_given_a_worker_without_its_gpu_takes_another():
+    program = """
+with Runner(workers=1) as runner:
+    print("got", runner.service(os.getenv, resreq="gpu=1")("CUDA_VISIBLE_DEVICES").get())
+"""
+    with StandIn(cpus=4, gpus=1) as cluster:
+        (cluster.home / "small worker").touch()
+        assert "got 0" in finish(cluster.drive(program))
+        assert not (cluster.home / "small worker").exists()

@@ -95,9 +95,11 @@ class Session(Host):
         self._remove()
 
     def _open(self) -> None:
-        while (output := self._greet()) is None:
+        while (output := self._greet()) is None or (misfits := self._workers_short_of_gpus()):
             self._remove()
             self._session = self._task = None
+            if output is not None:
+                self._wait_for_release(misfits)
         greeting = json.loads(output)
         self.node, self.is_placed, self._number = greeting["node"], True, 1
         if tuple(greeting["python"]) != sys.version_info[:2]:
@@ -112,6 +114,24 @@ class Session(Host):
             answer = self._run(key, seconds)
         if answer != b"boarded":
             raise SetupError(f"Its Flame worker could not take the job: {answer.decode():.500}")
+
+    def _workers_short_of_gpus(self) -> set[str]:
+        """Flame binds an idle worker whatever its size, and on whichever node it is."""
+        return {
+            each.metadata.id
+            for each in self.application.workers()
+            if each.status.session_id == self.id
+            and each.status.state == BOUND
+            and each.spec.resreq.gpu < self.needs.get("gpu", 0)
+        }
+
+    def _wait_for_release(self, workers: set[str]) -> None:
+        """While they are idle, Flame would bind them to the next session too."""
+        deadline = time.monotonic() + _FORCING_SECONDS
+        while time.monotonic() < deadline:
+            if not any(each.metadata.id in workers for each in self.application.workers()):
+                return
+            self._pause(_RETRY_SECONDS / 4)
 
     @property
     def _start_seconds(self) -> float:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import threading
-import time
 from collections import deque
 from pathlib import Path
 from typing import IO, Any
@@ -27,7 +26,7 @@ class Worker:
     def __init__(self, bundle: dict[str, Any], folder: Path, lock: IO[bytes], prefix: str) -> None:
         context, seconds = flamepy.FlameContext(), float(os.environ["FLAME_RL_LEASE"])
         self._cache = ObjectCache(context.cache_endpoint, context.cache_tls, seconds)
-        self._prefix, self._gpu_seconds = prefix, seconds / 3
+        self._prefix = prefix
         self._events: deque[Event] = deque()
         self._sends: asyncio.Queue[tuple[int, list[bytes | bool]]] = asyncio.Queue()
         self._gpus: dict[str, IO[bytes]] = {}
@@ -46,7 +45,7 @@ class Worker:
 
     async def start(self, turn: int, variables: dict[str, str], gpus: int) -> None:
         if gpus:
-            variables |= {"CUDA_VISIBLE_DEVICES": ",".join(await self._take_gpus(gpus))}
+            variables |= {"CUDA_VISIBLE_DEVICES": ",".join(self._take_gpus(gpus))}
         await self._node.start(turn, variables)
 
     async def exchange(self, turn: int, pieces: list[bytes | bool], seconds: float) -> list[Event]:
@@ -63,11 +62,10 @@ class Worker:
         return events
 
     async def leave(self) -> list[str]:
-        try:
-            return await self._node.leave()
-        finally:
-            while self._gpus:
-                self._gpus.popitem()[1].close()
+        notes = await self._node.leave()
+        while self._gpus:
+            self._gpus.popitem()[1].close()
+        return notes
 
     async def _open(self, bundle: dict[str, Any], folder: Path, lock: IO[bytes]) -> None:
         self._node = Node(bundle, folder, lock)
@@ -88,23 +86,18 @@ class Worker:
     def _run(self, coroutine: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    async def _take_gpus(self, count: int) -> list[str]:
-        """Flame counts a node's GPUs, but does not say which are whose. It may also place a worker
-        while the last holder is still leaving, so this waits a while."""
-        gpus, deadline = visible_gpus(), time.monotonic() + self._gpu_seconds
-        while True:
-            for gpu in gpus:
-                name = f"{socket.gethostname()}-{gpu}".replace("/", "-")
-                if len(self._gpus) < count and (lock := cache.claim(cache.section("gpus") / name)):
-                    self._gpus[gpu] = lock
-            if len(self._gpus) == count:
-                return list(self._gpus)
-            if len(gpus) < count or time.monotonic() > deadline:
-                raise SetupError(
-                    f"It needs {count} GPU(s), and finds {len(self._gpus)} that no other executor "
-                    "holds. Check nvidia-smi and CUDA_VISIBLE_DEVICES for Flame's executor manager."
-                )
-            await asyncio.sleep(0.1)
+    def _take_gpus(self, count: int) -> list[str]:
+        """Flame counts a node's GPUs, but does not say which are whose."""
+        for gpu in visible_gpus():
+            name = f"{socket.gethostname()}-{gpu}".replace("/", "-")
+            if len(self._gpus) < count and (lock := cache.claim(cache.section("gpus") / name)):
+                self._gpus[gpu] = lock
+        if len(self._gpus) < count:
+            raise SetupError(
+                f"It needs {count} GPU(s), and finds {len(self._gpus)} that no other executor "
+                "holds. Check nvidia-smi and CUDA_VISIBLE_DEVICES for Flame's executor manager."
+            )
+        return list(self._gpus)
 
 
 def _hide_flames_packages() -> None:
