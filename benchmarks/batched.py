@@ -25,19 +25,13 @@ from same_bits import ROOT, check_out
 import flame_rl
 from flame_rl.algorithms.ppo import PPO
 
-sys.path += [str(ROOT / "tests"), str(ROOT / "examples/batched_env")]
+sys.path += [
+    str(ROOT / "tests"),
+    str(Path(__file__).with_name("contestants")),
+    str(ROOT / "examples/batched_env"),
+]
 ENVS, HORIZON, ROUNDS = 1024, 64, 30
 ARRIVALS = ("CartPole-v1", "HalfCheetah-v5")
-
-
-class Untrained:
-    Settings = flame_rl.Settings
-
-    def __init__(self, settings, task):
-        self.actor = task.make_actor(log_std=0.0)
-
-    def update(self, experience, progress):
-        return {}
 
 
 def bare_rollouts(kind):
@@ -87,6 +81,8 @@ def collection(kind):
         marks.append(time.perf_counter())
 
     how = {"envs": ENVS, "groups": 1, "horizon": HORIZON, "normalize_observations": False}
+    from ours import Untrained
+
     train(Untrained, kind, iterations=ROUNDS + 1, callbacks=[take_turns], **how)
     ends, bares, starts = marks[::3], marks[1::3], marks[2::3]
     return np.subtract(ends[1:], starts[:-1]), np.array(bares[1:])
