@@ -274,16 +274,16 @@ class Worker:
         self.is_abandoned = self.is_kept = self.is_missed = False
         name = cluster.idle_names.pop() if cluster.idle_names else f"worker{next(cluster.numbers)}"
         resreq, status = {"resreq": session.spec.resreq}, {"session_id": session.name}
-        is_small = session.spec.resreq.gpu and (HOME / "small worker").exists()
-        if is_small:  # As an idle one of another session may be.
-            (HOME / "small worker").unlink()
+        marker = session.spec.resreq.gpu and next(HOME.glob("small worker *"), None)
+        if marker:  # As an idle one of another session may be.
+            marker.unlink()
             resreq = {"resreq": {"cpu": 1}}
         status["state"] = proto.ExecutorBinding
         self.message = proto.Executor(metadata={"id": name}, spec=resreq, status=status)
         self.folder, self.socket = HOME / name, HOME / f"{name}.sock"
         self.folder.mkdir(exist_ok=True)
         env = os.environ | {each.name: each.value for each in spec.environments}
-        env |= {"CUDA_VISIBLE_DEVICES": ""} if is_small else {}
+        env |= {"CUDA_VISIBLE_DEVICES": ""} if marker else {}
         env["FLAME_INSTANCE_ENDPOINT"] = str(self.socket)
         env["PYTHONPATH"] = f"{HOME}/lib/python{env['FLAME_PYTHON_VERSION']}/site-packages"
         command = [

@@ -240,6 +240,7 @@ with Runner(workers=1) as runner:
     print("got", runner.service(os.getenv, resreq="gpu=1")("CUDA_VISIBLE_DEVICES").get())
 """
     with StandIn(cpus=4, gpus=1) as cluster:
-        (cluster.home / "small worker").touch()
+        for number in range(10):  # As many as the Runner's own attempts to start an executor.
+            (cluster.home / f"small worker {number}").touch()
         assert "got 0" in finish(cluster.drive(program))
-        assert not (cluster.home / "small worker").exists()
+        assert not list(cluster.home.glob("small worker *"))
