@@ -103,7 +103,7 @@ def _not_a_connector(given: Any, what: str) -> InputError:
     )
 
 
-def _is_own(connector: Connector) -> bool:
+def is_own(connector: Connector) -> bool:
     return not type(connector).__module__.startswith("flame_rl.connectors.")
 
 
@@ -160,12 +160,12 @@ class Preprocessor:
         for action_connector in pipelines.policy_to_env:
             action_connector.setup(action_space)
         self.input_space = observation_space
-        self.has_own = any(map(_is_own, (*chain, *pipelines.policy_to_env)))
+        self.has_own = any(map(is_own, (*chain, *pipelines.policy_to_env)))
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
-        self.learns_from_moments = not any(map(_is_own, chain))
+        self.learns_from_moments = not any(map(is_own, chain))
         """Whether `absorb` does all that `update` would."""
         self.has_own_update = any(
-            _is_own(x) and type(x).update is not ObservationConnector.update for x in chain
+            is_own(x) and type(x).update is not ObservationConnector.update for x in chain
         )
         self.normalizers = {
             i: x for i, x in enumerate(chain) if isinstance(x, NormalizeObservations)

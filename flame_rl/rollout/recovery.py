@@ -101,16 +101,21 @@ def restore(engine: Engine, request: RolloutRequest) -> int:
     if isinstance(engine, BatchedEngine):
         if "env" in state and not engine.fits(state["env"]):
             engine.load_state_dict(None)
-            lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
-            return lost
+            return _close_episodes(state)
         engine.load_state_dict(state.get("env"))
     if "digests" in state:
         return _replay(engine, state, request)
     if "open" in state and not isinstance(engine, BatchedEngine):
         # They began in a BatchedEnv, which this group has had to leave.
-        lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
+        lost = _close_episodes(state)
         return 0 if engine.calls else lost
     return 0
+
+
+def _close_episodes(state: RolloutState) -> int:
+    """Gives up every unfinished episode, and counts them."""
+    lost, state["open"] = int(state["open"].sum()), np.zeros_like(state["open"])
+    return lost
 
 
 def _replay(engine: Engine, state: RolloutState, request: RolloutRequest) -> int:

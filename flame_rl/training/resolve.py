@@ -13,6 +13,7 @@ from flame_rl.algorithms.generation import PopulationSettings
 from flame_rl.algorithms.offline import OfflineSettings
 from flame_rl.algorithms.replay import ReplaySettings
 from flame_rl.algorithms.settings import Scale, Settings, preset
+from flame_rl.connectors.pipelines import is_own
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
@@ -105,11 +106,8 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     has_gpu = str(config.device).startswith("cuda")
     scale = Scale(options.scale, *spaces, has_engine, has_gpu, frozenset(config.settings))
     if options.scale:
-        may_shard = options.shards or ("shards" not in config.settings and _is_all_ours(config))
-        may_shard = (
-            may_shard and not (env.agents or options.overlap) and str(config.device) == "cpu"
-        )
-        scale = scale._replace(executors=options.shards or options.scale, may_shard=bool(may_shard))
+        may_shard = _may_shard(config, options, env)
+        scale = scale._replace(executors=options.shards or options.scale, may_shard=may_shard)
         defaults |= _method(kind, "scaled")(settings_with(config, kind, defaults), scale)
         chosen = {name: defaults.pop(name, False) for name in ("overlap", "compile")}
         chosen["shards"] = min(defaults.pop("shards", 0), MOST_SHARDS) if may_shard else 0
@@ -183,13 +181,22 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
             raise InputError("Each candidate has weights of its own, so leave act_device out.")
 
 
+def _may_shard(config: RunConfig, options: RunSettings, env: EnvInfo) -> bool:
+    """Whether a recipe may choose shards."""
+    if env.agents or options.overlap or str(config.device) != "cpu":
+        return False
+    if "shards" in config.settings:
+        return options.shards > 0
+    return _is_all_ours(config)
+
+
 def _is_all_ours(config: RunConfig) -> bool:
     """Whether an update runs none of the user's code, which may count on seeing every step."""
     connectors = config.with_code().connectors or ()
     if not isinstance(connectors, list | tuple) or config.network:
         return False
     is_ours = algorithms.name_of(config.algorithm) in algorithms.ALGORITHMS
-    return is_ours and all(type(x).__module__.startswith("flame_rl.") for x in connectors)
+    return is_ours and not any(map(is_own, connectors))
 
 
 def _check_shards(config: RunConfig, options: RunSettings, kind: type[Settings], name: str) -> None:
