@@ -225,7 +225,7 @@ def make_env(
     how = {"engine": engine, "least_limit": 0 if settings.get("keep_time_limits") else limit}
     how["keep_normalizers"] = settings.get("keep_normalizers", False)
     spec = EnvSpec(env, settings["env_kwargs"], settings.get("wrappers", ()), **how)
-    made = spec.make_vector(1, 0) if engine == "vector" else spec.make()
+    made = spec.make_vector(1, 0) if spec.engine == "vector" else spec.make()
     if isinstance(made, gymnasium.Env) and limit:
         return gymnasium.wrappers.TimeLimit(made, limit)
     return made.env if isinstance(made, Game) else made

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 
-import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import flame_rl
@@ -62,7 +61,7 @@ class Gusty(Chase):
             os.kill(os.getpid(), signal.SIGKILL)
         self.clock = self.clock + 1
         self.gains -= 0.001 * abs(actions)
-        wind = self.params["wind"] * self.normal(2) * np.cos(self.clock) + 0.1 * self.level
+        wind = self.params["wind"] * self.normal(2) * self.xp.cos(self.clock) + 0.1 * self.level
         return super().step(actions * self.gains + wind)
 
     def raise_level(self):
@@ -85,10 +84,10 @@ class Count(flame_rl.BatchedEnv):
         self.length[mask] = self.uniform(1, 7).astype(int)[mask]
 
     def observe(self):
-        return np.stack([self.time, self.length], axis=1)
+        return self.xp.stack([self.time, self.length], axis=1)
 
     def step(self, actions):
-        assert (self.time < np.minimum(self.length, 4)).all(), "It was stepped past its end."
+        assert (self.time < self.xp.minimum(self.length, 4)).all(), "It was stepped past its end."
         self.time += 1
         return {"time": self.params["pay"] * self.time}, self.time == self.length
 

@@ -5,8 +5,6 @@ import os
 import signal
 from pathlib import Path
 
-import numpy as np
-
 import flame_rl
 
 FILES = {
@@ -68,11 +66,11 @@ class Hop(flame_rl.MujocoTask):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.params["armed"])
             os.kill(os.getpid(), signal.SIGKILL)
-        super().control(actions * np.cos(self.head[:, :1]))
+        super().control(actions * self.xp.cos(self.head[:, :1]))
         self.push(self.uniform(0, 1) < 0.3, self.params["push"] * self.normal(3))
 
     def observe(self):
-        seen = np.hstack([self.head, self.data.sensor("knee_speed").data])
+        seen = self.xp.hstack([self.head, self.data.sensor("knee_speed").data])
         return {"policy": seen, "privileged": self.contact_force("foot")}
 
     def reward(self):

@@ -10,13 +10,6 @@ GAIT_HERTZ = 3
 """Of a clock that the policy sees. With none, its deterministic actions can come to rest."""
 
 
-def to_body(quaternion, vector):
-    """Rows of vectors in the world's frame, in those of bodies."""
-    w, axis = quaternion[:, :1], -quaternion[:, 1:]
-    twice = 2 * np.cross(axis, vector)
-    return vector + w * twice + np.cross(axis, twice)
-
-
 def mirror_joints(values):
     """Left legs swap with right ones, and abduction changes its sign."""
     return (values.reshape(-1, 4, 3)[:, [1, 0, 3, 2]] * [-1, 1, 1]).reshape(values.shape)
@@ -39,7 +32,9 @@ class Walk(flame_rl.MujocoTask):
 
     def reset(self, mask):
         self.data.qpos[mask, 7:] += self.uniform(-0.1, 0.1, 12)[mask]
-        self.friction[np.ix_(mask, self.feet, [0])] = self.uniform(0.5, 1.25, 1, 1)[mask]
+        friction = self.uniform(0.5, 1.25)
+        for foot in self.feet:
+            self.friction[mask, foot, 0] = friction[mask]
         self.mass[mask, self.trunk] = self.uniform(4.0, 7.0)[mask]
         self.command[mask] = self.params["speed"] * self.uniform(-1, 1, 3)[mask] * [1, 0.5, 1]
         self.action[mask] = 0
@@ -50,43 +45,49 @@ class Walk(flame_rl.MujocoTask):
         is_pushed = self.uniform(0, 1) < self.dt / 4  # About every 4 seconds.
         self.push(is_pushed, self.params["push"] * self.normal(3) * [1, 1, 0])
 
+    def to_trunk(self, vector):
+        """From the world's frame."""
+        w, axis = self.data.qpos[:, 3:4], -self.data.qpos[:, 4:7]
+        twice = 2 * self.xp.cross(axis, vector)
+        return vector + w * twice + self.xp.cross(axis, twice)
+
     def velocity(self):
-        return to_body(self.data.qpos[:, 3:7], self.data.qvel[:, :3])
+        return self.to_trunk(self.data.qvel[:, :3])
 
     def gravity(self):
-        return to_body(self.data.qpos[:, 3:7], np.array([0.0, 0.0, -1.0]))
+        return self.to_trunk(self.xp.asarray([0.0, 0.0, -1.0]))
 
     def observe(self):
-        qpos, qvel = self.data.qpos, self.data.qvel
+        xp, qpos, qvel = self.xp, self.data.qpos, self.data.qvel
         joints = qpos[:, 7:] - STANDING, qvel[:, 6:], self.action
-        phase = 2 * np.pi * GAIT_HERTZ * self.data.time[:, None]
-        body = qvel[:, 3:6], self.gravity(), self.command, np.sin(phase), np.cos(phase)
+        phase = 2 * xp.pi * GAIT_HERTZ * self.data.time[:, None]
+        body = qvel[:, 3:6], self.gravity(), self.command, xp.sin(phase), xp.cos(phase)
         unknowns = self.friction[:, self.feet[0], :1], self.mass[:, [self.trunk]]
         return {
-            "policy": np.hstack([*body, *joints]),
-            "privileged": np.hstack([self.velocity(), *unknowns]),
+            "policy": xp.hstack([*body, *joints]),
+            "privileged": xp.hstack([self.velocity(), *unknowns]),
         }
 
     def reward(self):
-        velocity, spin = self.velocity(), self.data.qvel[:, 3:6]
-        error = np.square(velocity[:, :2] - self.command[:, :2]).sum(axis=1)
+        xp, velocity, spin = self.xp, self.velocity(), self.data.qvel[:, 3:6]
+        error = xp.square(velocity[:, :2] - self.command[:, :2]).sum(axis=1)
         return {
-            "track": np.exp(-4 * error),
-            "turn": 0.5 * np.exp(-4 * np.square(spin[:, 2] - self.command[:, 2])),
-            "bounce": -0.5 * np.square(velocity[:, 2]) - 0.01 * np.square(spin[:, :2]).sum(axis=1),
-            "tilt": -np.square(self.gravity()[:, :2]).sum(axis=1),
-            "jerk": -0.01 * np.square(self.action - self.previous_action).sum(axis=1),
-            "pose": -0.05 * np.square(self.data.qpos[:, 7:] - STANDING).sum(axis=1),
+            "track": xp.exp(-4 * error),
+            "turn": 0.5 * xp.exp(-4 * xp.square(spin[:, 2] - self.command[:, 2])),
+            "bounce": -0.5 * xp.square(velocity[:, 2]) - 0.01 * xp.square(spin[:, :2]).sum(axis=1),
+            "tilt": -xp.square(self.gravity()[:, :2]).sum(axis=1),
+            "jerk": -0.01 * xp.square(self.action - self.previous_action).sum(axis=1),
+            "pose": -0.05 * xp.square(self.data.qpos[:, 7:] - STANDING).sum(axis=1),
         }
 
     def terminated(self):
         return (self.data.qpos[:, 2] < 0.18) | (self.gravity()[:, 2] > -0.5)
 
     def mirror(self, observations, actions):
-        body, joints = np.hsplit(observations["policy"], [11])
+        body, joints = self.xp.hsplit(observations["policy"], [11])
         signs = [-1, 1, -1, 1, -1, 1, 1, -1, -1, -1, -1]  # Spin, gravity, command and clock.
         mirrored = {
-            "policy": np.hstack([body * signs, mirror_joints(joints)]),
+            "policy": self.xp.hstack([body * signs, mirror_joints(joints)]),
             "privileged": observations["privileged"] * [1, -1, 1, 1, 1],
         }
         return mirrored, mirror_joints(actions)

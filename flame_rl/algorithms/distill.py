@@ -29,6 +29,7 @@ class Distill:
     @dataclass(frozen=True, kw_only=True)
     class Settings(SequenceSettings):
         tolerates_lag: ClassVar[bool] = True
+        _has_critic: ClassVar[bool] = False
 
         hidden: tuple[int, ...] = (128, 128)
         activation: Literal["tanh", "relu", "elu"] = "elu"

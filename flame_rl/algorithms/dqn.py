@@ -30,6 +30,7 @@ class DQN:
 
     @dataclass(frozen=True, kw_only=True)
     class Settings(ReplaySettings):
+        _has_critic: ClassVar[bool] = False
         _presets: ClassVar[dict[str, dict[str, Any]]] = {
             "r2d2": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "prioritized": True},
             "atari": {"hidden": (), "lr": 1e-4, "warm_up": 20_000, "target_every": 500}

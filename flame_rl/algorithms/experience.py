@@ -15,12 +15,13 @@ from flame_rl.data.episode import Episode
 from flame_rl.data.rollout import Rollout, Rollouts, TableReader, final_reader
 from flame_rl.nn.collectives import current_shard, gather
 from flame_rl.nn.memory import Memory
+from flame_rl.nn.tensor_connectors import TensorPreprocessor
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import to_tensors
 from flame_rl.spaces import Array, Tree, trees
 
 Values = TypeVar("Values", Tensor, Array)
-_ROWS_AT_ONCE, _VALUES_AT_ONCE = 2048, 2**28
+_ROWS_AT_ONCE, _ROWS_AT_ONCE_ON_A_GPU, _VALUES_AT_ONCE = 2048, 2**17, 2**28
 _CACHED_BYTES = 2**17
 """Observations are preprocessed this much at a time, so that they stay in the CPU's cache."""
 _FEWEST_SCANNED = 8
@@ -31,8 +32,8 @@ class Preprocessing(NamedTuple):
     """How stored observations become the inputs of the actor and of the critic."""
 
     spec: PolicySpec
-    actor: Preprocessor
-    critic: Preprocessor
+    actor: Preprocessor | TensorPreprocessor
+    critic: Preprocessor | TensorPreprocessor
     """The actor's own, unless there are `critic_keys`."""
     device: torch.device
 
@@ -145,7 +146,7 @@ class Experience:
         if not inputs or self._for_critic is not self._for_actor:
             own = self.critic_inputs, self.final_critic_inputs
             inputs = [torch.cat(x, dim=1) for x in zip(inputs, own, strict=True)] if inputs else own
-        values, finals = (_in_chunks(critic, x).cpu().numpy().astype(np.float64) for x in inputs)
+        values, finals = (self._as_values(in_chunks(critic, x)) for x in inputs)
         return values, finals
 
     def log_probs_under(
@@ -158,7 +159,7 @@ class Experience:
 
         inputs = sequences.all_features()[0] if sequences else self.inputs
         masks = {} if self.masks is None else {"masks": self.masks}
-        return _in_chunks(log_probs, {"inputs": inputs, "samples": self.samples, **masks})
+        return in_chunks(log_probs, {"inputs": inputs, "samples": self.samples, **masks})
 
     def advantages(self, values: Values, final_values: Values, gamma: float, lam: float) -> Values:
         """Generalized advantage estimates: a tensor from tensors, and an array from arrays.
@@ -180,6 +181,14 @@ class Experience:
     def tensor(self, array: Tree) -> Any:
         """A copy on the task's device, with floats as float32."""
         return to_tensors(array, self._device)
+
+    @property
+    def _batch(self) -> Batch:
+        """For replay and for sequences."""
+        return self._steps.to_batch()
+
+    def _as_values(self, outputs: Tensor) -> Array:
+        return outputs.cpu().numpy().astype(np.float64)
 
     @property
     def _parts(self) -> Sequence[Batch | Rollout]:
@@ -235,7 +244,8 @@ class TimeLimitBootstrap:
             lowest, highest = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
         first_rows = (np.cumsum(batch.lengths) - batch.lengths)[batch.starts == 0]
         at_limit = ~batch.terminated & (batch.truncated | (not experience._continues))
-        own = lowest, highest, values[first_rows], final_values[at_limit]
+        first_values, final_values = _on_host(values[first_rows]), _on_host(final_values)
+        own = lowest, highest, first_values, final_values[at_limit]
         lows, highs, firsts, lasts = zip(*gather("its time limits", own), strict=True)
         self._reward_range, limit_values = (min(lows), max(highs)), np.concatenate(lasts)
         if gamma < 1:
@@ -269,7 +279,7 @@ class Sequences:
     """
 
     def __init__(self, experience: Experience, memory: Memory, length: int) -> None:
-        batch, self._memory, tensor = experience._steps.to_batch(), memory, experience.tensor
+        batch, self._memory, tensor = experience._batch, memory, experience.tensor
         length = min(length, int(batch.lengths.max()))
         # A long piece's first sequence is cut short at random, so that the cuts fall anywhere.
         shifts = np.random.randint(length, size=len(batch)) * (batch.lengths > length)
@@ -310,9 +320,14 @@ class Sequences:
         return self._memory(inputs, self._states[chosen])[0].unflatten(0, (steps, -1))  # type: ignore[no-any-return]
 
 
+def _on_host(values: Array | Tensor) -> Array:
+    return values.double().numpy(force=True) if isinstance(values, Tensor) else values
+
+
 @torch.no_grad()
-def _in_chunks(network: Callable[[Tree], Tensor], inputs: Tree) -> Tensor:
+def in_chunks(network: Callable[[Tree], Tensor], inputs: Tree) -> Tensor:
     columns = trees.leaves(inputs)
-    rows = min(_ROWS_AT_ONCE, max(1, _VALUES_AT_ONCE // sum(x.shape[1:].numel() for x in columns)))
+    most = _ROWS_AT_ONCE if columns[0].is_cpu else _ROWS_AT_ONCE_ON_A_GPU
+    rows = min(most, max(1, _VALUES_AT_ONCE // sum(x.shape[1:].numel() for x in columns)))
     starts = range(0, len(columns[0]), rows)
     return torch.cat([network(trees.take(inputs, slice(at, at + rows))) for at in starts])

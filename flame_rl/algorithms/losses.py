@@ -69,12 +69,13 @@ def gae(
 def standardize(values: Array) -> Array:
     """Zero mean and unit standard deviation. Values that do not vary become zeros."""
     if current_shard():
-        array = values.detach().numpy() if isinstance(values, Tensor) else values
+        array = values.numpy(force=True) if isinstance(values, Tensor) else values
         mean, std, largest = pooled_moments(array)
     else:
         mean = values.mean()
         std, largest = (values - mean).std(), abs(values).max()
-    return (values - mean) / std if std > 1e-9 * largest else np.zeros_like(values)
+    resolution = 1e-6 if isinstance(values, Tensor) else 1e-9
+    return (values - mean) / std if std > resolution * largest else values - values
 
 
 def clipped_surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: Any) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from flame_rl.data.batch import Batch, Table
 from flame_rl.data.replay import ReplaySample, ReplayStepReader, ReplayStorage
 from flame_rl.errors import ContractError
 from flame_rl.nn.memory import Memory
+from flame_rl.nn.tensor_connectors import PREVIOUS_REWARD, TensorPreprocessor
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import to_tensors
 from flame_rl.spaces import ActionLayout, Array, Tree, trees
@@ -39,7 +40,7 @@ def open_storage(
     settings: Any, preprocessing: Preprocessing, pinned: Batch | None, capacity: int = 1
 ) -> ReplayStorage:
     """With the columns that Minibatches read. `pinned` has its actions as "sample" extras."""
-    spec, actor, critic, _ = preprocessing
+    spec, actor, critic, device = preprocessing
     layout, state_size = ActionLayout(spec.action_space), spec.network.state_size
     extras: Table = {"sample": np.zeros((1, layout.continuous + len(layout.counts)), np.float32)}
     row = {
@@ -58,6 +59,10 @@ def open_storage(
     if lookback:
         row["actions"] = SpaceChecker(spec.action_space, "").zeros(1)
         extras["env_reward"] = np.zeros(1)
+    if isinstance(actor, TensorPreprocessor):
+        for each in (x for x in cast(Any, (actor, critic)) if x.history_size):
+            extras |= {each.column: np.zeros((1, each.history_size)), PREVIOUS_REWARD: np.zeros(1)}
+        row["observations"], extras = to_tensors((row["observations"], extras), device)
     length = max(settings.sequence, 1)
     return ReplayStorage(
         capacity, row | {"extras": extras}, lookback, length, exponent or 0, pinned
@@ -218,11 +223,12 @@ class Minibatch:
 
     def _masks(self, source: ReplayStepReader) -> Tensor | None:
         """After an episode's last step, an env need allow nothing."""
-        if (masks := self._for_actor.masks(source)) is None:
+        masks: Any = self._for_actor.masks(source)
+        if masks is None:
             return None
         return self._tensors(masks | ~masks.any(axis=1, keepdims=True))  # type: ignore[no-any-return]
 
-    def _halves(self, preprocessor: Preprocessor) -> tuple[Tree, Tree]:
+    def _halves(self, preprocessor: Preprocessor | TensorPreprocessor) -> tuple[Tree, Tree]:
         inputs, count = self._tensors(preprocessor.inputs(self._both)), len(self.returns)
         return trees.take(inputs, slice(count)), trees.take(inputs, slice(count, None))
 

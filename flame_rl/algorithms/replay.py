@@ -22,6 +22,7 @@ from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer, Hindsight
 from flame_rl.errors import InputError
 from flame_rl.nn.normalizers import RewardNormalizer
+from flame_rl.nn.tensor_connectors import TensorPreprocessor
 from flame_rl.spaces import Array
 from flame_rl.spaces.images import has_image
 
@@ -145,7 +146,7 @@ class ReplayBuffer:
     ) -> Iterator[Minibatch]:
         """As `minibatches`, but joins up to `most()` of them where that is quicker. See `split`."""
         settings, count, rng = self._settings, self._count, _rng()
-        batch = experience._steps.to_batch()
+        batch = experience._batch
         written = self._replay.add(batch)
         self._normalizer._observe(batch.table["rewards"][batch.step_rows])
         if self._hindsight:
@@ -198,7 +199,7 @@ def _rng() -> np.random.Generator:
     return np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
 
 
-def _check_relabelling(preprocessor: Preprocessor) -> None:
+def _check_relabelling(preprocessor: Preprocessor | TensorPreprocessor) -> None:
     pipelines = preprocessor.pipelines
     readers = [each for each in pipelines.env_to_policy if isinstance(each, PreviousReward)]
     for connector in (*pipelines.learner, *readers):

@@ -74,6 +74,8 @@ class Settings:
 
     tolerates_lag: ClassVar[bool] = False
     """Whether the algorithm learns rightly from an older policy's steps, as `overlap` needs."""
+    _has_critic: ClassVar[bool] = True
+    """Whether there is one apart from the actor, which can take `critic_keys`."""
     _presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Other defaults: for another name of the algorithm, for "atari" envs, and for "her"."""
 
@@ -94,8 +96,10 @@ class Settings:
         (), "Keys of info that episodes keep. Numbers become metrics."
     )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.")
-    engine: Literal["auto", "gymnasium", "vector"] = setting(
-        "auto", "gymnasium rules out batched engines; vector takes a Gymnasium VectorEnv."
+    engine: Literal["auto", "gymnasium", "vector", "device"] = setting(
+        "auto",
+        "gymnasium rules out batched engines; vector takes a Gymnasium VectorEnv; device keeps "
+        "envs and steps on the learner's device.",
     )
     learner_threads: int = setting(1, "Threads of the learner. They change the weights.", 1, 1024)
     step_timeout: float = setting(0.0, "Seconds that a step or reset may take; 0 is no limit.")

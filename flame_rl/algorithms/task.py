@@ -21,14 +21,16 @@ from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import GoalScorer
 from flame_rl.data.replay import check_room
 from flame_rl.envs.info import EnvInfo
+from flame_rl.envs.tensors.base import zeros_in
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
 from flame_rl.nn.critics import Critic, QNetwork, RenormCritics, TwinCritics
 from flame_rl.nn.normalizers import RewardNormalizer
 from flame_rl.nn.step import Step
+from flame_rl.nn.tensor_connectors import TensorPreprocessor, has_tensor_form
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
 from flame_rl.policy.torch_networks import build_body, find_device
-from flame_rl.spaces import ActionLayout, Array, Space, unbounded
+from flame_rl.spaces import ActionLayout, Array, Space, as_tree, tree_map, unbounded
 from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.trees import row_bytes
 from flame_sdk.internal import usable_memory
@@ -95,16 +97,17 @@ class Task:
             return made
 
         _check_sizes(settings, env.observation_space)
-        self._spec = spec(settings.critic_keys)
+        self._spec = spec(settings.critic_keys if settings._has_critic else env.critic_keys)
         self._for_actor = self._spec.preprocessor()
         ranges = self._spec.action_ranges()
         self.action_scales: Array = np.ones(self.action_layout.continuous)
         if ranges is not None:
             self.action_scales = (ranges[:, 1] - ranges[:, 0]) / 2
         self._for_critic = spec(()).preprocessor() if settings.critic_keys else self._for_actor
-        self._preprocessing = Preprocessing(
-            self._spec, self._for_actor, self._for_critic, self.device
-        )
+        preprocessors: Any = self._for_actor, self._for_critic
+        if env.is_on_device:
+            preprocessors = self._on_device()
+        self._preprocessing = Preprocessing(self._spec, *preprocessors, self.device)  # type: ignore[call-arg]
 
     def make_actor(
         self,
@@ -186,7 +189,7 @@ class Task:
     def make_teacher(self, policy: Any) -> Teacher:
         """From a run folder, a policy file or a Policy. `teacher.samples(experience)` gives the
         actions that it would have taken."""
-        self._teachers.append(teacher := Teacher(policy, self._preprocessing))
+        self._teachers.append(teacher := Teacher(policy, self._preprocessing, self._for_actor))
         return teacher
 
     def make_renorm_critics(self, hidden: tuple[int, ...]) -> RenormCritics:
@@ -244,6 +247,21 @@ class Task:
         if random_warm_up and self._settings.warm_up:
             self._warming_replay = replay
         return replay
+
+    def _on_device(self) -> tuple[TensorPreprocessor, TensorPreprocessor]:
+        pipelines = self._for_actor.pipelines
+        for connector in (*pipelines.env_to_policy, *pipelines.policy_to_env, *pipelines.learner):
+            if not has_tensor_form(connector) or getattr(connector, "source", "") == "info":
+                raise InputError(
+                    f'The connector {connector!r} does not run with engine="device". Do its work '
+                    "in the env or in the network."
+                )
+        space = as_tree(self.observation_space)
+        example = tree_map(lambda leaf: zeros_in(leaf, 1, self.device), space)
+        actor = TensorPreprocessor(self._for_actor, "actor_history", example)
+        if self._for_critic is self._for_actor:
+            return actor, actor
+        return actor, TensorPreprocessor(self._for_critic, "critic_history", example)
 
     def _unsuited(self, needed: str) -> InputError:
         return InputError(

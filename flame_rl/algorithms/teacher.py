@@ -3,14 +3,19 @@
 import copy
 import hashlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from flame_rl.algorithms.experience import Experience, Preprocessing
+from flame_rl.algorithms.experience import Experience, Preprocessing, in_chunks
+from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.data.batch import Batch, Table
 from flame_rl.errors import ContractError, InputError
+from flame_rl.nn.tensor_connectors import Constants, TensorPreprocessor, TensorStep
+from flame_rl.nn.tensor_policy import TensorPolicy
 from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.policy import Policy
 from flame_rl.spaces import Array, Tree, mismatch, trees
@@ -22,7 +27,7 @@ class Teacher:
     """It sees the raw observations through its own connectors, and has its own memory of each
     episode. Keep it as an attribute, so that checkpoints hold that memory."""
 
-    def __init__(self, given: Any, preprocessing: Preprocessing) -> None:
+    def __init__(self, given: Any, preprocessing: Preprocessing, student: Preprocessor) -> None:
         if not isinstance(given, Policy | str | os.PathLike) or not given:
             raise InputError(
                 f"teacher must be a run folder, a policy file or a Policy, not {given!r:.60}. Give "
@@ -43,15 +48,21 @@ class Teacher:
         if missing and policy._batched.preprocessor.has_own:
             raise InputError(f"The teacher may read {sorted(missing)}. Add them to info_keys.")
         self._given, self._stored = given, policy
-        self._policy, self._student = BatchedPolicy(policy._spec), preprocessing.actor
+        self._policy, self._student = BatchedPolicy(policy._spec), student
         self._policy.load(policy._weights)
         arrays = (np.ascontiguousarray(x).data for _, x in sorted(policy._weights.items()))
         self._fingerprint = hashlib.sha256(b"".join(map(bytes, arrays))).hexdigest()
         self._open: dict[str, Any] | None = None
         """The "seeds" of the unfinished episodes, and what it remembers of each."""
+        self._on_device: Callable[[Tree], Tensor] | None = None
+        if isinstance(preprocessing.actor, TensorPreprocessor) and _can_act_on_device(policy):
+            self._on_device = _acting_on_device(policy, preprocessing, student)
 
     def samples(self, experience: Experience) -> Tensor:
         """Its deterministic action at each step, in the form of `experience.samples`."""
+        if self._on_device:
+            observations = experience._gather(lambda x: x.read("observations", 0), "observations")
+            return in_chunks(self._on_device, observations)
         batch = experience._steps.to_batch()
         history = self._policy.history(batch.steps)
         if history.depth or history.memory.size:
@@ -108,6 +119,29 @@ class Teacher:
             return self._policy.act(history, observations, infos, None)["actions"]
         except InvalidValue as invalid:
             raise ContractError(f"The teacher cannot act: {invalid}.") from None
+
+
+def _can_act_on_device(policy: Policy) -> bool:
+    """One that remembers goes through the steps in order, on the host."""
+    preprocessor, network = policy._batched.preprocessor, policy._spec.network
+    is_plain = not (preprocessor.has_own or preprocessor.lookback or preprocessor.info_keys)
+    return is_plain and network.kind != "none" and not network.memory_size
+
+
+def _acting_on_device(
+    policy: Policy, preprocessing: Preprocessing, student: Preprocessor
+) -> Callable[[Tree], Tensor]:
+    teacher, constants = TensorPolicy.of(policy).to(preprocessing.device), Constants()
+    units = TensorPolicy(preprocessing.spec, teacher.actor, student).to(preprocessing.device)
+    student._rescaler()  # It refuses connectors that cannot be undone.
+
+    def samples(observations: Tree) -> Tensor:
+        step = TensorStep(observations, {}, None, torch.float32, constants)
+        with torch.autocast(preprocessing.device.type, enabled=False):
+            teacher.act(step)
+        return units.samples_of(step.actions, is_clipped=True)
+
+    return samples
 
 
 def _step_at(table: Table, rows: Array) -> Table:

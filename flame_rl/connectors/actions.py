@@ -63,7 +63,7 @@ class RescaleActions(ActionConnector):
 
         return tree_map(unscale, self._scalings, actions)
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         def rescale(scaling: Any, leaf: Any) -> Any:
             return step.constant(scaling[0]) + step.constant(scaling[1]) * leaf if scaling else leaf
 
@@ -80,7 +80,7 @@ class ClipActions(ActionConnector):
     def __call__(self, actions: Tree) -> Tree:
         return tree_map(_clip, self._bounds, actions)
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         def clip(space: Any, leaf: Any) -> Any:
             if not isinstance(space, spaces.Box):
                 return leaf

@@ -14,7 +14,7 @@ from flame_rl.spaces import Array, Space, Tree, trees
 class Connector(abc.ABC):
     """One stage of preprocessing. It is stored as its class, its arguments and its `state`.
 
-    A built-in one that acts also has `_export(step)`: its work on the tensors of an `ExportStep`.
+    A built-in one that acts also has `_on_tensors(step)`: its work on a `TensorStep`.
     """
 
     state: dict[str, Any]

@@ -52,7 +52,7 @@ class FrameStack(ObservationConnector):
         frames = [steps.observations(back) for back in range(self.lookback, -1, -1)]
         return self._map(lambda *parts: np.stack(parts, axis=1), *frames)
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         def stack(leaf: Any) -> Any:
             frame, depth = step.rows(leaf).to(step.dtype), self.lookback
             earlier = step.carry(depth * frame.shape[1], lambda: frames[:, frame.shape[1] :])
@@ -79,7 +79,7 @@ class PreviousAction(ObservationConnector):
         vector = np.hstack([encode(column) for encode, column in pairs])
         return steps.observations(), vector * (steps.elapsed > 0)[:, None]
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         def encoded() -> Any:
             pairs = zip(self._encoders, leaves(step.actions), strict=True)
             return step.join([encoder.export(column, step) for encoder, column in pairs])
@@ -98,6 +98,6 @@ class PreviousReward(ObservationConnector):
     def __call__(self, steps: Steps) -> Tree:
         return steps.observations(), steps.rewards()[:, None].astype(np.float32)
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         reward = step.input("previous_reward", np.zeros(()))
         return step.observations, reward[:, None] * step.has_begun()

@@ -51,7 +51,7 @@ class Flatten(ObservationConnector):
     def __call__(self, steps: Steps) -> Tree:
         return self._join(steps.observations(), FlatEncoder.__call__, np.hstack)
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         return self._join(step.observations, lambda e, column: e.export(column, step), step.join)
 
     def _join(self, observations: Tree, encode: Any, hstack: Any) -> Tree:
@@ -138,7 +138,7 @@ class NormalizeObservations(ObservationConnector):
     def update(self, steps: Steps) -> None:
         self._absorb(self._measure(steps))
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         def scale(number: int | None, leaf: Any) -> Any:
             if number is None:
                 return leaf
@@ -155,8 +155,11 @@ class NormalizeObservations(ObservationConnector):
         )
 
     def _measure(self, steps: Steps) -> list[Moments]:
-        pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, steps.observations()))
-        return [_moments_of(column) for number, column in pairs if number is not None]
+        return [*map(_moments_of, self._scaled_columns(steps.observations()))]
+
+    def _scaled_columns(self, observations: Tree) -> list[Any]:
+        pairs = leaves(tree_map(lambda *pair: list(pair), self._numbers, observations))
+        return [column for number, column in pairs if number is not None]
 
     def _absorb(self, measured: list[Moments]) -> None:
         state, total = self.state, self.state["count"]
@@ -199,7 +202,7 @@ class HideKeys(ObservationConnector):
     def __call__(self, steps: Steps) -> Tree:
         return {key: part for key, part in steps.observations().items() if key not in self.keys}
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         return {key: part for key, part in step.observations.items() if key not in self.keys}
 
 
@@ -229,7 +232,7 @@ class ActionMask(ObservationConnector):
             return observations
         return {key: part for key, part in observations.items() if key != self.key}
 
-    def _export(self, step: Any) -> Tree:
+    def _on_tensors(self, step: Any) -> Tree:
         rest = step.observations
         if self.source == "info":
             given = step.input(self.key, np.ones(self._size, bool))

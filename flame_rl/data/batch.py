@@ -136,7 +136,7 @@ class Batch(Sequence[Episode]):
         return Batch, tuple(self.to_data().values())
 
     def _pieces(self) -> dict[str, Array]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Batch)[1:]}
 
 
 class Episodes(Sequence[Episode]):

@@ -54,7 +54,8 @@ class ReplayStorage:
     gradients never cross.
 
     Args:
-        example: One row of the columns to keep. Every kept info key is added to them.
+        example: One row of the columns to keep. Every kept info key is added to them. Those
+            that are tensors stay on their device.
         lookback: How many earlier steps connectors read. A step that has lost them is not drawn.
         length: Steps in a sequence.
         exponent: Probabilities go as this power of the errors. 0 is uniform.
@@ -79,7 +80,9 @@ class ReplayStorage:
         self.capacity, self._example = capacity, example
         self.lookback, self.length, self.exponent = lookback, length, exponent
         self.rows = capacity + (len(pinned.elapsed) if pinned else 0)
-        self.table = trees.zeros_like(example | links, self.rows) | {"infos": {}}
+        self.table = trees.tree_map(
+            lambda x: _allocate(x, self.rows), example | links | {"infos": {}}
+        )
         if pinned:
             self._pin(pinned)
         self._priorities, self._highest, self._written = SumTree(capacity), 1.0, 0
@@ -308,12 +311,22 @@ class ReplayStepReader:
 
     def read(self, column: str, back: int) -> Tree:
         values = self._table["extras"]["env_reward"] if column == "rewards" else self._table[column]
-        found = trees.tree_map(lambda leaf: leaf.take(self._rows[back], axis=0), values)
+        found = trees.take_rows(values, self._rows[back])
         if self._goals is not None and column == "observations":
             relabelled = self._goals >= 0
             goals = trees.take(values["achieved_goal"], self._goals[relabelled])
             trees.put(found["desired_goal"], relabelled, goals)
         return found
+
+    def extra(self, name: str) -> Tree:
+        return trees.take_rows(self._table["extras"][name], self._rows[0])
+
+
+def _allocate(example: Any, rows: int) -> Any:
+    """Neither kind takes the host's memory until it is written."""
+    shape = rows, *example.shape[1:]
+    is_array = isinstance(example, np.ndarray)
+    return np.zeros(shape, example.dtype) if is_array else example.new_empty(shape)
 
 
 def check_room(capacity: int, columns: Tree) -> None:

@@ -149,7 +149,7 @@ class Rollouts(Sequence[Episode]):
 
 def join(parts: Sequence[Any]) -> Batch | Rollouts:
     """The steps of several groups, which are all Batches or all Rollouts."""
-    return Rollouts(parts) if isinstance(parts[0], Rollout) else Batch.join(parts)
+    return Rollouts(parts) if isinstance(parts[0], Rollout) else type(parts[0]).join(parts)
 
 
 class RolloutBuilder:
@@ -221,7 +221,7 @@ class RolloutBuilder:
 class TableReader:
     """Some rows of a table, as a StepReader for connectors. Only a Batch can be read back in."""
 
-    def __init__(self, source: Batch | Rollout | Rows, rows: Array) -> None:
+    def __init__(self, source: Batch | Rollout | Rows, rows: Any) -> None:
         self._source, self._rows = source, rows
 
     @functools.cached_property
@@ -233,10 +233,10 @@ class TableReader:
         rows = self._rows - np.minimum(self.elapsed, back) if back else self._rows
         # Rewards are read as the policy saw them, whatever was done to them since.
         values = table["extras"]["env_reward"] if column == "rewards" else table[column]
-        return trees.tree_map(lambda leaf: leaf.take(rows, axis=0), values)
+        return trees.take_rows(values, rows)
 
-    def extra(self, name: str) -> Array:
-        return self._source.table["extras"][name].take(self._rows, axis=0)  # type: ignore[no-any-return]
+    def extra(self, name: str) -> Tree:
+        return trees.take_rows(self._source.table["extras"][name], self._rows)
 
 
 def step_reader(part: Batch | Rollout, lookback: int) -> TableReader:

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class BatchedEnv:
         params: The task's parameters, with their defaults. `env_kwargs` set them, and
             `run.set_env_params` changes them.
         num_envs: How many copies there are. It is set before `setup`.
-        xp: The array API namespace of the arrays.
+        xp: The array API namespace of the arrays: NumPy, or with `engine="device"`, torch's.
     """
 
     action_space: Space
@@ -34,7 +34,7 @@ class BatchedEnv:
     max_episode_steps: int | None = None
     params: dict[str, Any] = {}  # noqa: RUF012
     num_envs: int
-    xp: ClassVar[Any] = np
+    xp: Any = np
     _draws: "Draws"
     _least_limit = 0
     _state_checksum = 0
@@ -71,15 +71,15 @@ class BatchedEnv:
 
     def zeros(self, *shape: int, dtype: Any = None) -> Array:
         """Zeros [num_envs, *shape]."""
-        return np.zeros((self.num_envs, *shape), dtype)
+        return self.xp.zeros((self.num_envs, *shape), dtype=dtype)  # type: ignore[no-any-return]
 
     def uniform(self, low: Any, high: Any, *shape: int) -> Array:
         """Random numbers [num_envs, *shape] from `low` to `high`, which broadcast to that."""
-        return low + np.subtract(high, low) * self._draws.take("random", shape)  # type: ignore[no-any-return]
+        return self._draws.uniform(low, high, shape)
 
     def normal(self, *shape: int) -> Array:
         """Standard normal numbers [num_envs, *shape]."""
-        return self._draws.take("standard_normal", shape)
+        return self._draws.normal(shape)
 
     # A subclass that does more around the user's methods overrides these.
 
@@ -115,7 +115,13 @@ class Draws:
         self.generators = [shared] * size
         self.rows: Sequence[int] = range(size)
 
-    def take(self, distribution: str, shape: tuple[int, ...]) -> Array:
+    def uniform(self, low: Any, high: Any, shape: tuple[int, ...]) -> Array:
+        return low + np.subtract(high, low) * self._take("random", shape)  # type: ignore[no-any-return]
+
+    def normal(self, shape: tuple[int, ...]) -> Array:
+        return self._take("standard_normal", shape)
+
+    def _take(self, distribution: str, shape: tuple[int, ...]) -> Array:
         size = (len(self.generators), *shape)
         if self.shared:
             return getattr(self.shared, distribution)(size)  # type: ignore[no-any-return]

@@ -46,6 +46,11 @@ class BatchedEngine(Engine):
         """None unless an episode follows from its seed, as that of a single env does."""
         return None if _differs_from_single_env(cls, spec) else cls(spec, slots, 0)
 
+    @classmethod
+    def batched_env(cls, spec: EnvSpec) -> BatchedEnv:
+        """A new one, which has yet to be set up."""
+        return spec.build()  # type: ignore[no-any-return]
+
     def share_generator(self, rng: np.random.Generator | None) -> None:
         self.batch.draws.shared = rng if self.shares_generator else None
 
@@ -94,7 +99,7 @@ class BatchedEngine(Engine):
         )
 
     def _build(self, spec: EnvSpec) -> BatchedEnv:
-        return spec.build()  # type: ignore[no-any-return]
+        return self.batched_env(spec)
 
     def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         self._is_over[slots] = True

@@ -61,13 +61,7 @@ class EnvBatch:
 
     @property
     def limit(self) -> int:
-        """The step at which episodes are truncated, or 0. A curriculum may change it."""
-        limit = self.env.max_episode_steps or 0
-        if not isinstance(limit, int | np.integer) or limit < 0:
-            raise InputError(
-                f"{self.name}.max_episode_steps is {limit!r}. Give a whole number, or None."
-            )
-        return limit and max(limit, self.env._least_limit)
+        return limit_of(self.env)
 
     def reset(self, mask: Array) -> Tree:
         """Returns every env's observation, of which only those in the mask are to be used."""
@@ -197,6 +191,16 @@ class EnvBatch:
                 "is one for each of self.num_envs."
             )
         return values.astype(dtype)  # type: ignore[no-any-return]
+
+
+def limit_of(env: BatchedEnv) -> int:
+    """The step at which episodes are truncated, or 0. A curriculum may change it."""
+    limit = env.max_episode_steps or 0
+    if not isinstance(limit, int | np.integer) or limit < 0:
+        raise InputError(
+            f"{type(env).__name__}.max_episode_steps is {limit!r}. Give a whole number, or None."
+        )
+    return limit and max(limit, env._least_limit)
 
 
 class SingleEnv(gymnasium.Env[Any, Any]):

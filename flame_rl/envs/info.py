@@ -41,6 +41,12 @@ class EnvInfo:
     flaws: tuple[str, ...] = ()
     """What would keep a BatchedEnv from recovering exactly."""
     has_mirror: bool = False
+    is_on_device: bool = False
+    """Whether it trains with `engine="device"`."""
+    critic_keys: tuple[str, ...] = ()
+    """The keys of the observation that it does not mean for an actor."""
+    staggers: bool = True
+    """Whether batches of it cut their first episodes early, by default."""
     game_length: float = 0.0
     """For a game, once some have been played at random: their mean length."""
     game_terminates: bool = False

@@ -54,11 +54,16 @@ class EnvSpec:
     keep_normalizers = False
     model_source: ModelSource | None = None
     """That of a MujocoTask, which travels with this."""
+    is_foreign = False
+    """Whether it is another library's vector env of tensors."""
 
     def __init__(
         self, env: EnvLike, env_kwargs: Any = None, wrappers: Sequence[Any] = (), **settings: Any
     ) -> None:
         vars(self).update(settings)
+        may_be_foreign = self.engine == "device"
+        if may_be_foreign:  # `engine` is then that of whole episodes, which the host plays.
+            self.engine = "auto"
         self.wrappers = [find_wrapper(x, self.engine == "vector") for x in parse_wrappers(wrappers)]
         self.kwargs = dict(env_kwargs or {})
         if 0 < (self.kwargs.get("max_episode_steps") or 0) < self.least_limit:
@@ -85,6 +90,13 @@ class EnvSpec:
         self.is_batched = isinstance(inner, type) and issubclass(inner, BatchedEnv)
         if self.is_batched and self.engine == "vector":
             raise InputError(f'{self.name} is a BatchedEnv, so leave out engine="vector".')
+        if may_be_foreign and not (self.is_batched or is_brax(env)) and _takes_num_envs(found):
+            self.is_foreign, self.engine = True, "vector"
+            if self.wrappers or self.least_limit:
+                raise InputError(
+                    f"{self.name} builds envs of tensors, which take no wrappers or "
+                    "max_episode_steps. Apply those in that function."
+                )
         if isinstance(found, registration.EnvSpec):
             self.registration, self.entry_point = self._portable(found), str(found.entry_point)
             if 0 < (found.max_episode_steps or 0) < self.least_limit:
@@ -149,6 +161,8 @@ class EnvSpec:
 
     def make_vector(self, size: int, seed: int) -> Any:
         """What the env's factory or its registration gives for `engine="vector"`."""
+        if self.is_foreign:
+            return imports.find("flame_rl.envs.tensors.foreign:HostVectorEnv")(self, size, seed)
         with self._building() as kwargs:
             if not self.registration:
                 env = self._build(**kwargs | self._vector_arguments(size, seed))
@@ -157,6 +171,10 @@ class EnvSpec:
             else:
                 env = gymnasium.make_vec(self.registration, size, **kwargs)
         return self._wrap(env, self.wrappers)
+
+    def make_foreign(self, size: int, seed: int) -> Any:
+        with self._building() as kwargs:
+            return self._build(**kwargs | self._vector_arguments(size, seed))
 
     @property
     def takes_seed(self) -> bool:
@@ -231,6 +249,14 @@ class EnvSpec:
         except InputError:
             close_env(env)
             raise
+
+
+def _takes_num_envs(build: Any) -> bool:
+    if isinstance(build, registration.EnvSpec):
+        return False
+    with contextlib.suppress(ValueError):  # Native code has no signature.
+        return "num_envs" in inspect.signature(build).parameters
+    return False
 
 
 def _raise_limit(env: Any, least: int) -> None:
@@ -371,5 +397,7 @@ def _check_arguments(build: Callable[..., Any], kwargs: dict[str, Any], name: st
 def _bad_arguments(name: str, reason: str) -> InputError:
     remedy = "Its arguments come from env_kwargs."
     if "num_envs" in reason:
-        remedy = 'A factory of vector envs takes num_envs, and goes with engine="vector".'
+        remedy = (
+            'A factory of vector envs takes num_envs, and goes with engine="vector" or "device".'
+        )
     return InputError(f"Cannot build {name}: {reason}. {remedy}")

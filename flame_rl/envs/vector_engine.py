@@ -51,9 +51,9 @@ class VectorEngine(Engine):
             self._filler = trees.take(self.actions.placeholder, np.zeros(size, int))
             self._is_fresh, self._is_over = np.zeros((2, size), bool)
             """Which slots stand at a first observation, and which at a final one."""
-            self._seed_form = self._find_seed_form()
+            self._seed_form = None if spec.is_foreign else self._find_seed_form()
             self.is_seedable = bool(self._seed_form)
-            self.notes, self.warnings = self._remarks(spec.takes_seed)
+            self.notes, self.warnings = self._remarks(spec.takes_seed or spec.is_foreign)
             self._has_begun = False
         except BaseException:
             self.close()

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,9 @@ from flame_rl.training.protocols import Learner, Source
 from flame_rl.training.run_envs import RunEnvs
 from flame_rl.training.source import DatasetSource, PopulationSource, RolloutSource
 from flame_sdk.internal import usable_cores
+
+if TYPE_CHECKING:
+    from flame_rl.launch.device_run import DeviceRun
 
 _USEFUL_WORKERS, _MOST_ON_A_CLUSTER = 8, 256
 _TRIAL_GAMES, _TRIAL_STEPS = 4, 1000
@@ -74,7 +77,8 @@ class RunParts(NamedTuple):
 @contextlib.contextmanager
 def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterator[RunParts]:
     named.with_code()  # Its mistakes are met before any executor starts.
-    with contextlib.closing(_open_executors(named, where)) as executors:
+    with contextlib.ExitStack() as opened:
+        executors = opened.enter_context(contextlib.closing(_open_executors(named, where)))
         algorithm = load_algorithm(named.algorithm)  # Only now, while the executors start.
         from flame_rl.training import resolve  # It imports torch too.
 
@@ -89,7 +93,13 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
             scale = max(1, executors.runner.workers)
             named = dataclasses.replace(named, settings=named.settings | {"scale": scale})
         early = resolve.settings_with(named, kind, {})
-        envs = _inspect(named.with_code(), early, named.run_settings(kind), executors)
+        on_device = None
+        if early.engine == "device":
+            from flame_rl.launch.device_run import DeviceRun
+
+            on_device = DeviceRun(named, kind, executors.is_local)
+            opened.callback(on_device.close)
+        envs = _inspect(named.with_code(), early, named.run_settings(kind), executors, on_device)
         envs.settings, named = resolve.resolve(named, kind, envs.infos["train"])
         resolve.check_combination(named, kind, algorithm.__name__)  # With what a recipe has chosen.
         if is_new:  # A stored run goes on as it began.
@@ -97,7 +107,7 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
             named = _with_action_range(named, kind, envs.infos["train"], start)
         config, options = named.with_code(), named.run_settings(kind)
         envs.options = options  # With the defaults that followed from the env.
-        source, learner = _make_source_and_learner(algorithm, config, options, envs)
+        source, learner = _make_source_and_learner(algorithm, config, options, envs, on_device)
         yield RunParts(named, config, options, envs, source, learner)
 
 
@@ -143,6 +153,9 @@ def _open_executors(config: RunConfig, where: Mapping[str, Any]) -> Executors:
     useful = max(_USEFUL_WORKERS, layout.get("envs" if layout.get("one_env") else "groups", 0))
     if shards:
         useful = shards
+    elif str(config.settings.get("engine")).strip().lower() == "device":  # They only evaluate.
+        if not (any(where.values()) or os.environ.get("FLAME_WORKERS")):
+            where = {"workers": 0, "backend": "local"}
     elif scale == "auto":  # A large machine keeps a core for the learner.
         cores = usable_cores()
         useful = cores - (cores > 4) if is_local(where) else _MOST_ON_A_CLUSTER
@@ -165,12 +178,17 @@ def load_algorithm(algorithm: Any) -> type[Algorithm]:
 
 
 def _inspect(
-    config: RunConfig, settings: Settings, options: RunSettings, executors: Executors
+    config: RunConfig,
+    settings: Settings,
+    options: RunSettings,
+    executors: Executors,
+    on_device: "DeviceRun | None",
 ) -> RunEnvs:
     given = {"train": config.env}
     if config.eval_env is not None or options.eval_env_kwargs is not None:
         given["eval"] = config.env if config.eval_env is None else config.eval_env
-    envs = RunEnvs(executors, given, config.collect, settings, config.seed or 0, options)
+    arguments = executors, given, config.collect, settings, config.seed or 0, options
+    envs = on_device.open_envs(*arguments) if on_device else RunEnvs(*arguments)
     envs.infos = {name: x.under(options.images, options.masks) for name, x in envs.infos.items()}
     env = envs.infos["train"]
     for each in () if options.keep_normalizers else envs.infos.values():
@@ -202,7 +220,11 @@ def _inspect(
 
 
 def _make_source_and_learner(
-    algorithm: type[Algorithm], config: RunConfig, options: RunSettings, envs: RunEnvs
+    algorithm: type[Algorithm],
+    config: RunConfig,
+    options: RunSettings,
+    envs: RunEnvs,
+    on_device: "DeviceRun | None",
 ) -> tuple[Source, Learner]:
     from flame_rl.algorithms.api import OfflineSettings, PopulationSettings, ReplaySettings
     from flame_rl.multiagent.learner import MultiAgentLearner
@@ -250,7 +272,11 @@ def _make_source_and_learner(
     if options.shards:
         arguments: Any = *build.args, env, envs.seed, config.device
         learner = ShardedLearner(*arguments, count=options.shards)
-        return ShardSource(envs, settings, learner, bool(config.callbacks)), learner
+        collectors = on_device.collectors(envs, learner) if on_device else None
+        return ShardSource(envs, settings, learner, bool(config.callbacks), collectors), learner
+    if on_device:
+        sole = build(env, envs.seed, config.device)
+        return on_device.source(envs, sole), sole
     return source, build(env, envs.seed, config.device, data, envs.score_goals if has_her else None)
 
 

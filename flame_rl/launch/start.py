@@ -238,6 +238,8 @@ def _announce(
         if options.shards:
             layout += f" and {_counted(options.shards, 'shard')}"
         how = f"{layout}, stepped by {stepper},"
+    if envs.infos["train"].is_on_device and not options.shards:
+        executors = 0  # They only evaluate.
     display.say(
         f"Training {record['algorithm'].strip('<>')} on {record['env'].strip('<>')}: {how} on "
         f"{_counted(executors, 'executor') if executors else 'this process'}."
@@ -251,7 +253,7 @@ def _announce(
     if options.scale:
         chosen = ", ".join(f"{k}={str(v).lower()}" for k, v in settings.items() if k in _RECIPE)
         display.say(f"scale={options.scale}: {chosen}.")
-    if not source.envs:
+    if not source.envs or envs.infos["train"].is_on_device:
         return
     busy, cores = min(max(executors, 1), source.groups), usable_cores()
     may_scale = is_new and not (options.scale or options.shards)

@@ -121,17 +121,18 @@ def weighted_mean(value: Tensor, weight: float) -> Tensor:
 def _mean_over_shards(value: Tensor, weight: float) -> Tensor:
     shard = current_shard()
     assert shard
-    array = value.to(torch.promote_types(value.dtype, torch.float32)).contiguous().numpy()
+    array = value.to(torch.promote_types(value.dtype, torch.float32)).contiguous().numpy(force=True)
     topic = f"a gradient or a mean of {array.size:,} values"
     weight = (weight or shard.weight) if shard.weight else 0
     mean = shard.exchange(Contribution(topic, weight, array.reshape(-1))).mean
-    return torch.from_numpy(mean).view(value.shape).to(value.dtype, copy=True)
+    return torch.from_numpy(mean).view(value.shape).to(value, copy=True)
 
 
 # As an operator, it can stand in the middle of a compiled step.
 _library = torch.library.Library("flame_rl", "DEF")
 _library.define("mean_over_shards(Tensor value, float weight) -> Tensor")
-_library.impl("mean_over_shards", _mean_over_shards, "CPU")
+for _key in ("CPU", "CUDA"):
+    _library.impl("mean_over_shards", _mean_over_shards, _key)
 _library.impl("mean_over_shards", lambda value, _: value.new_empty(value.shape), "Meta")
 
 

@@ -30,7 +30,7 @@ class ValueNormalizer:
         return math.sqrt(self._mean_square) or 1.0
 
     def update(self, returns: Array) -> None:
-        parts = gather("its returns", (len(returns), float(np.square(returns).mean())))
+        parts = gather("its returns", (len(returns), float((returns * returns).mean())))
         count = sum(size for size, _ in parts)
         mean_square = sum(size / count * each for size, each in parts)
         if self._is_inherited and mean_square:

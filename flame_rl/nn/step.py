@@ -205,7 +205,7 @@ class Step:
 
     def _new_program(self, trace: "Trace", again: "Trace", tensors: list[Tensor]) -> "Program":
         program = _compiled(trace, tensors) if self._compiles else _interpreted(trace)
-        if self._captures:
+        if self._captures and not collectives.current_shard():  # Shards meet on the host.
             from flame_rl.nn.cuda_graphs import capture
             from flame_rl.nn.guards import NotStatic
 

@@ -189,7 +189,9 @@ def to_array(tensor: Tensor) -> Array:
 def to_tensors(tree: Tree, device: Any = None) -> Tree:
     """Copies, with floats as float32. Torch's own alignment keeps its results the same."""
 
-    def convert(leaf: Array) -> Tensor:
+    def convert(leaf: Array | Tensor) -> Tensor:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, torch.float32 if leaf.is_floating_point() else None, copy=True)
         dtype = torch.float32 if leaf.dtype.kind == "f" else None
         return torch.tensor(np.ascontiguousarray(leaf), dtype=dtype, device=device)
 
@@ -228,6 +230,8 @@ def find_device(device: Any, name: str = "device") -> torch.device:
         torch.zeros(1, device=found).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
+        if str(device).startswith("cuda") and not torch.cuda.is_available():
+            reason = "torch finds no GPU"
         raise InputError(f'Cannot use {name} {device!r}: {reason:.200}. Try "cpu".') from None
     return found
 

@@ -72,7 +72,8 @@ class Mirror:
         drawn = preprocessor.unclipped(layout.decode(table["extras"]["sample"]))
         observations, actions = self._mirror(table["observations"], drawn)
         if self._checks:
-            self._check_inverse((table["observations"], drawn), (observations, actions))
+            twice = self._mirror(observations, actions)
+            check_inverse(self._engine.name, (table["observations"], drawn), twice)
         samples = preprocessor.samples_of(actions)
         actions = layout.cast(preprocessor.actions(layout.decode(samples)))
         mirrored: Table = trees.copy({"rewards": table["rewards"], "extras": table["extras"]})
@@ -98,19 +99,19 @@ class Mirror:
             ) from None
         return mirrored, given[1]
 
-    def _check_inverse(self, real: tuple[Tree, Tree], mirrored: tuple[Tree, Tree]) -> None:
-        for kind, first, again in zip(
-            ("observations", "actions"), real, self._mirror(*mirrored), strict=True
-        ):
-            twice = dict(trees.named_leaves(again, kind))
-            for name, values in trees.named_leaves(first, kind):
-                slack = 1e-4 * abs(values.astype(float)).max()
-                if not (is_same := np.isclose(twice[name], values, atol=slack)).all():
-                    column = np.argwhere(~is_same)[0, 1:].tolist()
-                    raise ContractError(
-                        f"The mirror of {self._engine.name} is not its own inverse: mirroring "
-                        f"twice changes {name} at {column}. Fix its order and its signs there."
-                    )
+
+def check_inverse(env: str, real: tuple[Tree, Tree], mirrored_twice: tuple[Tree, Tree]) -> None:
+    """Each is of observations and actions."""
+    for kind, first, again in zip(("observations", "actions"), real, mirrored_twice, strict=True):
+        twice = dict(trees.named_leaves(again, kind))
+        for name, values in trees.named_leaves(first, kind):
+            slack = 1e-4 * abs(values.astype(float)).max()
+            if not (is_same := np.isclose(twice[name], values, atol=slack)).all():
+                column = np.argwhere(~is_same)[0, 1:].tolist()
+                raise ContractError(
+                    f"The mirror of {env} is not its own inverse: mirroring twice changes {name} "
+                    f"at {column}. Fix its order and its signs there."
+                )
 
 
 def _call_mirror(observations: Tree, actions: Tree, env: Any) -> Any:

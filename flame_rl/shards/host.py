@@ -6,8 +6,9 @@ import logging
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from flame_rl.device.collector import DeviceCollector, on_host
 from flame_rl.nn.collectives import Contribution, current_shard
 from flame_rl.policy.distributions import Weights
 from flame_rl.rollout.request import SOLE_POLICY, InlinePolicy, RolloutRequest, RolloutResult
@@ -22,6 +23,13 @@ _COLLECTION_SLACK = 10
 """A peer may take this many times as long to collect, before its patience starts to run."""
 
 log = logging.getLogger("flame")
+
+
+class ShardParts(NamedTuple):
+    """How an executor builds the shard of an index, and for `engine="device"`, its collector."""
+
+    replica: Callable[[int], Replica]
+    collector: Callable[[], DeviceCollector] | None
 
 
 class ShardJob(NamedTuple):
@@ -52,8 +60,9 @@ class ShardReport(NamedTuple):
 class ShardHost:
     """The replicas on one executor, and its end of the exchange."""
 
-    def __init__(self, worker: RolloutWorker, build: Callable[[], Replica], count: int) -> None:
-        self._worker, self._build, self._count = worker, build, count
+    def __init__(self, worker: RolloutWorker, parts: ShardParts, count: int) -> None:
+        self._worker, self._parts, self._count = worker, parts, count
+        self._collectors: dict[int, DeviceCollector] = {}
         self._exchange: Exchange = exchange.Alone()
         self._replicas: dict[int, Replica] = {}
         self._iteration: int | None = None
@@ -109,17 +118,19 @@ class ShardHost:
 
     def close(self) -> None:
         self._exchange.close()
+        while self._collectors:
+            self._collectors.popitem()[1].close()
 
     def _load(self, job: ShardJob) -> bool:
         if job.states is not None and self._iteration != job.iteration:
-            self._replicas = {index: self._restored(state) for index, state in job.states.items()}
+            self._replicas = {index: self._restored(index, x) for index, x in job.states.items()}
             self._iteration = job.iteration
         return self._iteration == job.iteration
 
-    def _restored(self, state: bytes) -> Replica:
+    def _restored(self, index: int, state: bytes) -> Replica:
         log.addFilter(_drop_all)  # The driver has built one too, and said what there is to say.
         try:
-            replica = self._build()
+            replica = self._parts.replica(index)
             replica.restore(pickle.loads(state))
             replica.state_dict()
         finally:
@@ -127,6 +138,8 @@ class ShardHost:
         return replica
 
     def _collect(self, job: ShardJob) -> dict[int, list[RolloutResult]] | None:
+        if self._parts.collector:
+            return {k: [self._collect_on_device(k, *own)] for k, own in job.requests.items()}
         replica = next(iter(self._replicas.values()))
         self._pickled_spec = self._pickled_spec or dumps(replica.spec, "the policy")
         pickled = pickle.dumps((self._pickled_spec, replica.weights), 5)
@@ -140,11 +153,18 @@ class ShardHost:
         }
         return results if all(all(own) for own in results.values()) else None
 
+    def _collect_on_device(self, index: int, request: RolloutRequest) -> RolloutResult:
+        if index not in self._collectors:
+            self._collectors[index] = cast(Any, self._parts.collector)()
+        result = self._collectors[index].collect(request, self._replicas[index])
+        result.state = on_host(result.state)
+        return result
 
-def install(worker: RolloutWorker, build: Callable[[], Replica], count: int) -> None:
+
+def install(worker: RolloutWorker, parts: ShardParts, count: int) -> None:
     if worker.guest:
         worker.guest.close()
-    worker.guest = ShardHost(worker, build, count)
+    worker.guest = ShardHost(worker, parts, count)
     log.addFilter(_from_first_shard)
 
 

@@ -4,7 +4,7 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ import numpy as np
 from flame_rl.errors import InputError
 from flame_rl.shards import host
 from flame_rl.shards.exchange import PeerLost
-from flame_rl.shards.replica import Replica
 from flame_rl.training.executors import Executors
 from flame_sdk import CallTimeoutError, ExecutorLostError, ObjectFuture
 from flame_sdk.internal import ExecutorId
@@ -34,9 +33,9 @@ class Placement:
     """
 
     def __init__(
-        self, executors: Executors, build: Callable[[], Replica], count: int, patience: float
+        self, executors: Executors, parts: host.ShardParts, count: int, patience: float
     ) -> None:
-        self._executors, self._build, self._count = executors, build, count
+        self._executors, self._parts, self._count = executors, parts, count
         self._members: Sequence[ExecutorId] = ()
         self.shards: list[list[int]] = []
         self.patience = patience
@@ -50,7 +49,7 @@ class Placement:
         self._members = self._choose()
         size = len(self._members)
         self.shards = [part.tolist() for part in np.array_split(np.arange(self._count), size)]
-        self._together("setting up shards", [(host.install, self._build, self._count)] * size)
+        self._together("setting up shards", [(host.install, self._parts, self._count)] * size)
         if size > 1:
             self._connect()
         return True

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from flame_rl.algorithms import Algorithm
 from flame_rl.algorithms.settings import Settings
+from flame_rl.device.collector import DeviceCollector
 from flame_rl.errors import InputError
 from flame_rl.policy.distributions import Weights
 from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, RolloutResult
 from flame_rl.shards.exchange import PeerLost
-from flame_rl.shards.host import ShardJob, ShardReport
+from flame_rl.shards.host import ShardJob, ShardParts, ShardReport
 from flame_rl.shards.placement import Placement
 from flame_rl.shards.replica import Replica, ShardUpdate
 from flame_rl.training.learner import PolicyLearner, steps_of
@@ -38,12 +40,13 @@ class ShardedLearner(PolicyLearner):
 
     Attributes:
         states: Each shard's pickled weights and state.
-        build_replica: Makes one on an executor.
+        build_replica: Makes that of an index, on an executor.
         latest: The executors' reports of the iteration that `learn` is next called for.
     """
 
     def __init__(self, algorithm: type[Algorithm], settings: Settings, *rest: Any, count: int):
-        super().__init__(algorithm, settings, *rest)
+        on_cpu: Any = *rest[:-1], "cpu"  # The last is the shards' device.
+        super().__init__(algorithm, settings, *on_cpu)
         # A teacher's file may be on this machine alone.
         teachers = {
             name: teacher._stored
@@ -52,9 +55,7 @@ class ShardedLearner(PolicyLearner):
             if value is teacher._given
         }
         portable = dataclasses.replace(settings, **teachers)  # type: ignore[arg-type]
-        self.build_replica: Callable[[], Replica] = functools.partial(
-            Replica, algorithm, portable, *rest
-        )
+        self.build_replica = functools.partial(_build_replica, (algorithm, portable, *rest))
         self.states: list[bytes] = [b""] * count
         self.latest: Sequence[ShardReport] = ()
 
@@ -89,7 +90,12 @@ class ShardSource(RolloutSource):
     """One call to each executor collects an iteration and learns from it."""
 
     def __init__(
-        self, envs: RunEnvs, settings: Settings, learner: ShardedLearner, returns_steps: bool
+        self,
+        envs: RunEnvs,
+        settings: Settings,
+        learner: ShardedLearner,
+        returns_steps: bool,
+        build_collector: Callable[[], DeviceCollector] | None,
     ) -> None:
         super().__init__(envs, settings)
         self._learner, self._returns_steps, count = learner, returns_steps, len(learner.states)
@@ -102,7 +108,8 @@ class ShardSource(RolloutSource):
         name = "FLAME_SHARD_SECONDS"
         patience = parse(name, os.environ.get(name) or _PATIENCE_SECONDS, float, 0.1, 1e5)
         envs.provide_torch()
-        self._placement = Placement(envs.executors, learner.build_replica, count, patience)
+        parts = ShardParts(learner.build_replica, build_collector)
+        self._placement = Placement(envs.executors, parts, count, patience)
 
     def submit(self, plan: RolloutPlan, iteration: int) -> None:
         """Each shard acts with the weights that it has."""
@@ -127,7 +134,9 @@ class ShardSource(RolloutSource):
         return [result for report in self._learner.latest for result in report.results]
 
     def _iterate(self, label: str, in_full: bool) -> list[ShardReport]:
-        requests = [*map(self._in_full, self._requests)] if in_full else self._requests
+        requests = self._requests
+        if in_full or self._info.is_on_device:
+            requests = [*map(self._in_full, requests)]
         jobs = [
             ShardJob(
                 {index: [requests[group] for group in self._groups_of[index]] for index in own},
@@ -140,6 +149,14 @@ class ShardSource(RolloutSource):
             for own in self._placement.shards
         ]
         return self._placement.call(label, "iterate", [(job,) for job in jobs])
+
+
+def _build_replica(arguments: tuple[Any, ...], index: int) -> Replica:
+    """Shards are dealt in turn to the GPUs that their executor sees."""
+    *rest, device = arguments
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = f"cuda:{index % torch.cuda.device_count()}"
+    return Replica(*rest, device)
 
 
 def _pooled_metrics(updates: Sequence[ShardUpdate]) -> dict[str, Any]:

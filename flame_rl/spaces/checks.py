@@ -82,6 +82,8 @@ def described(value: Any) -> str:
     """Words for what was given in place of an array of the right form."""
     if isinstance(value, np.ndarray):
         return f"an array of {value.dtype} with shape {value.shape}"
+    if hasattr(value, "requires_grad"):
+        return f"a tensor with shape {tuple(value.shape)}"
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)} values"
     return f"{value!r:.60}"

@@ -39,6 +39,11 @@ def take(tree: Tree, rows: Any) -> Tree:
     return tree[rows] if type(tree) is np.ndarray else tree_map(lambda leaf: leaf[rows], tree)
 
 
+def take_rows(tree: Tree, rows: Any) -> Tree:
+    """As `take` for an array of integers, which is quicker. Leaves may be tensors."""
+    return tree_map(lambda x: x.take(rows, axis=0) if isinstance(x, np.ndarray) else x[rows], tree)
+
+
 def put(tree: Tree, rows: Any, values: Tree) -> None:
     tree_map(lambda leaf, value: leaf.__setitem__(rows, value), tree, values)
 

@@ -182,6 +182,8 @@ class RunConfig:
         if self.settings.get("scale") == "auto" and "scale" in record["settings"]:
             kept = self.settings | {"scale": record["settings"]["scale"]}  # What it first chose.
             self = dataclasses.replace(self, settings=kept)
+        if self.device == "auto" and record.get("device") == "cpu":
+            self = dataclasses.replace(self, device="cpu")  # A GPU would give other weights.
         self = self._as_first_translated(record["settings"])
         self = self._with_stored_protocol(record)
         ours = self.record()
@@ -330,6 +332,9 @@ class RunSettings(LearningOptions):
     act_device: str = setting("cpu", "Where executors run the policy, such as cuda.")
     act_gpu: float = setting(
         0.25, "On a cluster, the share of a GPU that each then reserves.", 0.01, 1
+    )
+    deterministic_physics: bool = setting(
+        True, "Whether MuJoCo Warp repeats itself on a GPU. Without that it is faster."
     )
     images: Any = setting("auto", f"Which Boxes are images: {', '.join(RULES)}; or a table by key.")
     masks: Literal["auto", "action_mask", "none"] = setting(

@@ -130,7 +130,10 @@ def play(
         values["info_keys"] = (*policy._spec.info_keys, *values.get("info_keys", ()))
     if purpose == Purpose.DATASET and is_atari(env):  # Learning from the episodes will read it.
         values["info_keys"] = (*values.get("info_keys", ()), "lives")
-    name = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto")).name
+    spec = EnvSpec(env, values.get("env_kwargs"), engine=values.get("engine", "auto"))
+    name = spec.name
+    if spec.is_foreign and not any(where.values()):
+        where = {"workers": 0}
     with contextlib.closing(Executors(where, count, requirements(env))) as executors:
         envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
         info = envs.infos["train"]

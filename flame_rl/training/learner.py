@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -19,15 +18,17 @@ from flame_rl.algorithms.offline import Dataset, OfflineSettings
 from flame_rl.algorithms.schedules import value_at
 from flame_rl.algorithms.settings import LearningOptions, Settings
 from flame_rl.algorithms.task import Task
+from flame_rl.algorithms.tensor_experience import TensorExperience
 from flame_rl.connectors import LearnerConnector
 from flame_rl.connectors.pipelines import Choice
 from flame_rl.data.batch import Batch
 from flame_rl.data.hindsight import AchievedGoalReader, GoalScorer
 from flame_rl.data.recordings import fingerprint
 from flame_rl.data.rollout import Rollouts, TableReader, join, step_reader
+from flame_rl.data.tensor_batch import TensorBatch
 from flame_rl.envs.info import EnvInfo
-from flame_rl.errors import ContractError, InputError
-from flame_rl.nn.collectives import current_shard
+from flame_rl.errors import ContractError, InputError, is_out_of_memory
+from flame_rl.nn.collectives import current_shard, gather
 from flame_rl.nn.critics import VALUE_FUNCTIONS, polyak_update
 from flame_rl.nn.normalizers import ValueNormalizer
 from flame_rl.policy.distributions import WARMING_UP, Weights, with_prefix
@@ -55,7 +56,6 @@ from flame_rl.training.training_data import load_data
 
 _ROWS_AT_ONCE = 4096
 _EPSILON = "actor.epsilon"
-_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 _NOT_INHERITED = ("connectors.learner.", "actor.spread", "actor.noise_std")
 
 log = logging.getLogger("flame")
@@ -224,9 +224,9 @@ class PolicyLearner:
             rewritten = steps.to_batch().copy() if actor.pipelines.learner else steps
             for connector in actor.pipelines.learner:
                 _rewrite(connector, rewritten.to_batch())
-            experience = Experience(
-                rewritten, self._task._preprocessing, isinstance(steps, Rollouts)
-            )
+            kind = TensorExperience if isinstance(steps, TensorBatch) else Experience
+            continues = isinstance(steps, Rollouts | TensorBatch)
+            experience = kind(rewritten, self._task._preprocessing, continues)
             with self._precision():
                 metrics = self._algorithm.update(experience, progress)
             if own := self._actor.own_network:
@@ -234,7 +234,10 @@ class PolicyLearner:
             # Only now: the update had to see what the policy saw.
             if self.spec.network.standardizes_pixels:
                 cast(Any, self._actor.body).encoders.update_statistics(experience.inputs)
-            self._update_connectors(steps, moments)
+            if isinstance(steps, TensorBatch):
+                self._update_normalizers(steps)
+            else:
+                self._update_connectors(steps, moments)
             if replay := self._task._warming_replay:
                 self._is_warming_up &= replay.collected < replay._settings.warm_up
             return self._accept(metrics, iteration)
@@ -248,6 +251,13 @@ class PolicyLearner:
                 preprocessor.update(step_reader(steps.to_batch(), 0))
             if self._counts_achieved_goals:
                 preprocessor.update(AchievedGoalReader(step_reader(steps.to_batch(), 0)))
+
+    def _update_normalizers(self, steps: TensorBatch) -> None:
+        preprocessors: Any = self._task._preprocessing.actor, self._task._preprocessing.critic
+        for preprocessor in dict.fromkeys(preprocessors):
+            own = preprocessor.moments(TableReader(steps, steps.step_index))
+            for measured in gather("its observations' moments", own):
+                preprocessor.host.absorb(measured)
 
     def begin(self, method: str, *arguments: Any) -> Callable[[], Any]:
         """Calls a method, in the two steps in which a RemoteLearner is called."""
@@ -282,7 +292,7 @@ class PolicyLearner:
             with isolated(seed, self._settings.learner_threads), repeatable_convolutions():
                 yield
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            if not is_out_of_memory(error):
                 raise
             raise InputError(
                 f"The learner ran out of memory on {self._task.device}. Lower hidden, minibatch, "

@@ -143,6 +143,8 @@ class InfoMetrics:
         for result in results if self._keys else ():
             for part in result.batches.values():
                 self._seen = {*(self._seen or ()), *part.table["infos"]}
+            if result.info_totals:  # On a device, no step keeps its info.
+                self._seen = {*(self._seen or ()), *(x[len("info/") :] for x in result.info_totals)}
             for name, total in result.info_totals.items():
                 totals[name] += total
         return {name: float(total / count) for name, (total, count) in totals.items() if count}

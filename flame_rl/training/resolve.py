@@ -8,6 +8,8 @@ that of the run in `init`, and the one that was given.
 import dataclasses
 from typing import Any
 
+import torch
+
 from flame_rl import algorithms
 from flame_rl.algorithms.generation import PopulationSettings
 from flame_rl.algorithms.offline import OfflineSettings
@@ -19,7 +21,7 @@ from flame_rl.envs.spec import is_atari
 from flame_rl.errors import InputError
 from flame_rl.nn.step import torch_can_compile
 from flame_rl.policy.spec import NetworkSpec
-from flame_rl.spaces import ActionLayout
+from flame_rl.spaces import ActionLayout, unbounded
 from flame_rl.spaces.images import interpret
 from flame_rl.storage.policies import spaces_of
 from flame_rl.training.config import MOST_SHARDS, RunConfig, RunSettings
@@ -32,7 +34,9 @@ def with_defaults(config: RunConfig, kind: type[Settings]) -> RunConfig:
     """Those of the arguments of `train`."""
     usual = _GRADIENT_STEPS if issubclass(kind, OfflineSettings) else _STEPS
     steps = config.steps or (None if config.iterations else usual)
-    device = config.device or "cpu"
+    device = config.device or ("auto" if config.settings.get("engine") == "device" else "cpu")
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     return dataclasses.replace(config, seed=config.seed or 0, steps=steps, device=device)
 
 
@@ -88,15 +92,18 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults |= preset(kind, "atari")
     if config.settings.get("her"):
         defaults |= preset(kind, "her")
-    if env.is_batched and not config.collect:
+    if env.critic_keys and kind._has_critic:
+        defaults["critic_keys"] = env.critic_keys
+    if (env.is_batched or env.is_on_device) and not config.collect:
         given = frozenset(config.settings)
         suited = _method(kind, "for_batched_env")
         settings = settings_with(config, kind, defaults)
         defaults |= suited(settings, spaces[0], config.steps or _STEPS, given)
         if not hasattr(kind, "stagger_episodes"):
-            config = dataclasses.replace(
-                config, settings={"stagger_episodes": True} | config.settings
-            )
+            staggering = {"stagger_episodes": env.staggers}
+            config = dataclasses.replace(config, settings=staggering | config.settings)
+    if env.is_on_device:
+        defaults["groups"] = 1
     if options.shards and env.agents:
         raise InputError(
             "shards takes an env of one agent. For games, raise groups and envs, or give --scale; "
@@ -121,6 +128,13 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
     if env.game_length:
         defaults |= _game_defaults(settings_with(config, kind, defaults), env)
     return settings_with(config, kind, defaults), config
+
+
+def foreign_envs(config: RunConfig, kind: type[Settings]) -> int:
+    """How many there are to be. They are built only once, so this must do without their spaces."""
+    settings, given = settings_with(config, kind, {}), frozenset(config.settings)
+    suited = _method(kind, "for_batched_env")(settings, unbounded(1), config.steps or _STEPS, given)
+    return settings_with(config, kind, suited).envs
 
 
 def _method(kind: type[Settings], name: str) -> Any:
@@ -167,6 +181,8 @@ def check_combination(config: RunConfig, kind: type[Settings], name: str) -> Non
             raise InputError(f"{setting} applies only with {needed}. Set that, or leave it out.")
     if options.symmetry and issubclass(kind, OfflineSettings | PopulationSettings):
         raise InputError(f"{name} learns from no steps that it collects, so leave symmetry out.")
+    if config.settings.get("engine") == "device":
+        _check_device_engine(config, options, kind, name)
     if options.shards:
         _check_shards(config, options, kind, name)
     if options.overlap and not kind.tolerates_lag:
@@ -214,5 +230,37 @@ def _check_shards(config: RunConfig, options: RunSettings, kind: type[Settings],
             "A shard's executor both collects and learns, so overlap has nothing to hide. Give "
             "shards or overlap, not both."
         )
-    if str(config.device) != "cpu":
-        raise InputError(f"shards learn on CPUs. Leave out device={config.device}, or shards.")
+    if config.settings.get("engine") != "device" and str(config.device) != "cpu":
+        raise InputError(
+            f"shards with envs on the host learn on CPUs. Leave out device={config.device}, or "
+            'for a shard on each GPU, set engine="device".'
+        )
+    if str(config.device).startswith("cuda:"):
+        raise InputError(f'shards are dealt to all GPUs. Give device="cuda", not {config.device}.')
+
+
+def _check_device_engine(
+    config: RunConfig, options: RunSettings, kind: type[Settings], name: str
+) -> None:
+    settings, start = settings_with(config, kind, {}), 'With engine="device"'
+    if issubclass(kind, OfflineSettings | PopulationSettings) or not settings.horizon:
+        raise InputError(
+            f"{start}, every env takes a fixed horizon of steps, and this run of {name} does not "
+            "collect so. Use ppo, sac or dqn with a horizon, or leave engine out."
+        )
+    if config.settings.get("groups", 0) not in (0, options.shards or 1):
+        raise InputError(f"{start}, the envs of a device are one batch. Leave groups out.")
+    if options.scale:
+        raise InputError(
+            f"{start}, scale has no executors to use. Raise envs, or set shards for several GPUs "
+            "or learner_threads for several cores."
+        )
+    refused = {"collect": config.collect, "act_device": options.act_device != "cpu"}
+    refused |= {x: getattr(options, x) for x in ("overlap", "wrappers", "demos")}
+    refused |= {
+        x: getattr(settings, x, 0) for x in ("her", "step_timeout", "env_retries", "one_env")
+    }
+    for setting in (name for name, is_given in refused.items() if is_given):
+        raise InputError(
+            f'{setting} needs envs on the host. Leave out {setting}, or engine="device".'
+        )

@@ -122,6 +122,11 @@ class Run:
         """
         if not isinstance(method, str):
             raise InputError(f"call_envs takes the name of a method, not {method!r:.60}.")
+        if self._env and self._env.is_on_device and self._env.params is None:
+            raise InputError(
+                'With engine="device", call_envs is for a BatchedEnv. Another library\'s envs are '
+                "in this process: keep them in your factory, and call them directly."
+            )
         call = as_json([method, args, kwargs], "call_envs's arguments")
         if self._state.env_params:  # Whenever the method is called, it must see those of now.
             self._state.env_calls.append(["set_env_params", [], self._state.env_params])

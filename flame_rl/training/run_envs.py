@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from flame_rl.algorithms.settings import Settings
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import ENV_SETTINGS, EnvCall, EnvSpec, kwargs_for
-from flame_rl.policy.function import FunctionSpec
+from flame_rl.policy.function import FunctionSpec, InThisProcess
 from flame_rl.rollout.loops import Loop
 from flame_rl.rollout.request import (
     CHUNKS,
@@ -42,7 +42,7 @@ NOT_REPEATABLE = (
     "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
     "reset(seed=...) should erase all history, and its randomness should come from self.np_random."
 )
-_LARGEST_CHUNK = 32
+_LARGEST_CHUNK, _LARGEST_FOREIGN_CHUNK = 32, 4096
 
 
 @dataclasses.dataclass
@@ -74,6 +74,10 @@ class RunEnvs:
     """Sends the envs "train" and any "eval" to executors. The second follows the first's
     arguments and curriculum, as far as it takes them, unless there are `eval_env_kwargs`.
 
+    Args:
+        inspect_foreign: Looks at a training env of tensors, where it is to be stepped.
+        gpus: What each executor of a cluster reserves for its shards.
+
     Attributes:
         specs: How each is built.
         infos: What each env turned out to be like.
@@ -90,6 +94,8 @@ class RunEnvs:
         settings: Settings,
         seed: int,
         options: RunSettings,
+        inspect_foreign: Callable[[EnvSpec], EnvInfo] | None = None,
+        gpus: float = 0,
     ) -> None:
         self.executors, self.settings, self.seed, self.loop = executors, settings, seed, loop
         self.options = options
@@ -103,7 +109,7 @@ class RunEnvs:
         how: Any = {name: getattr(settings, name) for name in ENV_SETTINGS}
         how["least_limit"] = 0 if options.keep_time_limits else settings.max_episode_steps
         how["keep_normalizers"] = options.keep_normalizers
-        self.specs = {}
+        self.specs, self._served = {}, {}
         for name, env in envs.items():
             if name == "eval" and options.eval_env_kwargs is not None:
                 how["env_kwargs"] = options.eval_env_kwargs
@@ -112,14 +118,20 @@ class RunEnvs:
             spec = self.specs[name] = EnvSpec(env, wrappers=options.wrappers, **how)
             if spec.model_source:
                 spec.model_source.model()  # A fault in its XML is no fault of pickling.
+            if spec.is_foreign and not executors.runner.workers:  # It may hold a live simulator.
+                spec = spec.replace(_build=InThisProcess(spec._build))
+            self._served[name] = spec
             dumps(spec, spec.name)  # For an error that names it as the user does.
         dumps(loop, "collect")
-        gpu_share = options.act_gpu if options.act_device.startswith("cuda") else 0
-        executors.serve(RolloutWorker(self.specs, loop, options.act_device), gpu_share)
-        self.infos: dict[str, EnvInfo] = {  # On one executor, which then has no other env alive.
-            name: executors.call("Building and resetting the env", 0, "inspect", name, seed)
-            for name in envs
-        }
+        gpu_share = options.act_gpu if options.act_device.startswith("cuda") else gpus
+        executors.serve(RolloutWorker(self._served, loop, options.act_device), gpu_share)
+        self.infos: dict[str, EnvInfo] = {}
+        for name, spec in self.specs.items():
+            if name == "train" and spec.is_foreign and inspect_foreign:
+                self.infos[name] = inspect_foreign(spec)
+            else:  # On one executor, which then has no other env alive.
+                label = "Building and resetting the env"
+                self.infos[name] = executors.call(label, 0, "inspect", name, seed)
 
     def provide_torch(self) -> None:
         """For a network that acts in torch."""
@@ -140,6 +152,8 @@ class RunEnvs:
         They are numbered from `first`, which picks their seeds.
         """
         size = min(math.ceil(count / CHUNKS), _LARGEST_CHUNK)
+        if self.specs[env].is_foreign:  # Each chunk builds a simulator.
+            size = min(count, _LARGEST_FOREIGN_CHUNK)
         fields.setdefault("max_steps", self.step_cap(env))
         fields["watched_keys"] = self.watched_keys
         fields["curriculum"] = self._curriculum(env, purpose)

@@ -51,7 +51,10 @@ def record(
     limit = parse("max_episode_steps", settings.get("max_episode_steps", 0), int)
     least = 0 if settings.get("keep_time_limits") else limit
     kwargs = parse("env_kwargs", settings.get("env_kwargs"), dict)
-    if settings.get("engine") == "vector":
+    engine = settings.get("engine")
+    if engine == "vector" or (
+        engine == "device" and EnvSpec(env, kwargs, engine=engine).is_foreign
+    ):
         raise InputError("A video needs a single env. Give one with --env, and --set engine=auto.")
     wrappers = settings.get("wrappers", ())
     keeps = parse("keep_normalizers", settings.get("keep_normalizers", False), bool)

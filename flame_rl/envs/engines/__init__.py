@@ -26,7 +26,9 @@ ENGINES = {
 def find_engine(spec: EnvSpec) -> tuple[Any, str]:
     """The class that steps this env, and how any stand-in that was ruled out differs from it."""
     if spec.engine not in ("auto", "gymnasium", "vector"):
-        raise InputError(f'engine must be "auto", "gymnasium" or "vector", not {spec.engine!r}.')
+        raise InputError(
+            f'engine must be "auto", "gymnasium", "vector" or "device", not {spec.engine!r}.'
+        )
     if spec.engine == "vector":
         return VectorEngine, ""
     if spec.engine == "gymnasium" or spec.needs_subprocess or spec.is_wrapped:

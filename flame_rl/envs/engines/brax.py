@@ -17,7 +17,7 @@ from flame_sdk.internal import suggest
 # Else the first executor on a GPU takes most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import jax
+import jax as jax
 from brax import envs
 from gymnasium import spaces
 
@@ -31,9 +31,8 @@ class BraxEngine(Engine):
     size_matters = True
 
     def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
-        task, kwargs = spec.name.removeprefix("brax:"), dict(spec.kwargs)
-        limit = max(kwargs.pop("max_episode_steps", _EPISODE_STEPS), spec.least_limit)
-        self._compiled = compiled = _compile(task, json.dumps(kwargs, sort_keys=True))
+        compiled, limit = compile_env(spec)
+        self._compiled = compiled
         self._actions = np.zeros((size, compiled.action_size), np.float32)
         actions = spaces.Box(-1, 1, (compiled.action_size,))
         seen = from_tree(trees.tree_map(lambda x: unbounded(*x.shape), compiled.shapes.obs))
@@ -73,6 +72,13 @@ class _Compiled:
 
         self.reset = only_chosen(lambda _, seed: env.reset(jax.random.PRNGKey(seed)))
         self.step = only_chosen(env.step)
+
+
+def compile_env(spec: EnvSpec) -> tuple[_Compiled, int]:
+    """Also gives its time limit."""
+    task, kwargs = spec.name.removeprefix("brax:"), dict(spec.kwargs)
+    limit = max(kwargs.pop("max_episode_steps", _EPISODE_STEPS), spec.least_limit)
+    return _compile(task, json.dumps(kwargs, sort_keys=True)), limit
 
 
 @functools.cache

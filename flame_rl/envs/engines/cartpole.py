@@ -58,7 +58,8 @@ class CartPoleEngine(BatchedEngine):
     def difference(cls, spec: EnvSpec) -> str:
         return first_difference(spec, lambda: cls(spec, 1, 0))
 
-    def _build(self, spec: EnvSpec) -> BatchedEnv:
+    @classmethod
+    def batched_env(cls, spec: EnvSpec) -> BatchedEnv:
         real, env = spec.make(), CartPole()
         env.observation_space, env.action_space = real.observation_space, real.action_space
         env.max_episode_steps = real.spec.max_episode_steps

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from flame_rl.envs.physics.task import MujocoTask
 from flame_rl.spaces import Array
 
@@ -73,15 +71,15 @@ class Locomotion(MujocoTask):
 
     def control(self, actions: Array) -> None:
         self.data.ctrl[:] = actions
-        self.step_values = {"reward_ctrl": -self.control_cost * np.square(actions).sum(axis=1)}
+        self.step_values = {"reward_ctrl": -self.control_cost * self.xp.square(actions).sum(axis=1)}
 
     def observe(self) -> Array:
         data = self.data
-        parts = [data.qpos[:, self.hidden :], _clipped(data.qvel, self.velocity_range)]
+        parts = [data.qpos[:, self.hidden :], self.clipped(data.qvel, self.velocity_range)]
         for field, first in self.observed:
             values = self.forces() if field == "cfrc_ext" else getattr(data, field)[:, first:]
             parts.append(values.reshape(self.num_envs, -1))
-        return np.concatenate(parts, axis=1)
+        return self.xp.concatenate(parts, axis=1)  # type: ignore[no-any-return]
 
     def reward(self) -> Array:
         found, position = self.step_values, self.position()
@@ -94,8 +92,8 @@ class Locomotion(MujocoTask):
             rewards = rewards + found["reward_survive"]
         if self.contact_cost is None:
             return rewards + found["reward_ctrl"]  # type: ignore[no-any-return]
-        cost = self.contact_cost * np.square(self.forces()).sum(axis=1)
-        found["reward_contact"] = -_clipped(cost, self.contact_cost_range)
+        cost = self.contact_cost * self.xp.square(self.forces()).sum(axis=1)
+        found["reward_contact"] = -self.clipped(cost, self.contact_cost_range)
         return rewards + (found["reward_ctrl"] + found["reward_contact"])  # type: ignore[no-any-return]
 
     def terminated(self) -> Array:
@@ -108,7 +106,14 @@ class Locomotion(MujocoTask):
     def forces(self) -> Array:
         """Gymnasium computes them only after a step."""
         forces = self.data.cfrc_ext[:, 1:].reshape(self.num_envs, -1)
-        return _clipped(np.where(self.data.time[:, None] > 0, forces, 0.0), self.force_range)
+        return self.clipped(
+            self.xp.where(self.data.time[:, None] > 0, forces, 0.0), self.force_range
+        )
+
+    def clipped(self, values: Array, bounds: Range) -> Array:
+        if bounds == ANY:
+            return values
+        return self.xp.minimum(self.xp.maximum(values, bounds[0]), bounds[1])  # type: ignore[no-any-return]
 
     def is_healthy(self) -> Array:
         qpos, ranges = self.data.qpos, self.healthy
@@ -116,7 +121,9 @@ class Locomotion(MujocoTask):
         if ranges["angle"] is not None:
             healthy &= _within(qpos[:, 2], ranges["angle"])
         if ranges["state"] is not None:
-            healthy &= _within(np.hstack([qpos[:, 2:], self.data.qvel]), ranges["state"]).all(1)
+            healthy &= _within(self.xp.hstack([qpos[:, 2:], self.data.qvel]), ranges["state"]).all(
+                1
+            )
         return healthy
 
     def infos(self, has_stepped: bool) -> dict[str, Array]:
@@ -125,7 +132,7 @@ class Locomotion(MujocoTask):
         found = {"x_position": qpos[:, 0]}
         if self.horizontal > 1:
             found["y_position"] = qpos[:, 1]
-            found["distance_from_origin"] = np.linalg.norm(qpos[:, :2], axis=1)
+            found["distance_from_origin"] = self.xp.linalg.norm(qpos[:, :2], axis=1)
         elif self.healthy_reward is not None:
             found["z_distance_from_origin"] = qpos[:, 1] - self.rest[0][1]
         if has_stepped:
@@ -172,7 +179,8 @@ class Humanoid(Locomotion):
     def position(self) -> Array:
         """The centre of mass."""
         masses, centres = self.model.body_mass, self.data.xipos
-        return np.stack([(centres[:, :, i] * masses).sum(axis=1) / masses.sum() for i in (0, 1)], 1)
+        both = [(centres[:, :, i] * masses).sum(axis=1) / masses.sum() for i in (0, 1)]
+        return self.xp.stack(both, axis=1)  # type: ignore[no-any-return]
 
     def infos(self, has_stepped: bool) -> dict[str, Array]:
         tendons = {"tendon_length": self.data.ten_length, "tendon_velocity": self.data.ten_velocity}
@@ -192,7 +200,3 @@ TASKS: dict[str, type[Locomotion]] = {
 
 def _within(values: Array, bounds: Range) -> Array:
     return (bounds[0] < values) & (values < bounds[1])
-
-
-def _clipped(values: Array, bounds: Range) -> Array:
-    return values if bounds == ANY else np.minimum(np.maximum(values, bounds[0]), bounds[1])

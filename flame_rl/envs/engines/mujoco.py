@@ -12,7 +12,7 @@ from flame_rl.envs.batched_engine import BatchedEngine
 from flame_rl.envs.comparison import first_difference
 from flame_rl.envs.engine import StepResult
 from flame_rl.envs.engines.lean_model import LEANEST, lean_model
-from flame_rl.envs.engines.locomotion import TASKS
+from flame_rl.envs.engines.locomotion import TASKS, Locomotion
 from flame_rl.envs.physics.models import fingerprint
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.spaces import Array, Tree
@@ -70,11 +70,16 @@ class MujocoEngine(BatchedEngine):
                 break
         return _verdicts[key]
 
-    def _build(self, spec: EnvSpec) -> BatchedEnv:
+    @classmethod
+    def batched_env(cls, spec: EnvSpec, leanness: int = 0) -> Locomotion:
         real, kind = spec.make(), TASKS[spec.entry_point.rpartition(".")[2]]
-        model = lean_model(real.unwrapped, min(self._leanness, 1 + kind.may_list_pairs))
-        self._task = kind(real.unwrapped, model)
-        self._task.max_episode_steps = real.spec.max_episode_steps  # An argument may have set it.
+        model = lean_model(real.unwrapped, min(leanness, 1 + kind.may_list_pairs))
+        task = kind(real.unwrapped, model)
+        task.max_episode_steps = real.spec.max_episode_steps  # An argument may have set it.
+        return task
+
+    def _build(self, spec: EnvSpec) -> BatchedEnv:
+        self._task = self.batched_env(spec, self._leanness)
         return self._task
 
     def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:

@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import mujoco
+import numpy as np
 
 from flame_rl.envs.physics.models import CONTACT_SENSOR
 from flame_rl.errors import InputError
@@ -13,6 +14,10 @@ from flame_sdk.internal import suggest
 if TYPE_CHECKING:
     from flame_rl.envs.physics.simulation import Simulation
 
+STATE_FIELDS = (
+    *("time", "qpos", "qvel", "act", "ctrl", "history", "eq_active", "userdata", "plastic"),
+    *("qfrc_applied", "xfrc_applied", "qacc_warmstart", "mocap_pos", "mocap_quat"),
+)
 _POSITION, _VELOCITY, _ACCELERATION = 1, 2, 3
 """The stages of MuJoCo's pipeline."""
 _OF_POSITION = (
@@ -37,7 +42,7 @@ class BatchedData:
     _simulation: "Simulation"
     _views: dict[tuple[str, str | int], "NamedView"]
 
-    def __init__(self, simulation: "Simulation") -> None:
+    def __init__(self, simulation: Any) -> None:
         vars(self).update(_simulation=simulation, _views={})
 
     def __getattr__(self, name: str) -> Any:
@@ -62,7 +67,7 @@ class BatchedData:
             sensors = simulation.model.sensor_needstage
             stage = sensors.max(initial=_POSITION) if name == "sensordata" else _stage_of(name)
             return simulation.derived(name, int(stage))
-        vars(self)[name] = simulation.batch.bind(name)
+        vars(self)[name] = simulation.bind(name)
         return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -117,7 +122,7 @@ class NamedView:
         stage = 0 if _is_state(field) else _stage_of(field)
         if kind == "sensor":
             stage = int(simulation.model.sensor_needstage[self.id])
-        rows = simulation.derived(field, stage) if stage else simulation.batch.bind(field)
+        rows = simulation.derived(field, stage) if stage else simulation.bind(field)
         part, whole = getattr(view, name), getattr(data, field)
         first = (part.ctypes.data - whole.ctypes.data) // whole.itemsize
         columns = rows.reshape(len(rows), -1)[:, first : first + part.size]
@@ -138,11 +143,21 @@ def find(model: Any, kind: str, name: str | int) -> Any:
         raise InputError(f"The model has no {word} {name!r}. {hint}") from None
 
 
+def free_dof(model: Any, body: str | None) -> int:
+    """The first degree of freedom of a body's free joint, or of the model's first."""
+    is_free = model.jnt_type == mujoco.mjtJoint.mjJNT_FREE
+    if body is not None:
+        is_free &= model.jnt_bodyid == find(model, "body", body).id
+    if not is_free.any():
+        raise InputError(
+            f"{body or 'The model'} has no free joint to push. Write a force to "
+            "self.data.xfrc_applied instead."
+        )
+    return int(model.jnt_dofadr[is_free.argmax()])
+
+
 def _is_state(field: str) -> bool:
-    state = ("time", "qpos", "qvel", "act", "ctrl", "history", "eq_active", "userdata", "plastic")
-    return (
-        field in state or field.endswith(("_applied", "_warmstart", "_state")) or "mocap" in field
-    )
+    return field in STATE_FIELDS or field.endswith("_state")
 
 
 def _stage_of(field: str) -> int:
@@ -152,6 +167,6 @@ def _stage_of(field: str) -> int:
 
 
 def _write(array: Array, value: Any, name: str) -> None:
-    if not array.flags.writeable:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise InputError(f"{name} follows from the state, so write to qpos, qvel or ctrl instead.")
     array[...] = value

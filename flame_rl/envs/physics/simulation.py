@@ -51,7 +51,7 @@ class Simulation:
         self.model, self.state, self.data = model, self.batch.state, BatchedData(self)
         self._is_lagging, self._is_set_up, self._keyframe = is_lagging, False, -1
         self._qvel, self._warnings = self.batch.bind("qvel"), self.batch.warning[:, :, 1]
-        self._stage = 0
+        self._stage, self.state_size = 0, self.state.shape[1]
         self._computed_for = np.full_like(self.state, np.nan)
         self._may_have_changed = True
         """False only while hooks that do not write are running."""
@@ -66,6 +66,10 @@ class Simulation:
         if keyframe is not None:
             self._keyframe = find(self.model, "key", keyframe).id
 
+    def bind(self, field: str) -> Array:
+        """The live array of a field of the state."""
+        return self.batch.bind(field)  # type: ignore[no-any-return]
+
     def expand(self, field: str) -> Array:
         if field not in self._expanded:
             if self._is_set_up:
@@ -75,7 +79,7 @@ class Simulation:
             except ValueError as error:
                 raise InputError(f"Cannot expand {field!r}: {error}") from None
             self._expanded[field] = values, values.copy()
-            if _sets_constants(field):  # So that it is no matter which envs are changed later.
+            if sets_constants(field):  # So that it is no matter which envs are changed later.
                 with _setting_constants():
                     self.batch.set_const()
                 self._computed_for[:] = np.nan
@@ -104,18 +108,6 @@ class Simulation:
         elif self._may_have_changed:
             self._refresh()
         return self._derived[field]
-
-    def free_dof(self, body: str | None) -> int:
-        """The first degree of freedom of a body's free joint, or of the model's first."""
-        is_free = self.model.jnt_type == mujoco.mjtJoint.mjJNT_FREE
-        if body is not None:
-            is_free &= self.model.jnt_bodyid == find(self.model, "body", body).id
-        if not is_free.any():
-            raise InputError(
-                f"{body or 'The model'} has no free joint to push. Write a force to "
-                "self.data.xfrc_applied instead."
-            )
-        return int(self.model.jnt_dofadr[is_free.argmax()])
 
     def reset(self, mask: Array) -> None:
         self.batch.reset(mask, self._keyframe, stage=0)
@@ -179,7 +171,7 @@ class Simulation:
             if values.tobytes() != seen.tobytes():
                 changed = (values != seen).reshape(len(values), -1).any(axis=1)
                 seen[...], self._computed_for[changed] = values, np.nan
-                needs_constants |= changed & _sets_constants(field)
+                needs_constants |= changed & sets_constants(field)
         if needs_constants is not None and needs_constants.any():
             with _setting_constants():
                 self.batch.set_const(needs_constants)
@@ -222,7 +214,7 @@ def _setting_constants() -> Iterator[None]:
         ) from None
 
 
-def _sets_constants(field: str) -> bool:
+def sets_constants(field: str) -> bool:
     return field.startswith("opt.") or field in mujoco.MjModel._setconst_inputs
 
 

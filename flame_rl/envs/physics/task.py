@@ -1,11 +1,12 @@
 """The public `MujocoTask`: a BatchedEnv whose step is control, physics, reward and termination."""
 
 import copy
+import operator
 import os
 import sys
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,8 @@ class MujocoTask(BatchedEnv):
     _mj_simulation: "Simulation | None" = None
     _mj_camera: "FollowingCamera | None" = None
     _mj_watch: "_Watch"
+    _open_simulation: Callable[[Any, int, bool], Any] | None = None
+    """Builds another than `Simulation`."""
 
     def __init_subclass__(cls) -> None:
         """Here, since a script's class arrives on an executor without its file."""
@@ -90,7 +93,8 @@ class MujocoTask(BatchedEnv):
         """
         values = self._simulation().expand(field)
         if (attribute := f"expand({field!r})") not in vars(self):
-            self._state_checksum = zlib.crc32(values.tobytes(), self._state_checksum)
+            first = np.tile(operator.attrgetter(field)(self.model), (self.num_envs, 1, 1, 1))
+            self._state_checksum = zlib.crc32(first.tobytes(), self._state_checksum)
             vars(self)[attribute] = values  # As an attribute, it is part of the state.
         return values
 
@@ -107,11 +111,13 @@ class MujocoTask(BatchedEnv):
 
         The body is the model's first free one, unless it is named.
         """
-        if np.shape(velocity)[-1:] != (3,):
+        if (shape := tuple(self.xp.asarray(velocity).shape))[-1:] != (3,):
             raise ContractError(
-                f"push takes a velocity [num_envs, 3], and not one of shape {np.shape(velocity)}."
+                f"push takes a velocity [num_envs, 3], and not one of shape {shape}."
             )
-        first = self._simulation().free_dof(body)
+        from flame_rl.envs.physics.data import free_dof
+
+        first = free_dof(self.model, body)
         self.data.qvel[:, first : first + 3] += self.xp.where(mask[:, None], velocity, 0.0)
 
     def reset(self, mask: Array) -> None:
@@ -157,7 +163,7 @@ class MujocoTask(BatchedEnv):
         simulation.finish_setup(self.keyframe)
         if self.camera is not None:
             self.data.camera(self.camera)
-        self._state_checksum += simulation.state.shape[1]
+        self._state_checksum += simulation.state_size
         arrays = {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}
         self._mj_watch = _Watch({k: x for k, x in arrays.items() if simulation.is_expanded(x)})
         self._set_up_actions()
@@ -228,9 +234,11 @@ class MujocoTask(BatchedEnv):
                 raise ContractError("A task has no data or num_envs until setup. Use them there.")
             if self.xml and fingerprint(self.model) != fingerprint(self._source().model()):
                 set_constants(self.model)
-            self._mj_simulation = Simulation(self.model, self.num_envs, self.lagging)
+            build = self._open_simulation or Simulation
+            self._mj_simulation = simulation = build(self.model, self.num_envs, self.lagging)
             self._model_fingerprint = fingerprint(self.model)
-            self._mj_state = self._mj_simulation.state
+            if isinstance(simulation, Simulation):
+                self._mj_state = simulation.state
         return self._mj_simulation
 
     def _changed_too_late(self) -> ContractError:

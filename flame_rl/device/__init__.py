@@ -1,0 +1,1 @@
+"""`engine="device"`: envs, policy and steps are tensors in the learner's process."""
