@@ -3,17 +3,55 @@
 import contextlib
 
 import torch
+from gymnasium import spaces
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 import flame_rl
+from batched_envs import Chase, Gusty, widen
+from flame_rl.connectors import FrameStack, PreviousAction, PreviousReward
 from flame_rl.device.stepping import Stepper
 from flame_rl.envs.tensors import graphs
 from flame_rl.nn.tracing import _READS, _Writes
+from odd_networks import odd
 
 TINY = {"envs": 6, "horizon": 8, "hidden": (8,), "minibatch": 16, "iterations": 5}
 REPLAY = {"warm_up": 60, "intensity": 2, "capacity": 150}
+
+
+class Doors(Chase):
+    """It has a Dict observation, with a mask and a key for the critic, and chooses a direction."""
+
+    observation_space, action_space, max_episode_steps = None, spaces.Discrete(4), 9
+
+    def observe(self):
+        allowed = self.xp.concat([self.offset > 0, self.offset <= 0], axis=1)
+        return {"seen": self.offset[:, :1], "secret": self.offset, "action_mask": allowed}
+
+    def step(self, actions):
+        return super().step(self.xp.asarray([[1.0, 0], [0, 1], [-1, 0], [0, -1]])[actions])
+
+
+class Mirrored(Gusty):
+    def mirror(self, observations, actions):
+        return -observations, -actions
+
+
+PAST = [FrameStack(3), PreviousAction(), PreviousReward()]
+CASES = {
+    "ppo, with a curriculum": {"env": Gusty, "callbacks": [widen]},
+    "ppo, looking back": {"env": Doors, "connectors": PAST, "critic_keys": ["secret"]},
+    "ppo, recurrent": {"env": Gusty, "memory": "lstm", "memory_size": 4, "sequence": 4},
+    "ppo, symmetric": {"env": Mirrored, "symmetry": True},
+    "ppo, own network": {"env": Gusty, "network": odd("batch_norm")},
+    "ppo, on a stock env": {"env": "CartPole-v1"},
+    "sac": {"env": Mirrored, "algorithm": "sac", "n_step": 3, "symmetry": True, **REPLAY},
+    "sac, looking back": {"env": Doors, "algorithm": "sac", "connectors": PAST, **REPLAY},
+    "crossq": {"env": Gusty, "algorithm": "crossq", "critic_hidden": (8,), **REPLAY},
+    "dqn": {"env": Doors, "algorithm": "dqn", "prioritized": True, **REPLAY},
+    "r2d2": {"env": Doors, "algorithm": "r2d2", "memory_size": 4, "sequence": 4, **REPLAY},
+}
 
 
 def arguments(env, algorithm="ppo", **changes):

@@ -13,10 +13,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples/quadruped"
 STANDING, LIMIT = np.tile([0.0, 0.8, -1.6], 4), 500
 
 
-def to_body(quaternion, vector):
+def to_body(xp, quaternion, vector):
     w, axis = quaternion[:, :1], -quaternion[:, 1:]
-    twice = 2 * np.cross(axis, vector)
-    return vector + w * twice + np.cross(axis, twice)
+    twice = 2 * xp.cross(axis, vector)
+    return vector + w * twice + xp.cross(axis, twice)
 
 
 class PlainWalk(flame_rl.MujocoTask):
@@ -35,32 +35,32 @@ class PlainWalk(flame_rl.MujocoTask):
 
     def control(self, actions):
         self.data.ctrl[:] = STANDING + 0.5 * actions
-        self.jerk[:], self.action[:] = np.square(actions - self.action).sum(axis=1), actions
+        self.jerk[:], self.action[:] = self.xp.square(actions - self.action).sum(axis=1), actions
 
     def observe(self):
-        qpos, qvel = self.data.qpos, self.data.qvel
-        gravity = to_body(qpos[:, 3:7], np.array([0.0, 0.0, -1.0]))
-        body = to_body(qpos[:, 3:7], qvel[:, :3]), qvel[:, 3:6], gravity, self.command
+        xp, qpos, qvel = self.xp, self.data.qpos, self.data.qvel
+        gravity = to_body(xp, qpos[:, 3:7], xp.asarray([0.0, 0.0, -1.0]))
+        body = to_body(xp, qpos[:, 3:7], qvel[:, :3]), qvel[:, 3:6], gravity, self.command
         joints = qpos[:, 7:] - STANDING, qvel[:, 6:], self.action
-        return np.concatenate([*body, *joints], axis=1, dtype=np.float32)
+        return xp.concatenate([*body, *joints], axis=1).astype(xp.float32)
 
     def reward(self):
-        seen = self.observe()
-        squares = np.square(seen)
-        reward = np.exp(-4 * tracking_errors(seen) ** 2)
-        reward += 0.5 * np.exp(-4 * np.square(seen[:, 5] - seen[:, 11]))
+        xp, seen = self.xp, self.observe()
+        squares = xp.square(seen)
+        reward = xp.exp(-4 * tracking_errors(seen, xp) ** 2)
+        reward += 0.5 * xp.exp(-4 * xp.square(seen[:, 5] - seen[:, 11]))
         reward -= 0.5 * squares[:, 2] + 0.01 * squares[:, 3:5].sum(axis=1)
         reward -= squares[:, 6:8].sum(axis=1) + 0.05 * squares[:, 12:24].sum(axis=1)
-        return np.maximum(reward - 0.01 * self.jerk, 0)
+        return xp.maximum(reward - 0.01 * self.jerk, 0)
 
     def terminated(self):
         qpos = self.data.qpos
-        upright = 1 - 2 * np.square(qpos[:, 4:6]).sum(axis=1)
+        upright = 1 - 2 * self.xp.square(qpos[:, 4:6]).sum(axis=1)
         return (qpos[:, 2] < 0.18) | (upright < 0.5)
 
 
-def tracking_errors(observations):
-    return np.linalg.norm(observations[:, :2] - observations[:, 9:11], axis=1)
+def tracking_errors(observations, xp=np):
+    return xp.linalg.norm(observations[:, :2] - observations[:, 9:11], axis=1)
 
 
 class BareWalk(PlainWalk):

@@ -36,7 +36,7 @@ from flame_rl.algorithms.api import (
 _KL_SLACK = 1.5
 _FEWEST_ITERATIONS = 150
 _FEWEST_IN_A_SHARD = 64
-_HIGHEST_SCALED_LR = 2.4e-3
+_HIGHEST_SCALED_LR, _SHORTEST_SCALED_HORIZON = 2.4e-3, 32
 
 
 class PPO:
@@ -174,7 +174,8 @@ class PPO:
             return found | {"compile": scale.executors >= 8 and self.memory == "none"}
 
         def _sharded(self, scale: Scale) -> dict[str, Any]:
-            """The batch grows only as far as gives each shard enough of a minibatch."""
+            """A minibatch grows only as far as gives each shard enough of it. An iteration grows
+            less, since a policy needs many of them to leave a poor gait."""
             growth = math.ceil(_FEWEST_IN_A_SHARD * scale.executors / self.minibatch)
             growth = 1 if scale.given & {"envs", "minibatch"} else growth
             envs = self.envs if "envs" in scale.given else scale.at_least(self.envs * growth)
@@ -184,7 +185,9 @@ class PPO:
             if "episodes_per_iteration" in scale.given and not self.horizon:
                 shards = min(shards, self.episodes_per_iteration)
             lr = value_at(self.lr, 0)
+            horizon = max(_SHORTEST_SCALED_HORIZON, 2 * self.horizon // growth)
             return {
+                "horizon": min(self.horizon, horizon),
                 "shards": shards if shards > 1 else 0,
                 "groups": shards,
                 "envs": envs,

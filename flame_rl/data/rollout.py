@@ -226,7 +226,7 @@ class TableReader:
 
     @functools.cached_property
     def elapsed(self) -> Array:
-        return self._source.elapsed[self._rows]
+        return self._source.elapsed[self._rows]  # type: ignore[no-any-return]
 
     def read(self, column: str, back: int) -> Tree:
         table = self._source.table

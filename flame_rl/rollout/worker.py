@@ -97,6 +97,9 @@ class RolloutWorker:
         """For code that needs torch, which this module must not import."""
         return function(self, *args)
 
+    def ask_guest(self, *args: Any) -> Any:
+        return self.guest(*args)
+
     def inspect(self, env: str, seed: int) -> EnvInfo:
         with isolated(derive(seed, Purpose.PROBE)):
             if self._envs[env].one_env:

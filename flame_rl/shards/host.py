@@ -6,12 +6,19 @@ import logging
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from flame_rl.device.collector import DeviceCollector, on_host
 from flame_rl.nn.collectives import Contribution, current_shard
 from flame_rl.policy.distributions import Weights
-from flame_rl.rollout.request import SOLE_POLICY, InlinePolicy, RolloutRequest, RolloutResult
+from flame_rl.rollout.request import (
+    SOLE_POLICY,
+    Curriculum,
+    InlinePolicy,
+    RolloutRequest,
+    RolloutResult,
+    RolloutState,
+)
 from flame_rl.rollout.worker import RolloutWorker
 from flame_rl.shards import exchange
 from flame_rl.shards.exchange import Exchange, Location, PeerLost
@@ -19,6 +26,7 @@ from flame_rl.shards.lockstep import run_in_lockstep
 from flame_rl.shards.replica import Replica, ShardUpdate
 from flame_sdk.internal import dumps
 
+_PICKLED = "pickled"
 _COLLECTION_SLACK = 10
 """A peer may take this many times as long to collect, before its patience starts to run."""
 
@@ -36,7 +44,7 @@ class ShardJob(NamedTuple):
     """One iteration of an executor's shards.
 
     Attributes:
-        requests: For each of those shards, its groups'.
+        requests: For each of those shards, its groups'. They have states only along with `states`.
         states: Likewise, as of the last iteration. None is for an executor that has kept up.
         patience: The seconds that it waits for a peer.
     """
@@ -65,10 +73,20 @@ class ShardHost:
         self._collectors: dict[int, DeviceCollector] = {}
         self._exchange: Exchange = exchange.Alone()
         self._replicas: dict[int, Replica] = {}
+        self._env_states: dict[int, RolloutState | None] = {}
+        """Of its groups, as of `_iteration`."""
         self._iteration: int | None = None
         """The one that the replicas can take next, as they stand."""
         self._store: Any = None
         self._pickled_spec = b""
+
+    def __call__(self, method: str, pickled_arguments: bytes) -> bytes | PeerLost:
+        """Pickled here, small arrays travel more quickly. The loss of a peer is no error."""
+        try:
+            answer = getattr(self, method)(*pickle.loads(pickled_arguments))
+        except PeerLost as lost:
+            return PeerLost(str(lost))
+        return dumps(answer, "the metrics of update")
 
     def listen(self) -> Location:
         self._listener, self._location = exchange.listen()
@@ -111,7 +129,9 @@ class ShardHost:
         updates = run_in_lockstep(learn, self._count, threads, all_gather)
         self._iteration, seconds = job.iteration + 1, time.perf_counter() - start
         flat = [result for own in results.values() for result in own]
-        for result in flat:
+        groups = [request.group for requests in job.requests.values() for request in requests]
+        for group, result in zip(groups, flat, strict=True):
+            self._env_states[group], result.state = result.state, _packed(result.state)
             result.batches = result.batches if job.returns_steps else {}
             result.moments, result.learn_seconds = {}, seconds
         return ShardReport(flat, updates, self._replicas[0].weights if 0 in results else None)
@@ -125,6 +145,8 @@ class ShardHost:
         if job.states is not None and self._iteration != job.iteration:
             self._replicas = {index: self._restored(index, x) for index, x in job.states.items()}
             self._iteration = job.iteration
+        if job.states is not None:
+            self._env_states = {x.group: x.state for own in job.requests.values() for x in own}
         return self._iteration == job.iteration
 
     def _restored(self, index: int, state: bytes) -> Replica:
@@ -138,8 +160,6 @@ class ShardHost:
         return replica
 
     def _collect(self, job: ShardJob) -> dict[int, list[RolloutResult]] | None:
-        if self._parts.collector:
-            return {k: [self._collect_on_device(k, *own)] for k, own in job.requests.items()}
         replica = next(iter(self._replicas.values()))
         self._pickled_spec = self._pickled_spec or dumps(replica.spec, "the policy")
         pickled = pickle.dumps((self._pickled_spec, replica.weights), 5)
@@ -148,17 +168,36 @@ class ShardHost:
             "policy_names": [SOLE_POLICY],
         }
         results: dict[int, list[Any]] = {
-            index: [self._worker.collect(dataclasses.replace(x, **acting)) for x in requests]
+            index: [self._collect_group(index, request, acting) for request in requests]
             for index, requests in job.requests.items()
         }
         return results if all(all(own) for own in results.values()) else None
 
-    def _collect_on_device(self, index: int, request: RolloutRequest) -> RolloutResult:
+    def _collect_group(
+        self, index: int, request: RolloutRequest, acting: dict[str, Any]
+    ) -> RolloutResult | None:
+        request = dataclasses.replace(request, state=self._env_states[request.group], **acting)
+        if not self._parts.collector:
+            return self._worker.collect(request)
+        if (calls := self._worker._all_calls(request.env, request.curriculum)) is None:
+            return None
         if index not in self._collectors:
-            self._collectors[index] = cast(Any, self._parts.collector)()
-        result = self._collectors[index].collect(request, self._replicas[index])
-        result.state = on_host(result.state)
-        return result
+            self._collectors[index] = self._parts.collector()
+        whole = Curriculum(request.curriculum.params, calls)
+        request = dataclasses.replace(request, curriculum=whole)
+        return self._collectors[index].collect(request, self._replicas[index])
+
+
+def _packed(state: RolloutState | None) -> RolloutState | None:
+    """The driver reads only these two arrays, unless it has to send the rest back or store it."""
+    if not state:
+        return state
+    read = {name: state[name] for name in ("open", "elapsed") if name in state}
+    return read | {_PICKLED: pickle.dumps(on_host(state), 5)}
+
+
+def unpacked(state: RolloutState) -> RolloutState:
+    return pickle.loads(state[_PICKLED]) if _PICKLED in state else state
 
 
 def install(worker: RolloutWorker, parts: ShardParts, count: int) -> None:
@@ -166,14 +205,6 @@ def install(worker: RolloutWorker, parts: ShardParts, count: int) -> None:
         worker.guest.close()
     worker.guest = ShardHost(worker, parts, count)
     log.addFilter(_from_first_shard)
-
-
-def call(worker: RolloutWorker, method: str, pickled_arguments: bytes) -> Any:
-    """A method of the worker's ShardHost. The loss of a peer is an answer, and no error."""
-    try:
-        return getattr(worker.guest, method)(*pickle.loads(pickled_arguments))
-    except PeerLost as lost:
-        return PeerLost(str(lost))
 
 
 def _drop_all(record: logging.LogRecord) -> bool:

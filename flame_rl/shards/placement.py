@@ -12,7 +12,7 @@ import numpy as np
 from flame_rl.errors import InputError
 from flame_rl.shards import host
 from flame_rl.shards.exchange import PeerLost
-from flame_rl.training.executors import Executors
+from flame_rl.training.executors import Executors, own_errors
 from flame_sdk import CallTimeoutError, ExecutorLostError, ObjectFuture
 from flame_sdk.internal import ExecutorId
 
@@ -49,14 +49,17 @@ class Placement:
         self._members = self._choose()
         size = len(self._members)
         self.shards = [part.tolist() for part in np.array_split(np.arange(self._count), size)]
-        self._together("setting up shards", [(host.install, self._parts, self._count)] * size)
+        self._together(
+            "setting up shards", [("apply", host.install, self._parts, self._count)] * size
+        )
         if size > 1:
             self._connect()
         return True
 
     def call(self, label: str, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """A method of each executor's ShardHost. Plain pickle is several times as quick."""
-        return self._together(label, [(host.call, method, pickle.dumps(x, 5)) for x in arguments])
+        calls = [("ask_guest", method, pickle.dumps(x, 5)) for x in arguments]
+        return [*map(pickle.loads, self._together(label, calls))]
 
     def _useful(self, executors: int) -> int:
         return math.ceil(self._count / math.ceil(self._count / executors))
@@ -91,7 +94,7 @@ class Placement:
         try:
             with _submitting:
                 for member, arguments in zip(members, calls, strict=False):
-                    futures.append(self._executors.submit(label, member, "apply", *arguments))
+                    futures.append(self._executors.submit(label, member, *arguments))
             ended = self._executors.runner.select(futures)
             first = next(ended)
             answers = {first: self._answer(first)}
@@ -108,7 +111,8 @@ class Placement:
 
     def _answer(self, future: ObjectFuture) -> Any:
         try:
-            (answer,) = self._executors.get([future])
+            with own_errors():
+                answer = future.get()
         except ExecutorLostError as error:
             raise PeerLost(str(error)) from None
         if isinstance(answer, PeerLost):

@@ -17,9 +17,9 @@ from flame_rl.algorithms.settings import Settings
 from flame_rl.device.collector import DeviceCollector
 from flame_rl.errors import InputError
 from flame_rl.policy.distributions import Weights
-from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, RolloutResult
+from flame_rl.rollout.request import SOLE_POLICY, ActingPolicies, RolloutResult, RolloutState
 from flame_rl.shards.exchange import PeerLost
-from flame_rl.shards.host import ShardJob, ShardParts, ShardReport
+from flame_rl.shards.host import ShardJob, ShardParts, ShardReport, unpacked
 from flame_rl.shards.placement import Placement
 from flame_rl.shards.replica import Replica, ShardUpdate
 from flame_rl.training.learner import PolicyLearner, steps_of
@@ -133,9 +133,20 @@ class ShardSource(RolloutSource):
                 self._placement.patience *= 2  # It may only have been slow.
         return [result for report in self._learner.latest for result in report.results]
 
+    def state_dict(self) -> dict[int, RolloutState]:
+        self._unpack_states()
+        return super().state_dict()
+
+    def _unpack_states(self) -> None:
+        self._states = {group: unpacked(state) for group, state in self._states.items()}
+
+    def _state_to_send(self, group: int) -> None:
+        """An executor that has kept up has its own."""
+
     def _iterate(self, label: str, in_full: bool) -> list[ShardReport]:
         requests = self._requests
-        if in_full or self._info.is_on_device:
+        if in_full:
+            self._unpack_states()
             requests = [*map(self._in_full, requests)]
         jobs = [
             ShardJob(
@@ -166,7 +177,7 @@ def _pooled_metrics(updates: Sequence[ShardUpdate]) -> dict[str, Any]:
         giving = [update for update in updates if name in update.metrics]
         values = [update.metrics[name] for update in giving]
         pooled[name] = values[0]
-        if all(map(_is_scalar, values)) and any(value != values[0] for value in values):
+        if all(map(_is_scalar, values)) and values.count(values[0]) < len(values):
             total = sum(float(x) * update.steps for x, update in zip(values, giving, strict=True))
             pooled[name] = total / sum(update.steps for update in giving)
     return pooled

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from flame_rl.errors import ContractError, InputError
@@ -112,12 +112,8 @@ class Executors:
         return self.runner.submit(self._service, arguments, affinity=key, label=label)
 
     def get(self, futures: list[ObjectFuture]) -> list[Any]:
-        try:
+        with own_errors():
             return self.runner.get(futures)
-        except TaskError as error:
-            if isinstance(error.__cause__, InputError | ContractError):
-                raise error.__cause__ from None  # Its message is all there is to say.
-            raise
 
     def call(self, label: str, affinity: int | None, *arguments: Any) -> Any:
         return self.get([self.submit(label, affinity, *arguments)])[0]
@@ -132,6 +128,17 @@ class Executors:
 
     def _open_runner(self) -> Runner:
         return cast(Runner, self._kind("flame-rl", dependencies=self._needs, **self._options))
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Raises an executor's InputError or ContractError as it is: its message is all to say."""
+    try:
+        yield
+    except TaskError as error:
+        if isinstance(error.__cause__, InputError | ContractError):
+            raise error.__cause__ from None
+        raise
 
 
 def is_local(where: Mapping[str, Any]) -> bool:

@@ -76,7 +76,7 @@ class RolloutSource:
                 watched_keys=self._envs.watched_keys,
                 info_metrics=self._settings.info_keys,
                 curriculum=curriculum,
-                state=self._states.get(group),
+                state=self._state_to_send(group),
                 **fields,
             )
             self._requests.append(request)
@@ -112,8 +112,11 @@ class RolloutSource:
     def _in_full(self, request: RolloutRequest) -> RolloutRequest:
         """For an executor that lacks the group's envs: with all calls and actions to replay."""
         curriculum = Curriculum(request.curriculum.params, self._envs.calls[: self._calls_sent])
-        state = self._logs[request.group].attach(request.state)
+        state = self._logs[request.group].attach(self._states.get(request.group))
         return dataclasses.replace(request, curriculum=curriculum, state=state)
+
+    def _state_to_send(self, group: int) -> RolloutState | None:
+        return self._states.get(group)
 
     def _work(self) -> tuple[int, int]:
         """How many units of work the groups share out, and the episodes of each."""

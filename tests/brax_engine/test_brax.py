@@ -8,8 +8,10 @@ import pytest
 import torch
 from brax import envs
 
+import device_runs
 import flame_rl
 import small_runs
+from flame_rl.device.stepping import Stepper
 
 POLE = {"env": "brax:inverted_pendulum", "env_kwargs": {"backend": "positional"}}
 
@@ -67,3 +69,27 @@ def test_a_run_resumed_on_an_executor_has_the_same_weights(caplog):
 def test_mistakes_are_named(env, how, message):
     with pytest.raises(ValueError, match=message):
         flame_rl.VectorEnv(env, 1, **how)
+
+
+@pytest.mark.xdist_group("pole")
+def test_on_a_device_it_learns_and_resumes_with_no_copy_through_numpy(monkeypatch):
+    how = POLE | {"envs": 16, "horizon": 64, "max_episode_steps": 100, "iterations": 20}
+    how |= {"hidden": (32,), "minibatch": 256, "epochs": 8}
+    step = Stepper.__call__
+
+    def refuse(*_, **__):
+        pytest.fail("An array went through NumPy.")
+
+    def watched(self):
+        with monkeypatch.context() as patch:
+            for kind, name in ((type(jax.numpy.zeros(1)), "__array__"), (torch.Tensor, "numpy")):
+                patch.setattr(kind, name, refuse)
+            step(self)
+
+    monkeypatch.setattr(Stepper, "__call__", watched)
+    rows = device_runs.train(**how, out="alone").metrics
+    assert rows[0]["return_mean"] < 40 < 80 < rows[-1]["return_mean"]
+    with pytest.raises(KeyboardInterrupt):
+        device_runs.train(**how, callbacks=[small_runs.signal_after(15, signal.SIGINT)])
+    small_runs.resume(callbacks=[])
+    assert small_runs.outcome("run") == small_runs.outcome("alone")

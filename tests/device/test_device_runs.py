@@ -5,51 +5,25 @@ import functools
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
 import flame_rl
 from batched_envs import Chase, Count, Gusty, widen
-from device_runs import REPLAY, arguments, capture_on_cpu, count_host_reads, episodes_of, train
+from device_runs import (
+    CASES,
+    PAST,
+    Doors,
+    Mirrored,
+    arguments,
+    capture_on_cpu,
+    count_host_reads,
+    episodes_of,
+    train,
+)
 from drivers import Driver
 from flame_rl.algorithms.teacher import Teacher
-from flame_rl.connectors import ClipRewards, FrameStack, HideKeys, PreviousAction, PreviousReward
+from flame_rl.connectors import ClipRewards, HideKeys
 from flame_rl.errors import ContractError, InputError
-from odd_networks import odd
 from small_runs import after, outcome, resume, signal_after, tensors
-
-
-class Doors(Chase):
-    """It has a Dict observation, with a mask and a key for the critic, and chooses a direction."""
-
-    observation_space, action_space, max_episode_steps = None, spaces.Discrete(4), 9
-
-    def observe(self):
-        allowed = self.xp.concat([self.offset > 0, self.offset <= 0], axis=1)
-        return {"seen": self.offset[:, :1], "secret": self.offset, "action_mask": allowed}
-
-    def step(self, actions):
-        return super().step(self.xp.asarray([[1.0, 0], [0, 1], [-1, 0], [0, -1]])[actions])
-
-
-class Mirrored(Gusty):
-    def mirror(self, observations, actions):
-        return -observations, -actions
-
-
-PAST = [FrameStack(3), PreviousAction(), PreviousReward()]
-CASES = {
-    "ppo, with a curriculum": {"env": Gusty, "callbacks": [widen]},
-    "ppo, looking back": {"env": Doors, "connectors": PAST, "critic_keys": ["secret"]},
-    "ppo, recurrent": {"env": Gusty, "memory": "lstm", "memory_size": 4, "sequence": 4},
-    "ppo, symmetric": {"env": Mirrored, "symmetry": True},
-    "ppo, own network": {"env": Gusty, "network": odd("batch_norm")},
-    "ppo, on a stock env": {"env": "CartPole-v1"},
-    "sac": {"env": Mirrored, "algorithm": "sac", "n_step": 3, "symmetry": True, **REPLAY},
-    "sac, looking back": {"env": Doors, "algorithm": "sac", "connectors": PAST, **REPLAY},
-    "crossq": {"env": Gusty, "algorithm": "crossq", "critic_hidden": (8,), **REPLAY},
-    "dqn": {"env": Doors, "algorithm": "dqn", "prioritized": True, **REPLAY},
-    "r2d2": {"env": Doors, "algorithm": "r2d2", "memory_size": 4, "sequence": 4, **REPLAY},
-}
 
 
 @pytest.fixture(params=CASES)

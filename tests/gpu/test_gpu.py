@@ -8,7 +8,7 @@ import torch
 
 import flame_rl
 from flame_rl.nn import cuda_graphs
-from flame_rl.nn.tracing import NotStatic
+from flame_rl.nn.guards import NotStatic
 from odd_networks import odd
 from small_runs import after, collect_episode, outcome, resume
 from toy_envs import ImageCue

@@ -14,6 +14,9 @@ from batched_envs import Gusty, widen
 
 STORED = Path(__file__).with_name("format4")
 TINY = {"envs": 2, "groups": 1, "hidden": (3,), "horizon": 8, "overlap": True, "eval_every": 1}
+ON_A_DEVICE = {
+    "sac": {"warm_up": 8, "minibatch": 4, "intensity": 1, "connectors": ["FrameStack(2)"]}
+}
 
 
 def continued(folder):
@@ -32,16 +35,26 @@ def test_the_stored_env_has_the_curriculums_parameters():
     assert max(abs(env.reset(seed=seed)[0]).max() for seed in range(30)) > 1.3
 
 
-def make():
-    shutil.rmtree(STORED, ignore_errors=True)
+@pytest.mark.parametrize("algorithm", ON_A_DEVICE)
+def test_a_run_on_a_device_goes_on_from_its_tensors_and_its_replay(algorithm):
+    shutil.copytree(STORED / f"device_{algorithm}", "run")
+    recorded = json.loads((STORED / f"device_{algorithm}.json").read_text())
+    assert continued("run") == pytest.approx(recorded, rel=1e-3)
+
+
+def make(name, algorithm, **settings):
+    if (STORED / name).exists():
+        return
     how = {"iterations": 3, "eval_episodes": 2, "callbacks": [widen]}
-    flame_rl.train("ppo", Gusty, **TINY, **how, out=STORED / "gusty", workers=0)
+    flame_rl.train(algorithm, Gusty, **TINY | settings, **how, out=STORED / name, workers=0)
     for spare in ("checkpoints/00000000.safetensors", ".flame"):
-        (STORED / "gusty" / spare).unlink()
-    shutil.copytree(STORED / "gusty", STORED / "copy")
-    (STORED / "gusty.json").write_text(json.dumps(continued(STORED / "copy")) + "\n")
+        (STORED / name / spare).unlink()
+    shutil.copytree(STORED / name, STORED / "copy")
+    (STORED / f"{name}.json").write_text(json.dumps(continued(STORED / "copy")) + "\n")
     shutil.rmtree(STORED / "copy")
 
 
 if __name__ == "__main__":
-    make()
+    make("gusty", "ppo")
+    for algorithm, own in ON_A_DEVICE.items():
+        make(f"device_{algorithm}", algorithm, engine="device", device="cpu", overlap=False, **own)
