@@ -1,6 +1,7 @@
 """Measures training against the number of cores, and predicts it for larger machines.
 
     scripts/dev python benchmarks/cores.py [--plot FILE] [--seconds N] [--rounds N] [WORD ...]
+    scripts/dev python benchmarks/cores.py --race SCALE [--rounds SEEDS] [WORD ...]
 
 Each run is a process of its own, held to its cores, and a row's runs take turns. Steps a second and
 the driver's CPU time leave out start-up and the first iterations. Words choose rows. Run it with
@@ -9,6 +10,7 @@ nothing else running, and delete benchmarks/results/cores to measure again.
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -43,6 +45,12 @@ if CORES > 2:
     ROWS["PPO on the quadruped, scale=auto"] = QUADRUPED | {"scale": "auto"}
 
 
+RACES = {
+    "HalfCheetah, to a return of 5,000": CHEETAH | {"steps": 2_000_000, "stop_return": 5000},
+    "The quadruped, 1M steps": {"algorithm": "ppo", "env": QUADRUPED["env"], "steps": 1_000_000},
+}
+
+
 class Measured(Exception):
     """Ends a run."""
 
@@ -73,6 +81,24 @@ def train_here(cores, seconds, arguments):
     steps, wall, cpu, rounds = (b - a for a, b in zip(marks[0], marks[-1], strict=True))
     found = {"rate": steps / wall, "cpu": cpu / steps, "exchanges": rounds / steps}
     print(json.dumps(found | {"values": int(statistics.mean(sizes or [0]))}))
+
+
+def race(name, seed, scale):
+    """The wall time of a whole run, from its first executor on, and what its policy scores."""
+    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("contestants"))
+    sys.path.append(os.environ["PYTHONPATH"])
+    import plain_walk
+
+    import flame_rl
+
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as out:
+        policy = flame_rl.train(**RACES[name], seed=seed, scale=scale, out=out, quiet=True).policy
+    seconds = time.monotonic() - start
+    if "quadruped" in name:
+        error = plain_walk.mean_error(lambda seen: policy.act_batch(seen, deterministic=True))
+        return f"{seconds:.0f} s, error {error:.3f}"
+    return f"{seconds:.0f} s, return {flame_rl.evaluate(policy, CHEETAH['env'], 100).mean:,.0f}"
 
 
 def exchange_seconds(shards, values, count=2000):
@@ -154,10 +180,17 @@ def main():
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--seconds", type=float, default=10, help="measured in each run")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--race", metavar="SCALE", help="time whole runs, as with --race auto")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
         train_here(*json.loads(args.here))
+        return
+    if args.race:
+        for name in (name for name in RACES if all(word in name for word in args.words)):
+            for seed in range(args.rounds):
+                run = functools.partial(race, name, seed, args.race)
+                print(f"{name}, seed {seed}:", kept("cores", f"{name} {args.race} {seed}", run))
         return
     names = [name for name in ROWS if all(word in name for word in args.words)]
     results, lines = {name: row(name, args.seconds, args.rounds) for name in names}, []

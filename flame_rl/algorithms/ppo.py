@@ -6,6 +6,7 @@ the critic reads the actor's memory. With `overlap`, it clips about the present 
 steps for the one that acted (Hilton et al., 2021).
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ from flame_rl.algorithms.api import (
 _KL_SLACK = 1.5
 _FEWEST_ITERATIONS = 150
 _FEWEST_IN_A_SHARD = 64
+_ROWS_IN_A_TILE = 2048
 _HIGHEST_SCALED_LR, _SHORTEST_SCALED_HORIZON = 2.4e-3, 32
 
 
@@ -287,9 +289,37 @@ class PPO:
         return network
 
     def _gradient_step(
-        self, lr: Any, clip: float, entropy: float, weights: Any, *minibatch: Any
+        self, lr: Any, clip: float, entropy: float, *minibatch: Any
     ) -> tuple[Tensor, ...]:
-        """`weights` leave out a minibatch's padding, if it has any."""
+        tiles = len(minibatch[-1]) // _ROWS_IN_A_TILE
+        if tiles > 1 and minibatch[-1].is_cpu and not (self.step.is_static or self.actor.memory):
+            gradient, *report = self._tiled_gradient(tiles, clip, entropy, minibatch)
+        else:
+            gradient, *report = self._gradient(clip, entropy, *minibatch)
+        if most_kl := _KL_SLACK * self.settings.target_kl:  # The step that ends an update is void.
+            lr = lr * (losses.approximate_kl(report[-1]) <= most_kl).double()
+        self.optimizer.step(gradient, lr)
+        return tuple(report)
+
+    def _tiled_gradient(
+        self, tiles: int, clip: float, entropy: float, minibatch: tuple[Any, ...]
+    ) -> list[Tensor]:
+        """As `_gradient`, a tile at a time, so that a CPU's cache can hold the activations."""
+        size, found = len(minibatch[-1]), []
+        for first, last in itertools.pairwise(size * n // tiles for n in range(tiles + 1)):
+            tile = (None if x is None else take(x, slice(first, last)) for x in minibatch)
+            *means, entropies, log_ratios = self._gradient(clip, entropy, *tile)
+            found.append(
+                (*(mean * ((last - first) / size) for mean in means), entropies, log_ratios)
+            )
+        *shares, entropies, log_ratios = zip(*found, strict=True)
+        return [*(sum(each) for each in shares), torch.cat(entropies), torch.cat(log_ratios)]
+
+    def _gradient(
+        self, clip: float, entropy: float, weights: Any, *minibatch: Any
+    ) -> tuple[Any, ...]:
+        """Also gives both losses, and each row's entropy and log ratio. `weights` leave out a
+        minibatch's padding, if it has any."""
         inputs, critic_inputs, masks, samples, old_log_probs, advantages, targets = minibatch
         inputs = encoder(inputs) if (encoder := self.actor.encoder) else inputs
         log_probs, entropies = self.actor(inputs, samples, masks)
@@ -304,10 +334,8 @@ class PPO:
         loss = policy_loss.add(value_loss := squares.mean(), alpha=self.settings.value_weight)
         if self.settings.entropy:
             loss = loss - entropy * bonuses.mean()
-        if most_kl := _KL_SLACK * self.settings.target_kl:  # The step that ends an update is void.
-            lr = lr * (losses.approximate_kl(log_ratios.detach()) <= most_kl).double()
-        self.optimizer.minimize(loss, lr)
-        return policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
+        report = policy_loss.detach(), value_loss.detach(), entropies.detach(), log_ratios.detach()
+        return self.optimizer.gradient(loss), *report
 
     def _minibatches(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
         """For each: its rows, their weights, the actor's inputs, any of the critic's, and masks."""

@@ -151,6 +151,7 @@ def _open_executors(config: RunConfig, where: Mapping[str, Any]) -> Executors:
         wanted = early(RunSettings, "learners", "learner_gpu")
         gpus = math.ceil(wanted["learners"] / int(1 / wanted["learner_gpu"]))
     useful = max(_USEFUL_WORKERS, layout.get("envs" if layout.get("one_env") else "groups", 0))
+    with_work = min(layout.get("envs", math.inf), layout.get("groups", math.inf))
     if shards:
         useful = shards
     elif str(config.settings.get("engine")).strip().lower() == "device":  # They only evaluate.
@@ -158,9 +159,11 @@ def _open_executors(config: RunConfig, where: Mapping[str, Any]) -> Executors:
             where = {"workers": 0, "backend": "local"}
     elif scale == "auto":  # A large machine keeps a core for the learner.
         cores = usable_cores()
-        useful = cores - (cores > 4) if is_local(where) else _MOST_ON_A_CLUSTER
+        useful = min(cores - (cores > 4) if is_local(where) else _MOST_ON_A_CLUSTER, with_work)
     elif scale and not (where.get("runner") or os.environ.get("FLAME_WORKERS")):
-        where = {"workers": scale} | {k: v for k, v in where.items() if v is not None}
+        where = {"workers": min(scale, with_work)} | {
+            k: v for k, v in where.items() if v is not None
+        }
     return Executors(where, useful, requirements(config.env), gpus)
 
 

@@ -263,3 +263,15 @@ def test_the_update_of_pgpe():
     moved, weights = one_generation(PGPE, max_speed=0.2, step=0.5, radius=math.sqrt(2))
     assert moved == approx(0.1 * np.array([2, -1 / 3]) / math.hypot(2, 1 / 3))
     assert weights["actor.spread"].tolist() == approx([0.2, 0.2])  # Both pairs' mean rank is 0.
+
+
+def test_ppo_takes_the_same_step_on_a_large_minibatch_in_tiles(monkeypatch):
+    how = {"envs": 64, "horizon": 101, "minibatch": 6464, "epochs": 2, "iterations": 1}
+    runs = []
+    for rows in (2048, 10**6):
+        monkeypatch.setattr("flame_rl.algorithms.ppo._ROWS_IN_A_TILE", rows)
+        runs.append(flame_rl.train("ppo", "CartPole-v1", **how, workers=0, quiet=True))
+    for name in ("policy_loss", "value_loss", "entropy", "kl"):
+        assert runs[0].metrics[0][name] == pytest.approx(runs[1].metrics[0][name], rel=1e-3)
+    for name, values in runs[0].policy._weights.items():
+        np.testing.assert_allclose(values, runs[1].policy._weights[name], atol=1e-5)
