@@ -81,7 +81,8 @@ def train(
         connectors: A list of connectors to add, or a function that edits the Pipelines.
         callbacks: Functions of `(run, metrics, episodes)`, called after each iteration.
         eval_env: Evaluate on this, every `eval_every` iterations (by default 10).
-        device: Where the learner runs. The default is "cpu".
+        device: Where the learner runs. "auto" is a GPU if there is one. The default is "cpu", or
+            with engine="device", "auto".
         runner: Collect on this Runner, instead of a new one with `workers`, `backend`, `address`.
         quiet: Print no progress.
     """

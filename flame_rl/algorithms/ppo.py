@@ -37,7 +37,8 @@ from flame_rl.algorithms.api import (
 _KL_SLACK = 1.5
 _FEWEST_ITERATIONS = 150
 _FEWEST_IN_A_SHARD = 64
-_ROWS_IN_A_TILE = 2048
+_UNITS_IN_A_TILE = 2**21
+"""Of the widest layer, over all rows."""
 _HIGHEST_SCALED_LR, _SHORTEST_SCALED_HORIZON = 2.4e-3, 32
 
 
@@ -291,7 +292,7 @@ class PPO:
     def _gradient_step(
         self, lr: Any, clip: float, entropy: float, *minibatch: Any
     ) -> tuple[Tensor, ...]:
-        tiles = len(minibatch[-1]) // _ROWS_IN_A_TILE
+        tiles = len(minibatch[-1]) * max(self.settings.hidden, default=0) // _UNITS_IN_A_TILE
         if tiles > 1 and minibatch[-1].is_cpu and not (self.step.is_static or self.actor.memory):
             gradient, *report = self._tiled_gradient(tiles, clip, entropy, minibatch)
         else:
@@ -303,7 +304,7 @@ class PPO:
 
     def _tiled_gradient(
         self, tiles: int, clip: float, entropy: float, minibatch: tuple[Any, ...]
-    ) -> list[Tensor]:
+    ) -> list[Any]:
         """As `_gradient`, a tile at a time, so that a CPU's cache can hold the activations."""
         size, found = len(minibatch[-1]), []
         for first, last in itertools.pairwise(size * n // tiles for n in range(tiles + 1)):

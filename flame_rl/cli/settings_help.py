@@ -13,7 +13,7 @@ from flame_rl.training.config import RunSettings
 from flame_rl.training.parsing import aliases_of, details_of
 
 _CODE = [
-    ("device=cpu", "Where the learner runs."),
+    ("device=cpu", "Where the learner runs; auto is a GPU if there is one."),
     ("eval_env=", "Another env to evaluate on."),
     ("network=, collect=, callbacks=", "Your own code, as module:name."),
     ("connectors=", "Such as 'FrameStack(4), ClipRewards(-1, 1)', or module:name."),

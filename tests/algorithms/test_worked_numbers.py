@@ -268,8 +268,8 @@ def test_the_update_of_pgpe():
 def test_ppo_takes_the_same_step_on_a_large_minibatch_in_tiles(monkeypatch):
     how = {"envs": 64, "horizon": 101, "minibatch": 6464, "epochs": 2, "iterations": 1}
     runs = []
-    for rows in (2048, 10**6):
-        monkeypatch.setattr("flame_rl.algorithms.ppo._ROWS_IN_A_TILE", rows)
+    for units in (2**17, 2**30):
+        monkeypatch.setattr("flame_rl.algorithms.ppo._UNITS_IN_A_TILE", units)
         runs.append(flame_rl.train("ppo", "CartPole-v1", **how, workers=0, quiet=True))
     for name in ("policy_loss", "value_loss", "entropy", "kl"):
         assert runs[0].metrics[0][name] == pytest.approx(runs[1].metrics[0][name], rel=1e-3)
