@@ -49,6 +49,7 @@ CASES = {
     "sac": {"env": Mirrored, "algorithm": "sac", "n_step": 3, "symmetry": True, **REPLAY},
     "sac, looking back": {"env": Doors, "algorithm": "sac", "connectors": PAST, **REPLAY},
     "crossq": {"env": Gusty, "algorithm": "crossq", "critic_hidden": (8,), **REPLAY},
+    "flashsac": {"env": Gusty, "algorithm": "flashsac", "critic_hidden": (8,), **REPLAY},
     "dqn": {"env": Doors, "algorithm": "dqn", "prioritized": True, **REPLAY},
     "r2d2": {"env": Doors, "algorithm": "r2d2", "memory_size": 4, "sequence": 4, **REPLAY},
 }

@@ -77,6 +77,7 @@ _MODES = {
     "dqn-her": DQN | {"env": Line, "her": True},
     "ppo-kl": PPO | {"desired_kl": 1e-4, "target_kl": 1e-4},
     "crossq": SAC | {"algorithm": "crossq", "critic_hidden": (8,)},
+    "flashsac": SAC | {"algorithm": "flashsac", "critic_hidden": (8, 8)},
     "bc": OFFLINE | {"algorithm": "bc", "env": NestedCue, "data": 40},
     "iql": OFFLINE | {"algorithm": "iql", "env": "Pendulum-v1"},
     "distill": {"algorithm": "distill", "lr": 1e-3, "horizon": 16, "teacher": "ppo-memory"},

@@ -15,6 +15,7 @@ ALGORITHMS = {
     "dqn": "flame_rl.algorithms.dqn:DQN",
     "sac": "flame_rl.algorithms.sac:SAC",
     "crossq": "flame_rl.algorithms.crossq:CrossQ",
+    "flashsac": "flame_rl.algorithms.flashsac:FlashSAC",
     "r2d2": "flame_rl.algorithms.dqn:DQN",
     "rnnsac": "flame_rl.algorithms.sac:SAC",
     "bc": "flame_rl.algorithms.bc:BC",

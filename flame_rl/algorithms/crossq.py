@@ -5,7 +5,7 @@ A step and its successor pass through the critics as one batch, so that both are
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,9 @@ class CrossQ:
         horizon: int = 16
         hidden: tuple[int, ...] = (256, 256)
         capacity: int = 1_000_000
+        warm_up: int = setting(5_000, "Steps collected before learning.", alias="learning_starts")
         intensity: float = 128.0
+        renormalize_actor: bool = setting(True, "The actor's MLP has batch renormalization too.")
         critic_hidden: tuple[int, ...] = setting((256, 256), "Widths of the critics.", 1, 65_536)
         lr: float | str = setting(
             1e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
@@ -65,7 +67,8 @@ class CrossQ:
         self.critics = task.make_renorm_critics(settings.critic_hidden)
         first = torch.tensor(math.log(settings.temperature), device=task.device)
         self.log_temperature = nn.ParameterList([first])  # A module, so that init= takes it too.
-        trained = [*self.actor.parameters(), *self.log_temperature]
+        self.renorm_body = task.make_renorm_body() if settings.renormalize_actor else None
+        trained = [*(self.renorm_body or self.actor).parameters(), *self.log_temperature]
         self.actor_optimizer = FlatAdam(trained, betas=_BETAS)
         self.critic_optimizer = FlatAdam(self.critics.parameters(), betas=_BETAS)
         self.reward_scale = task.make_reward_normalizer(self._scale_values)
@@ -113,10 +116,14 @@ class CrossQ:
     def _improve_actor(self, steps: Minibatch, lr: float) -> tuple[Tensor, Tensor, Tensor]:
         """SAC's step for the actor and the temperature, on the critics' running statistics."""
         temperature = self.log_temperature[0].detach().exp()
-        actions, probs, log_probs = self.actor(steps.inputs()[0], None)
+        inputs, body = steps.inputs()[0], self.renorm_body
+        outputs = body(inputs, use_batch=True) if body else self.actor.body(inputs)
+        actions, probs, log_probs = cast(Any, self.actor.draw(outputs, None))
         q = self.critics(steps.critic_inputs()[0], actions, use_batch=False)
         loss = -losses.soft_values(q, probs, log_probs, temperature).mean()
         entropy = -log_probs.detach().mean()
         excess = entropy - self.settings.target_entropy * actions.shape[1]
         self.actor_optimizer.minimize(loss + self.log_temperature[0] * excess, lr)
+        if body:
+            body.fold_into(self.actor.body)
         return loss.detach(), entropy, temperature

@@ -34,7 +34,7 @@ class DQN:
         _presets: ClassVar[dict[str, dict[str, Any]]] = {
             "r2d2": {"memory": "lstm", "hidden": (64,), "minibatch": 256, "prioritized": True},
             "atari": {"hidden": (), "lr": 1e-4, "warm_up": 20_000, "target_every": 500}
-            | {"minibatch": 32},
+            | {"minibatch": 32, "huber": 1.0},
             "her": {"hidden": (256,)},
         }
 
@@ -49,7 +49,7 @@ class DQN:
         double: bool = setting(True, "Choose the next action by the network being trained.")
         dueling: bool = setting(True, "Learn a value and advantages apart.")
         compress_values: bool = setting(True, "Learn about the square roots of the values.")
-        huber: float = setting(1.0, "Errors beyond this count linearly; 0 squares them all.")
+        huber: float = setting(0.0, "Errors beyond this count linearly; 0 squares them all.")
         target_every: int = setting(100, "Gradient steps between copies to the target.", 1)
         epsilon: float | str = setting(
             0.02,
@@ -137,8 +137,13 @@ class DQN:
             if settings.compress_values:
                 next_values = losses.expand_values(next_values)
             returns = steps.returns.addcmul(steps.discounts, next_values)
-            targets = losses.compress_values(returns) if settings.compress_values else returns
-        errors = self.actor(obs).gather(1, steps.samples.long()).squeeze(1) - targets
+        q = self.actor(obs).gather(1, steps.samples.long()).squeeze(1)
+        if not settings.compress_values:
+            errors = q - returns
+        elif settings.huber:
+            errors = q - losses.compress_values(returns)
+        else:
+            errors = losses.compressed_errors(q, returns)
         loss = (losses.huber_losses(errors, settings.huber) * steps.weights).mean()
         self.optimizer.minimize(loss, lr)
         return loss.detach(), returns.mean(), errors.detach()

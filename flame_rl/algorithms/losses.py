@@ -3,6 +3,7 @@
 With shards, `standardize` and `approximate_kl` are over the steps of all.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,15 @@ from flame_rl.spaces import Array
 __all__ = [
     "advantage_weights",
     "approximate_kl",
+    "categorical_projection",
     "centred_ranks",
     "clipped_surrogate_loss",
     "compress_values",
+    "compressed_errors",
     "double_q_values",
     "expand_values",
     "expectile_losses",
+    "explained_variance",
     "gae",
     "huber_losses",
     "lag_weights",
@@ -124,6 +128,17 @@ def expand_values(values: Tensor) -> Tensor:
     return values.sign() * (root.square() - 1)
 
 
+def compressed_errors(predictions: Tensor, targets: Tensor) -> Tensor:
+    """[n]: the errors of compressed predictions, from targets that are not compressed.
+
+    Compression is taken as a straight line through each prediction, so the errors average to 0 at
+    the targets' true mean. Compressed targets would make a rare large one count for too little.
+    """
+    values = expand_values(predictions.detach())
+    slopes = 0.5 * (values.abs() + 1).rsqrt() + _SLOPE
+    return predictions - predictions.detach() + slopes * (values - targets)
+
+
 def soft_values(q_values: Tensor, probs: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
     """Soft state values [n] (Haarnoja et al., 2018, equation 3), by the lower of two critics.
 
@@ -141,6 +156,24 @@ def soft_returns(
     [n, steps between].
     """
     return returns + temperature * (discounts * entropies).sum(dim=1)
+
+
+def categorical_projection(probs: Tensor, atoms: Tensor, support: Tensor) -> Tensor:
+    """[n, k]: distributions over `atoms` [n, k], moved onto an evenly spaced `support` [k].
+
+    Each atom's probability goes to its two neighbours (Bellemare et al., 2017, equation 7).
+    """
+    spacing = support[1] - support[0]
+    distances = (atoms.clamp(support[0], support[-1])[:, :, None] - support).abs_()
+    shares = distances.div_(-spacing).add_(1).clamp_(min=0)
+    with torch.autocast(probs.device.type, enabled=False):
+        return torch.bmm(probs[:, None], shares)[:, 0]
+
+
+def explained_variance(values: Array, targets: Array) -> float:
+    """The share of the targets' variance that a critic's values predict. NaN if they have none."""
+    spread, residual = (float(((x - x.mean()) ** 2).mean()) for x in (targets, targets - values))
+    return 1 - residual / spread if spread else math.nan
 
 
 def expectile_losses(errors: Tensor, expectile: float) -> Tensor:

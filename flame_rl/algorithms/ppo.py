@@ -229,7 +229,8 @@ class PPO:
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
         self.scale.update(experience.returns(settings.gamma))
         most_kl, steps = _KL_SLACK * settings.target_kl, 0
-        for minibatches in self._epochs(experience, sequences):
+        metrics: dict[str, float] = {}
+        for minibatches in self._epochs(experience, sequences, metrics):
             reports = []  # The metrics are those of the last pass.
             for minibatch in minibatches:
                 reports.append(report := self.step(lr, clip, entropy, *minibatch))
@@ -240,7 +241,7 @@ class PPO:
                 break
         policy_losses, value_losses, entropies, log_ratios = zip(*reports, strict=True)
         moved = torch.cat(log_ratios)
-        metrics = {
+        metrics |= {
             "policy_loss": torch.stack(policy_losses).mean().item(),
             "value_loss": torch.stack(value_losses).mean().item(),
             "entropy": torch.cat(entropies).mean().item(),
@@ -256,15 +257,19 @@ class PPO:
             metrics["lr"] = lr
         return metrics | ({"minibatches": steps} if most_kl else {})
 
-    def _epochs(self, experience: Experience, sequences: Sequences | None) -> Iterator[Any]:
-        """For each pass, its minibatches as the gradient step takes them."""
+    def _epochs(
+        self, experience: Experience, sequences: Sequences | None, metrics: dict[str, float]
+    ) -> Iterator[Any]:
+        """For each pass, its minibatches as the gradient step takes them. It adds to `metrics`."""
         log_probs, weights = experience.log_probs, None
         if self.has_lag:
             log_probs = experience.log_probs_under(self._from_inputs(self.actor), sequences)
             weights = losses.lag_weights(log_probs, experience.log_probs)
         for epoch in range(self.settings.epochs):
             if epoch == 0 or not self.actor.encoder:
-                advantages, targets = self._advantages(experience, sequences)
+                advantages, targets, values = self._advantages(experience, sequences)
+                if epoch == 0:
+                    metrics["explained_variance"] = losses.explained_variance(*values)
                 advantages = advantages if weights is None else advantages * weights
             columns = experience.samples, log_probs, advantages, targets
             yield (
@@ -274,14 +279,16 @@ class PPO:
 
     def _advantages(
         self, experience: Experience, sequences: Sequences | None
-    ) -> tuple[Tensor, Tensor]:
-        """Standardized advantages, and the critic's targets in its own units."""
+    ) -> tuple[Tensor, Tensor, tuple[Any, Any]]:
+        """Standardized advantages, and the critic's targets in its own units. Then its values and
+        its targets in the env's."""
         critic = self._from_inputs(self.critic)
         values, finals = (x * self.scale.value for x in experience.values(critic, sequences))
         finals = self.bootstrap(experience, values, finals, self.settings.gamma)
         advantages = experience.advantages(values, finals, self.settings.gamma, self.settings.lam)
-        targets = (advantages + values) / self.scale.value
-        return experience.tensor(losses.standardize(advantages)), experience.tensor(targets)
+        returns = advantages + values
+        targets = experience.tensor(returns / self.scale.value)
+        return experience.tensor(losses.standardize(advantages)), targets, (values, returns)
 
     def _from_inputs(self, network: Callable[..., Any]) -> Callable[..., Any]:
         """The actor or the critic, behind the encoder that they may share."""

@@ -84,6 +84,9 @@ class Reinforce:
             finals = self.bootstrap(experience, baselines, finals, settings.gamma)
             weights = experience.advantages(baselines, finals, settings.gamma, lam=1.0)
             metrics["value_loss"] = self._fit_baseline(experience, weights + baselines)
+            metrics["explained_variance"] = losses.explained_variance(
+                baselines, weights + baselines
+            )
         weights = losses.standardize(weights) if settings.normalize_returns else weights
         lr = value_at(settings.lr, progress, decays=settings.decay_lr)
         bonus = value_at(settings.entropy, progress)

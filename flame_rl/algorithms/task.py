@@ -24,12 +24,19 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.tensors.base import zeros_in
 from flame_rl.errors import ContractError, InputError
 from flame_rl.nn.actors import Actor, DeterministicActor, MeanPolicy, PolicyNetwork, SquashedActor
-from flame_rl.nn.critics import Critic, QNetwork, RenormCritics, TwinCritics
+from flame_rl.nn.critics import (
+    Critic,
+    QNetwork,
+    RenormCritics,
+    RenormMLP,
+    ResidualCritics,
+    TwinCritics,
+)
 from flame_rl.nn.normalizers import RewardNormalizer
 from flame_rl.nn.step import Step
 from flame_rl.nn.tensor_connectors import TensorPreprocessor, has_tensor_form
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec, default_pipelines
-from flame_rl.policy.torch_networks import build_body, find_device
+from flame_rl.policy.torch_networks import MLP, build_body, check_memory, find_device
 from flame_rl.spaces import ActionLayout, Array, Space, as_tree, tree_map, unbounded
 from flame_rl.spaces.checks import SpaceChecker
 from flame_rl.spaces.trees import row_bytes
@@ -79,6 +86,7 @@ class Task:
         self._keeps_reward_units = options.keep_reward_units
         self._warming_replay: ReplayBuffer | None = None
         """One that is to be filled with random actions until its `warm_up`."""
+        self._noise_repeat = 1
         self._copies: dict[int, Any] = {}
         self._for_replay: tuple[Batch | None, GoalScorer | None] = None, None
         """What `demos` and `her` need, until `make_replay` takes it."""
@@ -143,6 +151,35 @@ class Task:
         return self._make_policy(
             SquashedActor, head, outputs, 0.01, layout, shares_encoder=share_encoder
         )
+
+    def make_residual_actor(self, noise_repeat: int = 1) -> SquashedActor:
+        """FlashSAC's policy: a squashed Gaussian, with a residual block for each of `hidden`.
+
+        Train it through `actor.draw(actor.body(inputs, use_batch=True), None)`, and then call
+        `actor.body.project()`.
+
+        Args:
+            noise_repeat: The most steps for which it holds its noise as it explores.
+        """
+        if (layout := self.action_layout).choices:
+            raise self._unsuited("Boxes")
+        self._residual_inputs(self._for_actor.input_space, "hidden", self._settings.hidden)
+        self._noise_repeat, outputs = noise_repeat, 2 * layout.continuous
+        return self._make_policy(SquashedActor, "squashed", outputs, 1.0, layout, is_residual=True)
+
+    def make_residual_critics(self, hidden: tuple[int, ...], outputs: int) -> ResidualCritics:
+        """Two such networks, called as `critics(inputs, actions, use_batch=True)` to train them."""
+        inputs = self._residual_inputs(self._for_critic.input_space, "critic_hidden", hidden)
+        inputs += self.action_layout.continuous
+        return ResidualCritics(inputs, hidden, outputs).to(self.device)
+
+    def make_renorm_body(self) -> RenormMLP | None:
+        """The actor's MLP with batch renormalization, or None if the actor has another network.
+
+        Train `body(inputs, use_batch=True)`, and after each step call `body.fold_into(actor.body)`.
+        """
+        plain = self._actor and self._actor.body
+        return RenormMLP(plain).to(self.device) if isinstance(plain, MLP) else None
 
     def make_deterministic_actor(self, noise_std: float = 0.1) -> DeterministicActor:
         """DDPG's policy. `actor(inputs)` gives actions, from -1 to 1 where they are bounded.
@@ -263,19 +300,40 @@ class Task:
             return actor, actor
         return actor, TensorPreprocessor(self._for_critic, "critic_history", example)
 
+    def _residual_inputs(self, space: Space, name: str, widths: tuple[int, ...]) -> int:
+        """How many there are."""
+        if self._network(space, "", 1).kind != "mlp" or not space.shape:
+            raise InputError("Residual networks take no images and no network=. Use sac or crossq.")
+        if len(set(widths)) != 1:
+            raise InputError(
+                f"{name} gives a residual network's width once for each block, as in 128,128. So "
+                f"its values must be equal, unlike {list(widths)}."
+            )
+        check_memory([widths[0], 4 * widths[0]] * len(widths))
+        return space.shape[0]
+
     def _unsuited(self, needed: str) -> InputError:
         return InputError(
             f"This algorithm takes {needed} as actions, not {self.action_space}. Use ppo."
         )
 
     def _make_policy(
-        self, kind: type[Network], head: str, outputs: int, gain: float, *arguments: Any, **cnn: Any
+        self,
+        kind: type[Network],
+        head: str,
+        outputs: int,
+        gain: float,
+        *arguments: Any,
+        is_residual: bool = False,
+        **cnn: Any,
     ) -> Network:
         """`kind(body, *arguments)`, whose outputs the distribution `head` turns into actions."""
         if self._actor is not None:
             raise ContractError("A task has one actor. For a second, use task.make_target(actor).")
         space = self._for_actor.input_space
         network = self._network(space, head, outputs)
+        if is_residual:
+            network = dataclasses.replace(network, kind="residual")
         if network.kind == "cnn" and not network.memory_size:
             cnn |= {"shares_encoder": False} if self._settings.critic_keys else {}
             network = dataclasses.replace(network, **cnn)

@@ -17,7 +17,7 @@ from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.envs.tensors.base import BufferFull, TensorEnvs
 from flame_rl.envs.tensors.graphs import StepGraph
-from flame_rl.nn.tensor_policy import TensorPolicy
+from flame_rl.nn.tensor_policy import RepeatedTensorNoise, TensorPolicy
 from flame_rl.policy.torch_networks import repeatable_convolutions
 from flame_rl.rollout.request import MIRRORED, SOLE_POLICY, RolloutRequest, RolloutResult
 from flame_rl.seeding import Purpose, derive, isolated
@@ -114,6 +114,9 @@ class DeviceCollector:
             )
         envs, shape = self._envs, (request.horizon, size)
         self._policy = TensorPolicy(learner.spec, learner._actor, task._for_actor).to(task.device)
+        if task._noise_repeat > 1:
+            rows = size, task.action_layout.continuous
+            self._policy.repeat_noise = RepeatedTensorNoise(task._noise_repeat, rows, task.device)
         self._stepper = Stepper(envs, self._policy, task._preprocessing, shape)
         self._graph = StepGraph(self._stepper, task.device, envs.abandon_step)
         self._captured_for = None

@@ -65,6 +65,8 @@ class Stepper:
     def rewind(self) -> None:
         """Before each rollout. A graph sees the connectors' new statistics only through this."""
         self._time.zero_()
+        if self._policy.repeat_noise:
+            self._policy.repeat_noise.steps_left.zero_()
         for preprocessor in self._preprocessors:
             self._begin(preprocessor, slice(1)).observe(preprocessor.pipelines.env_to_policy)
 

@@ -15,6 +15,7 @@ from flame_rl.errors import InputError
 from flame_rl.launch.assembly import load_algorithm
 from flame_rl.naming import calls
 from flame_rl.storage import migrations, tensors
+from flame_rl.storage.migrations import defaults_before_4
 from flame_rl.storage.files import CONFIG, SWEEP, write_atomically
 from flame_rl.storage.run_folder import read_config
 from flame_rl.storage.tracking import TRACKERS
@@ -151,6 +152,8 @@ class SweepPlan:
         config.settings = {
             k: x for k, x in earlier.items() if not hasattr(kind, k)
         } | config.settings
+        if self.earlier and config.algorithm:
+            config.settings = defaults_before_4(config.record()["algorithm"]) | config.settings
         if self._normalizes and (kind_of_run := _kind_of_run(config.record())) in self._normalizes:
             config.settings.setdefault("normalize_observations", self._normalizes[kind_of_run])
         if self.earlier:  # Its Atari games go on as they began.

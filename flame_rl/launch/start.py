@@ -16,6 +16,7 @@ from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.policy.policy import Policy
 from flame_rl.storage import checkpoints, policies
 from flame_rl.storage.files import CONFIG
+from flame_rl.storage.migrations import BEFORE_THE_SETTING
 from flame_rl.storage.run_folder import METRICS, RunFolder, read_config, read_metrics, versions
 from flame_rl.training import contents
 from flame_rl.training.config import RunConfig
@@ -85,7 +86,9 @@ def _resume(
 
     for each in dataclasses.fields(kind):  # The algorithm may have gained a setting since.
         if each.default is not dataclasses.MISSING and each.default is not None:
-            record["settings"].setdefault(each.name, each.default)
+            record["settings"].setdefault(
+                each.name, BEFORE_THE_SETTING.get(each.name, each.default)
+            )
     config = resolve.with_defaults(asked.parsed(kind).resumed_from(record, path).parsed(kind), kind)
     checkpoint = checkpoints.latest(path, set_aside=True) or {}
     # Only a run that was killed as it began has a policy and an empty metrics file.

@@ -132,7 +132,10 @@ class SquashedActor(PolicyNetwork):
 
         That is one drawn action [n, values], which gradients pass through, or None for all choices.
         """
-        outputs = self.head(inputs)
+        return self.draw(self.head(inputs), masks)
+
+    def draw(self, outputs: Tensor, masks: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
+        """As `forward`, from the outputs of a network."""
         if not len(self.bounded):
             logits = outputs if masks is None else outputs.where(masks, _RULED_OUT)
             log_probs = logits.log_softmax(dim=1)

@@ -4,6 +4,7 @@ For networks this small, `torch.optim` spends most of a step on its bookkeeping,
 on its first import.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -52,6 +53,7 @@ class FlatAdam:
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         self._mean, self._square = torch.zeros_like(flat), torch.zeros_like(flat)
         self._steps = torch.zeros((), dtype=torch.float64, device=flat.device)
+        self._norm = flat.new_full((), torch.nan)
         self._inverse_lr_scales: Tensor | None = None
         self._flushed_every = 128 if betas[0] >= 0.9 else 16
         self._scratch = torch.zeros_like(flat)
@@ -109,8 +111,18 @@ class FlatAdam:
             scale.mul_(self._inverse_lr_scales)
         torch._foreach_add_(self.parameters, split_like(self._mean / scale * size, self.parameters))
 
+    def _gradient_norm(self) -> float | None:
+        """The last one, before clipping. With no `max_norm`, no step measures it, and this is the
+        root mean square that the second moments hold. None before any step."""
+        if not (steps := self._steps.item()):
+            return None
+        if self._max_norm:
+            return self._norm.item()
+        return math.sqrt(self._square.sum().item() / (1 - self._betas[1] ** steps))
+
     def _excess(self, gradient: Tensor) -> Tensor:
         norm: Tensor = torch.linalg.vector_norm(gradient)
+        self._norm.copy_(norm)
         return norm.div_(self._max_norm).clamp_(min=1.0)
 
     def _corrections(self, steps: Any, lr: float | Tensor) -> tuple[Any, Any]:
@@ -123,9 +135,15 @@ class FlatAdam:
         self._square.mul_(self._betas[1]).addcmul_(gradient, gradient, value=1 - self._betas[1])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self._mean, "square": self._square, "steps": int(self._steps)}
+        return {
+            "mean": self._mean,
+            "square": self._square,
+            "steps": int(self._steps),
+            "norm": self._norm,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._mean.copy_(state["mean"])
         self._square.copy_(state["square"])
         self._steps.fill_(state["steps"])
+        self._norm.fill_(state.get("norm", torch.nan))

@@ -1,14 +1,16 @@
 """Value functions: of states and of actions, and their targets."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from flame_rl.nn.actors import PolicyNetwork
+from flame_rl.policy.residual_network import ResidualNetwork
 from flame_rl.policy.torch_networks import MLP, TORCH_ACTIVATIONS, in_float32
 from flame_rl.spaces import Tree
 
@@ -115,6 +117,52 @@ class RenormCritics(nn.Module):
         """Multiplies every value that it gives."""
         for layers in self.layers:
             _multiply(layers[-1].parameters(), factor)
+
+
+class ResidualCritics(nn.ModuleList):
+    """Two action-value networks of residual blocks, as FlashSAC has them."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], outputs: int) -> None:
+        super().__init__(ResidualNetwork(inputs, widths, outputs) for _ in range(2))
+
+    def forward(self, inputs: Tensor, actions: Tensor, *, use_batch: bool) -> Tensor:
+        """[2, n, outputs]. `use_batch` normalizes by these rows, and updates the statistics."""
+        joined = torch.cat([inputs, actions], dim=1)
+        return torch.stack([network(joined, use_batch) for network in self])
+
+    def project(self) -> None:
+        """After a gradient step, brings the weights back to their norms."""
+        for network in self:
+            cast(ResidualNetwork, network).project()
+
+
+class RenormMLP(nn.Module):
+    """An MLP with batch renormalization before each layer. It learns for one that acts without.
+
+    It starts with that one's weights, and `fold_into` gives that one its function.
+    """
+
+    def __init__(self, plain: MLP) -> None:
+        super().__init__()
+        self.layers: Any = copy.deepcopy(plain.layers)
+        self.norms: Any = nn.ModuleList(BatchRenorm(x.in_features) for x in plain._layers)
+        self._activate = TORCH_ACTIVATIONS[plain._activation]
+
+    def forward(self, x: Tensor, *, use_batch: bool) -> Tensor:
+        (*hidden, last), x = self.layers, self.norms[0](x, use_batch)
+        for index, layer in enumerate(hidden, 1):
+            x = self.norms[index](self._activate(layer(x)), use_batch)
+        with in_float32(x):
+            return last(x.float())  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def fold_into(self, plain: Any) -> None:
+        for norm, ours, theirs in zip(self.norms, self.layers, plain.layers, strict=True):
+            scale = norm.weight * (norm.variance + norm.EPS).rsqrt()
+            theirs.weight.copy_(ours.weight * scale)
+            theirs.bias.copy_(
+                ours.bias + (ours.weight * (norm.bias - norm.mean * scale)).sum(dim=1)
+            )
 
 
 class BatchRenorm(nn.Module):

@@ -11,7 +11,7 @@ from flame_rl.connectors.pipelines import Preprocessor
 from flame_rl.envs.tensors.base import dtype_of
 from flame_rl.nn.actors import LogitPadder, PolicyNetwork
 from flame_rl.nn.tensor_connectors import TensorStep
-from flame_rl.policy.distributions import LOG_SQRT_2PI, LOG_STD_RANGE, with_prefix
+from flame_rl.policy.distributions import LOG_SQRT_2PI, LOG_STD_RANGE, repeat_probs, with_prefix
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.policy.torch_networks import load_weights
@@ -32,6 +32,21 @@ class Draw(NamedTuple):
         return torch.cat([self.values, self.choices.float()], dim=1)
 
 
+class RepeatedTensorNoise:
+    """As `RepeatedNoise`. Zero its `steps_left` before each rollout."""
+
+    def __init__(self, most: int, shape: tuple[int, int], device: torch.device) -> None:
+        self._cumulative = torch.tensor(repeat_probs(most).cumsum()[:-1], device=device)
+        self._noise = torch.zeros(shape, device=device)
+        self.steps_left = torch.zeros((), dtype=torch.int64, device=device)
+
+    def __call__(self, fresh: Tensor) -> Tensor:
+        is_due = self.steps_left == 0
+        more_steps = (self._cumulative < torch.rand_like(fresh[0, 0])).sum()
+        self.steps_left.copy_(more_steps.where(is_due, self.steps_left - 1))
+        return self._noise.copy_(fresh.where(is_due, self._noise))
+
+
 class TensorPolicy(nn.Module):
     """Draws as the functions of `policy.distributions` do, by the actor's present weights."""
 
@@ -45,6 +60,7 @@ class TensorPolicy(nn.Module):
         self.actor, self._pipelines = actor, preprocessor.pipelines
         self._layout, self._actions = ActionLayout(spec.action_space), as_tree(spec.action_space)
         self._head, self._state_size = spec.network.head, spec.network.state_size
+        self.repeat_noise: RepeatedTensorNoise | None = None
         self.groups, layout = LogitPadder(self._layout), self._layout
         firsts = [x for _, _, first in leaves(layout.plans) if first is not None for x in first]
         ranges = spec.action_ranges()
@@ -137,6 +153,7 @@ class TensorPolicy(nn.Module):
     def _squashed(self, outputs: Tensor, masks: Tensor | None) -> Draw:
         means, log_std = outputs.chunk(2, dim=1)
         noise, log_std = torch.randn_like(means), log_std.clamp(*LOG_STD_RANGE)
+        noise = self.repeat_noise(noise) if self.repeat_noise else noise
         values = means + noise * log_std.exp()
         log_jacobians = 2 * (math.log(2) + values - functional.softplus(2 * values)) * self.bounded
         log_probs = (_densities(noise, log_std) - log_jacobians).sum(dim=1)

@@ -1,6 +1,6 @@
 """The one path from raw observations to env actions, for a batch of episodes."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,13 +8,16 @@ from flame_rl.connectors.base import CopyingReader, StepReader
 from flame_rl.data.batch import Table
 from flame_rl.policy.distributions import (
     DISTRIBUTIONS,
+    NOISE_REPEAT,
     WARMING_UP,
+    RepeatedNoise,
     Rng,
     Weights,
     choice_probs,
+    squashed,
     with_prefix,
 )
-from flame_rl.policy.numpy_networks import NumpyMemory, NumpyMLP
+from flame_rl.policy.numpy_networks import NumpyMemory, NumpyMLP, NumpyResidualNetwork
 from flame_rl.policy.spec import NetworkSpec, PolicySpec
 from flame_rl.spaces import ActionLayout, Array, Space, Tree, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker, check_finite
@@ -32,6 +35,7 @@ class BatchedPolicy:
         network = spec.network
         self._head = DISTRIBUTIONS[network.head]
         self.actor_weights: Weights = {}
+        self._noise_repeat = 1
         self._body = _network_of(*network.after_memory(self.preprocessor.input_space), device)
         self._state_size, self._memory = network.state_size, None
         if size := network.memory_size:
@@ -43,6 +47,7 @@ class BatchedPolicy:
         self.preprocessor.load_state_dict(with_prefix(weights, "connectors."))
         self.load_actor(with_prefix(weights, "actor."))
         self._head = DISTRIBUTIONS["uniform" if WARMING_UP in weights else self.spec.network.head]
+        self._noise_repeat = int(weights.get(NOISE_REPEAT, 1))
 
     def load_actor(self, weights: Weights) -> None:
         self.actor_weights = weights
@@ -62,6 +67,8 @@ class BatchedPolicy:
         outputs, masks, memories = self._forward(history, observations, infos)
         extras = {"memory": memories[0]} if memories else {}
         history.memory = memories[1] if memories else history.memory
+        if rng and self._noise_repeat > 1 and self._head is squashed:
+            rng = history.noise = history.noise or cast(Rng, RepeatedNoise(rng, self._noise_repeat))
         samples, log_probs = self._head(self._layout, self.actor_weights, outputs, masks, rng)
         actions = self.preprocessor.actions(self._layout.decode(samples))
         for path, leaf in trees.named_leaves(actions, "action"):
@@ -100,10 +107,12 @@ class BatchedPolicy:
 
 
 def _network_of(network: NetworkSpec, space: Space, device: str) -> Any:
-    if network.needs_torch or (device != "cpu" and network.kind == "mlp"):
+    if network.needs_torch or (device != "cpu" and network.kind != "none"):
         from flame_rl.policy.torch_networks import TorchNetwork
 
         return TorchNetwork(network, space, device)
+    if network.kind == "residual":
+        return NumpyResidualNetwork()
     return NumpyMLP(network.activation) if network.kind == "mlp" else None
 
 
@@ -126,6 +135,8 @@ class StepHistory:
         self.memory = np.zeros((rows, state_size), np.float32)
         """The recurrent state, which means nothing at an episode's start."""
         self.now: Table = {}
+        self.noise: Rng = None
+        """That which exploration repeats. It lasts no longer than one rollout."""
         self._blank = {"actions": no_action, "rewards": np.zeros(1)}
 
     def push(self, step: Table) -> None:

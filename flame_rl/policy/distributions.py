@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ Distribution = Callable[[ActionLayout, Weights, Array, Array | None, Rng], tuple
 
 WARMING_UP = "warming_up"
 """A key of the weights of a policy that is to act uniformly for now."""
+NOISE_REPEAT = "noise_repeat"
+"""A key of the weights of a policy that is exploring: the most steps that it holds its noise."""
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
 """Of a standard deviation that a network gives."""
@@ -23,6 +26,27 @@ LOG_STD_RANGE = (-10.0, 2.0)
 
 def with_prefix(weights: Weights, prefix: str) -> Weights:
     return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def repeat_probs(most: int) -> Array:
+    """That noise is held for 1 to `most` steps: a zeta distribution, as in Dabney et al. (2021)."""
+    weights = np.arange(1.0, most + 1) ** -2
+    return weights / weights.sum()  # type: ignore[no-any-return]
+
+
+class RepeatedNoise:
+    """Stands in for a generator, and gives each draw of Gaussian noise for some steps in a row."""
+
+    def __init__(self, rng: np.random.Generator, most: int) -> None:
+        self._rng, self._probs = rng, repeat_probs(most)
+        self._noise, self._steps_left = np.zeros(0), 0
+
+    def standard_normal(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if not self._steps_left or self._noise.shape != shape:
+            self._noise = self._rng.standard_normal(shape, dtype)
+            self._steps_left = 1 + self._rng.choice(len(self._probs), p=self._probs)
+        self._steps_left -= 1
+        return self._noise
 
 
 def stochastic(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.policy.distributions import Weights, with_prefix
+from flame_rl.policy.distributions import LOG_STD_RANGE, Weights, with_prefix
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.spaces import Array, Tree
 
@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: np.maximum(x, 0, out=x),
     "elu": lambda x: np.maximum(x, np.exp(np.minimum(x, 0)) - 1, out=x),
 }
+BATCH_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
 
 
 class Affine:
@@ -52,6 +53,34 @@ class NumpyMLP:
         for index, layer in enumerate(self._layers):
             x = layer(self._activate(x) if index else x)
         return x
+
+
+class NumpyResidualNetwork:
+    """The forward pass of an actor's ResidualNetwork, with its statistics folded into layers."""
+
+    def load(self, weights: Weights) -> None:
+        layers = with_prefix(weights, "weights.")
+        first, *inner, last = (layers[str(index)] for index in range(len(layers)))
+        (scale, shift), *norms = (_folded(weights, index) for index in range(len(inner) + 1))
+        self._first, self._inner = Affine(first * scale, first @ shift), []
+        for weight, (scale, shift) in zip(inner, norms, strict=True):
+            self._inner.append(Affine(weight * scale[:, None], shift))
+        self._last = Affine(last * weights["scale"], weights["bias"])
+
+    def __call__(self, x: Array) -> Array:
+        x, relu = self._first(x.astype(np.float32, copy=False)), ACTIVATIONS["relu"]
+        for widen, narrow in zip(self._inner[::2], self._inner[1::2], strict=True):
+            x += relu(narrow(relu(widen(x))))
+        outputs = self._last(x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + RMS_NORM_EPS))
+        (means, raw), (low, high) = np.hsplit(outputs, 2), LOG_STD_RANGE
+        return np.hstack([means, low + (high - low) * _sigmoid(2 * raw)])
+
+
+def _folded(weights: Weights, index: int) -> tuple[Array, Array]:
+    """A batch normalization as a scale and a shift."""
+    norm = with_prefix(weights, f"norms.{index}.")
+    scale = norm["weight"] / np.sqrt(norm["variance"] + np.float32(BATCH_NORM_EPS))
+    return scale, norm["bias"] - scale * norm["mean"]
 
 
 class NumpyMemory:

@@ -30,7 +30,7 @@ class NetworkSpec:
     """Which network maps the preprocessed observation to `outputs` numbers, and what they mean."""
 
     kind: str = "none"
-    """"mlp" acts in NumPy. "cnn" and "own" act in torch. "none" has no outputs."""
+    """"mlp" and "residual" act in NumPy. "cnn" and "own" act in torch. "none" has no outputs."""
     head: str = "uniform"
     outputs: int = 0
     hidden: tuple[int, ...] = ()

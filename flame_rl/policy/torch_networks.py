@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from flame_rl.errors import InputError
 from flame_rl.policy.own_network import OwnNetwork
+from flame_rl.policy.residual_network import ResidualNetwork
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.seeding import isolated
 from flame_rl.spaces import (
@@ -159,6 +160,9 @@ def build_body(
     if network.kind == "mlp":
         assert space.shape
         return MLP([space.shape[0], *network.hidden, network.outputs], network.activation, gain)
+    if network.kind == "residual":
+        assert space.shape
+        return ResidualNetwork(space.shape[0], network.hidden, network.outputs, gives_log_stds=True)
     if network.builder is None:
         return CNN(space, network, gain)
     return OwnNetwork(network.builder, space, network.outputs, {} if copies is None else copies)

@@ -13,6 +13,9 @@ from flame_rl.spaces.images import BY_SHAPE
 
 FORMAT = 4
 
+BEFORE_THE_SETTING = {"renormalize_actor": False}
+"""What an algorithm did, and any that extends it, in runs that have no value for these settings."""
+
 _GUESSES_BEFORE_3 = {"images": BY_SHAPE, "masks": "action_mask"}
 _OPTIONS_BEFORE_3 = {"overlap": False, "compile": False, "precision": "float32"}
 _ALGORITHMS_BEFORE_3 = {
@@ -80,6 +83,12 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
         names = record["vary"].get("algorithm") or [record["given"].get("algorithm")]
         earlier = {"settings": _settings_before_4(names, has_eval_env), "seeds": record["seeds"]}
         record |= {"minimize": False, "earlier": earlier}
+
+
+def defaults_before_4(algorithm: str) -> dict[str, Any]:
+    """For the runs that an earlier sweep has yet to start. A stored run has its own values."""
+    crossq = {"warm_up": 1000} | BEFORE_THE_SETTING
+    return {"crossq": crossq, "dqn": {"huber": 1.0}, "r2d2": {"huber": 1.0}}.get(algorithm, {})
 
 
 def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:

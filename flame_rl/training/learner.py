@@ -31,7 +31,7 @@ from flame_rl.errors import ContractError, InputError, is_out_of_memory
 from flame_rl.nn.collectives import current_shard, gather
 from flame_rl.nn.critics import VALUE_FUNCTIONS, polyak_update
 from flame_rl.nn.normalizers import ValueNormalizer
-from flame_rl.policy.distributions import WARMING_UP, Weights, with_prefix
+from flame_rl.policy.distributions import NOISE_REPEAT, WARMING_UP, Weights, with_prefix
 from flame_rl.policy.own_network import OwnNetwork
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder
@@ -51,6 +51,7 @@ from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.run_folder import read_settings
 from flame_rl.training import inheritance
 from flame_rl.training.attributes import NotData, from_state, is_constant, to_state
+from flame_rl.training.diagnostics import action_metrics, gradient_metrics
 from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
 
@@ -227,6 +228,7 @@ class PolicyLearner:
             kind = TensorExperience if isinstance(steps, TensorBatch) else Experience
             continues = isinstance(steps, Rollouts | TensorBatch)
             experience = kind(rewritten, self._task._preprocessing, continues)
+            acted = action_metrics(self._actor, experience, self._task.action_layout)
             with self._precision():
                 metrics = self._algorithm.update(experience, progress)
             if own := self._actor.own_network:
@@ -240,7 +242,7 @@ class PolicyLearner:
                 self._update_connectors(steps, moments)
             if replay := self._task._warming_replay:
                 self._is_warming_up &= replay.collected < replay._settings.warm_up
-            return self._accept(metrics, iteration)
+            return acted | self._accept(metrics, iteration)
 
     def _update_connectors(self, steps: Batch | Rollouts, moments: list[Any]) -> None:
         actor, critic = self._task._for_actor, self._task._for_critic
@@ -280,7 +282,10 @@ class PolicyLearner:
         """A copy of all that executors and a stored policy need."""
         actor = {f"actor.{k}": to_array(x).copy() for k, x in self._actor.state_dict().items()}
         connectors = {f"connectors.{k}": x for k, x in self._task._for_actor.state_dict().items()}
-        return actor | connectors | ({WARMING_UP: np.array(True)} if self._is_warming_up else {})
+        exploring = {WARMING_UP: np.array(True)} if self._is_warming_up else {}
+        if self._task._noise_repeat > 1:
+            exploring[NOISE_REPEAT] = np.array(self._task._noise_repeat)
+        return actor | connectors | exploring
 
     @contextlib.contextmanager
     def _isolated(self, *iteration: int) -> Iterator[None]:
@@ -325,7 +330,7 @@ class PolicyLearner:
         if not isinstance(metrics, dict | None):
             raise ContractError(f"update must return a dict of metrics, not {metrics!r:.60}.")
         self.weights = weights
-        return metrics or {}
+        return gradient_metrics(self._algorithm) | (metrics or {})
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next update depends on, but for `weights`. That update may change it."""
@@ -421,8 +426,10 @@ class OfflineLearner(PolicyLearner):
 
 
 def done_exploring(weights: Weights, settings: Settings) -> Weights:
-    """With no random warm-up, and if it has an epsilon, the one that its run would end at."""
-    weights = {key: value for key, value in weights.items() if key != WARMING_UP}
+    """With no random warm-up or repeated noise, and any epsilon that its run would end at."""
+    weights = {
+        key: value for key, value in weights.items() if key not in (WARMING_UP, NOISE_REPEAT)
+    }
     final = getattr(settings, "epsilon", None)
     if _EPSILON not in weights or not isinstance(final, float | str):
         return weights

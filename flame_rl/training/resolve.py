@@ -61,6 +61,8 @@ def with_init(
     connectors = blueprint["defaults"]["env_to_policy"]
     layers["normalize_observations"] = any("NormalizeObservations" in x for x in connectors)
     layers |= {name: theirs[name] for name in _OF_THE_CRITICS if name in theirs}
+    # The statistics are in a checkpoint, and in no policy file.
+    layers["renormalize_actor"] = theirs.get("renormalize_actor", False)
     if network.head == "greedy":
         choices = ActionLayout(spaces_of(blueprint).action_space).choices
         layers["dueling"] = network.outputs > choices

@@ -16,6 +16,7 @@ from flame_rl.storage.files import write_atomically
 from flame_rl.storage.run_folder import RunFolder
 from flame_rl.storage.scores import Score
 from flame_rl.training.config import RunConfig
+from flame_rl.training.hints import Hints
 from flame_rl.training.interrupts import InterruptGuard
 from flame_rl.training.progress import ProgressDisplay
 from flame_rl.training.protocols import Learner, Pause, RolloutPlan, Source
@@ -77,6 +78,8 @@ class Trainer:
         self._returns = TrainingReturns(state, self._settings.horizon)
         self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
+        is_judged = source.envs and not envs.infos["train"].agents  # A game's returns may sum to 0.
+        self._hints = Hints(is_trained=bool(config.init)) if is_judged else None
 
     def train(self, display: ProgressDisplay, pause: Pause) -> None:
         config, state, self.run._env = self._config, self._state, self._envs.infos["train"]
@@ -91,6 +94,8 @@ class Trainer:
                         self._iterate()
                     self._finish_iteration()
                     display.report(self.run.metrics[-1], state.progress(config))
+                    if self._hints:
+                        self._hints.look(self.run.metrics, state.progress(config))
                     if self._checkpoint_is_due() or state.is_due_to_stop(config, pause.at):
                         self._checkpoint()
                 if pause.is_scored and self._source.envs:
