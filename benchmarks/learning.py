@@ -79,7 +79,7 @@ RUNS = [
     Run("td3:TD3", "Pendulum-v1", 20_000, -200),
     Run("sac", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
     Run("crossq", "HalfCheetah-v5", 100_000, 7000),
-    Run("crossq", "HalfCheetah-v5", 100_000, 7000, {"warm_up": 5000}),
+    Run("flashsac", "HalfCheetah-v5", 100_000, 8500, {"compile": True}),
     Run("ppo", BLIND, 150_000, 475, LSTM | LIGHT | until(500, every=10)),
     Run("ppo", BLIND, 150_000, "", LSTM | LIGHT),
     Run("ppo", BLIND, 150_000, "under 100", LIGHT),

@@ -1,11 +1,13 @@
 """Collects one group's rollouts on a device, with the learner's own actor."""
 
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -44,6 +46,8 @@ class DeviceCollector:
     ) -> None:
         self._spec, self._info, self._is_deterministic = spec, info, is_deterministic
         self._envs: Any = envs
+        self._dropped = np.zeros(3)
+        """The void steps so far, the size of their rewards, and that of all rewards."""
         self._position: tuple[int, PolicyLearner] | None = None
         """The iteration that can continue from the envs as they stand, and with which learner."""
 
@@ -64,6 +68,8 @@ class DeviceCollector:
 
     def close(self) -> None:
         envs, self._envs, self._position = self._envs, None, None
+        for name in ("_stepper", "_graph"):
+            vars(self).pop(name, None)
         if envs:
             envs.close()
 
@@ -85,7 +91,7 @@ class DeviceCollector:
             stepper.rewind()
             for _ in range(request.horizon):
                 self._graph()
-            flaws = envs.check()
+            flaws = envs.check() + (self._note_dropped_steps() if envs.resets_itself else [])
             check_rollout(stepper, learner.spec, envs.name)
             result = sort_into_episodes(stepper, learner.spec, request)
             if request.mirrors and result.batches:
@@ -99,13 +105,27 @@ class DeviceCollector:
         self._position = request.iteration + 1, learner
         return result
 
+    def _note_dropped_steps(self) -> list[str]:
+        """A warning, if most of the reward is in steps whose outcome the env does not give."""
+        is_void, sizes = self._stepper.steps["is_void"], self._stepper.steps["rewards"].abs()
+        self._dropped += [x.sum().item() for x in (is_void, sizes * is_void, sizes)]
+        count, dropped, total = self._dropped
+        if count < 3 * is_void.shape[1] or dropped <= total / 2:
+            return []
+        return [
+            f"{self._spec.name} pays most of its reward at its time limit, and gives no final "
+            "observation there, so those steps are not learned from. Give it in "
+            'extras["final_obs"], or report that ending as a termination.'
+        ]
+
     def _restore(
         self, request: RolloutRequest, learner: PolicyLearner, sizes: dict[str, int]
     ) -> int:
         """Brings envs to the request's state. Returns how many episodes could not go on."""
         task, state, size = learner._task, request.state, request.slots
-        if not self._spec.is_foreign:
+        if self._envs and not self._spec.is_foreign:
             self.close()
+            gc.collect()  # A simulator is in cycles, and the device may not hold two.
         seed = derive(request.seed, Purpose.BUILDING, request.group + 1)
         physics = {"sizes": sizes, "is_deterministic": self._is_deterministic}
         with isolated(seed):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from flame_rl.device.trial import check_same_on_tensors
 from flame_rl.envs.batched_engine import BatchedEngine
 from flame_rl.envs.engines import find_engine
 from flame_rl.envs.info import EnvInfo
@@ -40,6 +41,8 @@ def as_on_device(spec: EnvSpec, info: EnvInfo, device: Any) -> EnvInfo:
         engine = info.engine
     elif issubclass(kind, BatchedEngine):
         engine = "MuJoCo Warp" if isinstance(kind.batched_env(spec), MujocoTask) else "torch"
+        if engine == "torch" and spec.is_batched:
+            check_same_on_tensors(spec, info)
     else:
         raise InputError(
             f'{spec.name} cannot be stepped with engine="device"{difference and f" ({difference})"}'

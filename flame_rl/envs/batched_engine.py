@@ -63,7 +63,7 @@ class BatchedEngine(Engine):
                 self.set_params(kwargs)
             else:
                 call_method(self.batch.env, method, args, kwargs)
-                self.batch.note_numbers()
+                self.batch.numbers.note()
             self.applied += 1
         draws.shared = shared
 

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import random
 import sys
+import warnings
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,7 +13,7 @@ import numpy as np
 
 from flame_rl.envs.batched import BatchedEnv
 from flame_rl.envs.batched_engine import filler_actions
-from flame_rl.envs.env_batch import EnvBatch, Transition
+from flame_rl.envs.env_batch import EnvBatch, Transition, missed
 from flame_rl.errors import ContractError
 from flame_rl.spaces import Array, Tree, trees
 
@@ -42,6 +43,7 @@ class BatchedTrial:
     Attributes:
         flaws: What would keep a run from recovering exactly, each with its remedy.
         setup_params: The parameters that `setup` read, and no later call did.
+        takes_empty_mask: As in EnvInfo.
     """
 
     def __init__(self, build: Callable[[], BatchedEnv], act: Callable[[Tree], Tree]) -> None:
@@ -57,7 +59,7 @@ class BatchedTrial:
         self._play(batch, _SOME, elapsed, steps=_STEPS + 1)
         after = _other_attributes(batch)
         self.setup_params = tuple(sorted(read_in_setup - params.read))
-        self.flaws = [batch.missed(name) for name in after if after[name] != before.get(name)]
+        self.flaws = [missed(batch.env, name) for name in after if after[name] != before.get(name)]
         self.flaws += [
             f"{batch.name} draws from the global generator of {name}, so an episode does not "
             "follow from its seed. Draw with self.uniform or self.normal."
@@ -70,6 +72,19 @@ class BatchedTrial:
                 "that one does, so a checkpoint would miss some of its state. Look for state in "
                 "other objects, in the class or the module, and for generators of your own."
             )
+        self.takes_empty_mask = self._is_unchanged_by_empty_reset()
+
+    def _is_unchanged_by_empty_reset(self) -> bool:
+        def state() -> dict[str, bytes]:
+            return {name: array.tobytes() for name, array in self._batch.arrays().items()}
+
+        before = state()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._batch.reset(~_ALL)
+        except Exception:  # As for the maximum of no values.
+            return False
+        return state() == before
 
     def _play(self, batch: EnvBatch, mask: Array, elapsed: Array, steps: int = _STEPS) -> bytes:
         """Resets the envs in the mask and steps all, from the same draws each time.

@@ -57,7 +57,7 @@ class EnvBatch:
             self.observation_space = self._declared("observation_space")
         self._checker = SpaceChecker(self.observation_space, "observation")
         self.layout = ActionLayout(self.action_space)
-        self.note_numbers()
+        self.numbers = PythonNumbers(env)
 
     @property
     def limit(self) -> int:
@@ -116,25 +116,6 @@ class EnvBatch:
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
         }
 
-    def note_numbers(self) -> None:
-        """After `setup` or a call, which are made again wherever the env is rebuilt."""
-        self._noted = self._numbers()
-
-    def changed_numbers(self) -> list[str]:
-        """A flaw for each Python number that has changed since, as it may do only late in a run."""
-        return [self.missed(k) for k, x in self._numbers().items() if x != self._noted.get(k)]
-
-    def _numbers(self) -> dict[str, str]:
-        return {k: repr(x) for k, x in vars(self.env).items() if type(x) in (bool, int, float)}
-
-    def missed(self, attribute: str) -> str:
-        kind = type(vars(self.env).get(attribute)).__name__
-        return (
-            f"A checkpoint would miss {self.name}'s attribute {attribute}, a {kind} that changes "
-            "as it plays. Keep state in array attributes, as from self.zeros, and draw with "
-            "self.uniform or self.normal."
-        )
-
     def state_dict(self) -> dict[str, dict[str, Array]]:
         """What has changed since `setup`, so that a large constant table does not travel."""
         self.env._run_checks()
@@ -191,6 +172,36 @@ class EnvBatch:
                 "is one for each of self.num_envs."
             )
         return values.astype(dtype)  # type: ignore[no-any-return]
+
+
+class PythonNumbers:
+    """Those among an env's attributes, which no checkpoint holds.
+
+    Note them after `setup` or a call, which are made again wherever the env is rebuilt.
+    """
+
+    def __init__(self, env: BatchedEnv) -> None:
+        self._env = env
+        self.note()
+
+    def note(self) -> None:
+        self._noted = self._numbers()
+
+    def flaws(self) -> list[str]:
+        """One for each that has changed since, as it may do only late in a run."""
+        return [missed(self._env, k) for k, x in self._numbers().items() if x != self._noted.get(k)]
+
+    def _numbers(self) -> dict[str, str]:
+        return {k: repr(x) for k, x in vars(self._env).items() if type(x) in (bool, int, float)}
+
+
+def missed(env: BatchedEnv, attribute: str) -> str:
+    kind = type(vars(env).get(attribute)).__name__
+    return (
+        f"A checkpoint would miss {type(env).__name__}'s attribute {attribute}, a {kind} that "
+        "changes as it plays. Keep state in array attributes, as from self.zeros, and draw with "
+        "self.uniform or self.normal."
+    )
 
 
 def limit_of(env: BatchedEnv) -> int:

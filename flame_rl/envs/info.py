@@ -41,6 +41,8 @@ class EnvInfo:
     flaws: tuple[str, ...] = ()
     """What would keep a BatchedEnv from recovering exactly."""
     has_mirror: bool = False
+    takes_empty_mask: bool = True
+    """Whether a BatchedEnv's `reset` changes nothing if its mask has no env in it."""
     is_on_device: bool = False
     """Whether it trains with `engine="device"`."""
     critic_keys: tuple[str, ...] = ()

@@ -15,8 +15,8 @@ from flame_rl.errors import InputError
 from flame_rl.launch.assembly import load_algorithm
 from flame_rl.naming import calls
 from flame_rl.storage import migrations, tensors
-from flame_rl.storage.migrations import defaults_before_4
 from flame_rl.storage.files import CONFIG, SWEEP, write_atomically
+from flame_rl.storage.migrations import defaults_before_4
 from flame_rl.storage.run_folder import read_config
 from flame_rl.storage.tracking import TRACKERS
 from flame_rl.training.config import FLAGS_ONLY, RunConfig, is_unrecorded

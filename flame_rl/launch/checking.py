@@ -16,6 +16,7 @@ from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.seeding import Purpose
 from flame_rl.spaces import trees
 from flame_rl.training.config import RunConfig
+from flame_rl.training.protocols import RolloutPlan
 from flame_rl.training.reporting import InfoMetrics
 from flame_rl.training.run_envs import NOT_REPEATABLE
 from flame_rl.training.trainer import AGAINST_BLOW_UPS
@@ -114,6 +115,8 @@ class _Trial:
             if number < 2:  # The first builds the env, and so is not timed.
                 self._steps = self._seconds = 0
             _attempt(functools.partial(self._play, number), report)
+        if report.ok and envs.infos["train"].is_on_device:
+            _attempt(self._collect_on_device, report)
         if report.ok and "eval" in envs.infos:
             _attempt(self._evaluate, report)
         if report.ok:
@@ -168,6 +171,11 @@ class _Trial:
         self._has_ended |= results[0].steps < how["max_steps"]
         self._steps += results[0].steps
         self._seconds += results[0].seconds
+
+    def _collect_on_device(self) -> None:
+        source = self._parts.source
+        source.submit(RolloutPlan(self._parts.learner.acting(0), 0, {}, ""), 0)
+        self._report.warnings += [flaw for result in source.result() for flaw in result.flaws]
 
     def _evaluate(self) -> None:
         acting = self._parts.learner.acting(0, 1)

@@ -230,14 +230,14 @@ class TorchNetwork:
 
 def find_device(device: Any, name: str = "device") -> torch.device:
     try:
-        found = torch.device(device)
-        torch.zeros(1, device=found).item()
+        probe = torch.zeros(1, device=torch.device(device))
+        probe.item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             reason = "torch finds no GPU"
         raise InputError(f'Cannot use {name} {device!r}: {reason:.200}. Try "cpu".') from None
-    return found
+    return probe.device  # With the index of its GPU.
 
 
 @contextlib.contextmanager

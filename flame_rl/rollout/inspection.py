@@ -74,8 +74,9 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
     info = _describe(*both, found, first, engine.kind, **more)
     if type(engine) is not BatchedEngine:
         return info
-    trial = batched_trial.BatchedTrial(spec.build, functools.partial(_any_actions, info))
+    trial = batched_trial.BatchedTrial(spec.build, functools.partial(any_actions, info))
     findings: Any = {"flaws": tuple(trial.flaws), "setup_params": trial.setup_params}
+    findings["takes_empty_mask"] = trial.takes_empty_mask
     findings["has_mirror"] = has_mirror(engine.batch.env)
     return dataclasses.replace(info, params=_numbers_in(engine.batch.env.params), **findings)
 
@@ -170,7 +171,7 @@ def _any_action(agent: EnvInfo, view: View, seed: int) -> Any:
     return policy.act(view[0], info=view[1])
 
 
-def _any_actions(env: EnvInfo, observations: Any) -> Any:
+def any_actions(env: EnvInfo, observations: Any) -> Any:
     policy = Policy(random_policy_spec(env), {})
     policy.reset(0)
     return policy.act_batch(observations)

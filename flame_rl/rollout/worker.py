@@ -185,7 +185,7 @@ class RolloutWorker:
         result.batches = {name: batch.nonempty() for name, batch in batches.items() if batch.steps}
         result.restarted = restarted
         if isinstance(engine, BatchedEngine):
-            result.flaws = engine.batch.changed_numbers()
+            result.flaws = engine.batch.numbers.flaws()
         spec = self._envs[request.env]
         result.failures = engine.take_failures() if spec.env_retries or not spec.step_timeout else 0
         result.executor = os.environ.get("FLAME_EXECUTOR", "")

@@ -87,8 +87,9 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
 
 def defaults_before_4(algorithm: str) -> dict[str, Any]:
     """For the runs that an earlier sweep has yet to start. A stored run has its own values."""
-    crossq = {"warm_up": 1000} | BEFORE_THE_SETTING
-    return {"crossq": crossq, "dqn": {"huber": 1.0}, "r2d2": {"huber": 1.0}}.get(algorithm, {})
+    if algorithm == "crossq":
+        return {"warm_up": 1000} | BEFORE_THE_SETTING
+    return {"huber": 1.0} if algorithm in ("dqn", "r2d2") else {}
 
 
 def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Training with engine="device", on a CPU."""
 
+import collections
 import functools
 
 import numpy as np
@@ -231,3 +232,95 @@ def test_envs_that_do_not_fit_in_memory_are_said():
         InputError, match=r"4,096 envs .* do not fit in the memory of cpu. Lower envs"
     ):
         train(Huge, envs=4096)
+
+
+class Views(Chase):
+    """Its state is NumPy's, with views of it, and a scalar that counts."""
+
+    def setup(self):
+        self.state, self.clock = np.zeros((self.num_envs, 4)), np.float64(0)
+        self.offset, self.last = self.state[:, 1:3], self.state.T[1]
+
+    def reset(self, mask):
+        self.state[mask] = self.uniform(-1, 1, 4)[mask]
+
+    def step(self, actions):
+        self.state[:, 1:3] -= 0.1 * actions
+        self.clock += 1
+        return self.last + self.xp.cos(self.clock), False
+
+
+class Remembers(Chase):
+    observation_space = None
+
+    def setup(self):
+        self.offset = self.zeros(1)
+        self.past = collections.deque([self.offset] * 3, 3)
+
+    def reset(self, mask):
+        pass
+
+    def observe(self):
+        return self.xp.hstack([*self.past])
+
+    def step(self, actions):
+        self.past.append(self.offset)
+        self.offset = self.offset + 1
+        return self.zeros(), False
+
+
+class Averages(Chase):
+    def setup(self):
+        super().setup()
+        self.level = self.xp.zeros(())
+
+    def reset(self, mask):
+        self.level += self.offset[mask].mean()
+        super().reset(mask)
+
+    def step(self, actions):
+        terms, terminated = super().step(actions)
+        return terms["near"] + self.level, terminated
+
+
+@pytest.mark.parametrize("env", [Views, Averages])
+def test_state_in_views_scalars_and_means_over_the_mask_is_exact(env, monkeypatch):
+    train(env, out="whole")
+    capture_on_cpu(monkeypatch)
+    with pytest.raises(ZeroDivisionError):
+        train(env, callbacks=[after(3, lambda: 1 / 0)], checkpoint_every=1)
+    resume(callbacks=[])
+    assert outcome("run") == outcome("whole")
+
+
+def test_arrays_that_an_env_keeps_elsewhere_are_not_overwritten():
+    pieces, _ = episodes_of(Remembers, stagger_episodes=False, iterations=1)
+    assert pieces[0].observations[-1].tolist() == [5, 6, 7]
+
+
+def test_an_env_that_differs_on_tensors_is_refused_and_check_says_so():
+    class Hidden(Views):
+        def setup(self):
+            super().setup()
+            self.parts = {"offset": self.offset}
+
+        def observe(self):
+            return self.parts["offset"]
+
+    with pytest.raises(ContractError, match="other observations on tensors than in NumPy"):
+        train(Hidden)
+    assert "np.tanh" in flame_rl.check(CallsUfunc, engine="device").breaches[0]
+    assert flame_rl.check(Gusty, engine="device").ok
+
+
+def test_a_python_number_that_changes_late_is_said(caplog):
+    class Late(Chase):
+        hits = 0
+
+        def step(self, actions):
+            if self.num_envs == 6:
+                self.hits += 1
+            return super().step(actions)
+
+    train(Late)
+    assert caplog.text.count("would miss Late's attribute hits") == 1

@@ -32,6 +32,9 @@ x = xp.asarray([y[:, 0], y[:, 2], x[:, 1]]).T @ TABLE
 a, b, c = x.T; a += xp.arctan2(b, c)
 x = x.repeat(2, axis=1)[:, 1:4] + x.transpose() + xp.flip(y, axis=1) + xp.roll(y, 1, axis=0)
 y = x.copy(); y[:, 0] = xp.sqrt(2.0)
+a = x.flatten(); a /= 10; b = +x; b += 1; c = x[0, 0]; x[0, 0] = 5; y[0, 0] = c
+a = xp.reshape(TABLE, (9,)); a += 1; x = x + xp.reshape(a, (3, 3))
+x = xp.stack([x, y])[1, :, n] + xp.dot(x, y) + (x > 0).argmax(axis=1); y.fill(2)
 x = x + xp.zeros((3, 3), int) + xp.zeros_like(y, dtype=bool) + xp.einsum("ij,ij->i", x, y)
 """
 BY_THE_HOST = """

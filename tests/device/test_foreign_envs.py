@@ -115,3 +115,16 @@ class Late(counting.IsaacLab):
 def test_an_env_that_would_be_misread_is_refused(env, words):
     with pytest.raises(InputError, match=words):
         train(env)
+
+
+def test_a_reward_that_is_paid_only_in_dropped_steps_is_said(caplog):
+    class PaysAtTheLimit(counting.OldIsaacLab):
+        def advance(self, actions):
+            terminated, truncated = super().advance(actions)
+            self.rewards.copy_(truncated)
+            return terminated & False, truncated
+
+    train(counting.OldIsaacLab, out="dense")
+    assert "not learned from" not in caplog.text
+    train(PaysAtTheLimit)
+    assert caplog.text.count("not learned from") == 1

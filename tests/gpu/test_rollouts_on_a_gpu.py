@@ -59,6 +59,18 @@ def test_shards_give_the_same_weights_in_one_process_and_in_two():
     assert outcome("on 0") == outcome("on 2")
 
 
+def test_a_capture_that_fails_leaves_the_run_eager(monkeypatch, caplog):
+    class Peeks(Chase):
+        def observe(self):
+            return self.offset * bool(self.offset.sum() < 1e9)
+
+    train(Peeks, device="cuda", out="seen ahead")
+    monkeypatch.setattr(graphs._HostTraffic, "first", property(lambda _: "", lambda *_: None))
+    train(Peeks, device="cuda")
+    assert outcome("run") == outcome("seen ahead")
+    assert caplog.text.count("Rollouts are not run as a CUDA graph") == 2
+
+
 def test_envs_that_do_not_fit_are_said():
     class Huge(Chase):
         def setup(self):

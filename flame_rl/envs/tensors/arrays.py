@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "floordiv", "mod", "matmul")
 _NOT_BY_ELEMENT = ("floordiv", "mod", "matmul")
 """The first two would raise for a 0 in a row that was not selected."""
-_OTHERS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+_OTHERS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
 
 
 class NumpyCall(TypeError):
@@ -84,7 +84,9 @@ class EnvTensor(Tensor):
                 mask = first.tensor
                 selection = Selection(mask.clone(), mask, mask._version)
                 return self.of(self.xp, self.tensor[:, *rest].clone(), selection)
-        return self.of(self.xp, self.plain()[self._index(index)])
+        found = self.plain()[self._index(index)]
+        is_scalar = not found.ndim and not any(part is Ellipsis for part in (first, *rest))
+        return self.of(self.xp, found.clone() if is_scalar else found)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
@@ -108,6 +110,9 @@ class EnvTensor(Tensor):
 
     def _index(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(x, list | tuple | range) or _has_axes(x) for x in parts):
+            # Beside an array, NumPy takes an integer for one too, which decides the axes' order.
+            parts = tuple([int(x)] if _is_integer(x) else x for x in parts)
         return tuple(
             self.xp.operand(x) if isinstance(x, list | tuple | range) else self.xp.unwrap(x)
             for x in parts
@@ -120,6 +125,17 @@ class EnvTensor(Tensor):
 
     def copy(self) -> Any:
         return self.of(self.xp, self.tensor.clone(), self.selection)
+
+    __copy__ = __pos__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
+
+    def flatten(self, *axes: Any) -> Any:
+        return self.of(self.xp, self.plain().flatten(*axes).clone())
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return self.xp.clip(self, min, max)
@@ -235,5 +251,5 @@ for _name in _BINARY:
     _add_binary(_name)
 for _name in _OTHERS:
     _add_other(_name)
-for _name in ("max", "min", "mean", "std", "var"):
+for _name in ("argmax", "argmin", "max", "min", "mean", "std", "var"):
     _add_reduction(_name)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from flame_rl.envs.batched import BatchedEnv, checked_params
-from flame_rl.envs.env_batch import limit_of
+from flame_rl.envs.env_batch import PythonNumbers, limit_of
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.physics.task import MujocoTask
 from flame_rl.envs.spec import EnvCall
 from flame_rl.envs.tensors.arrays import EnvTensor, NumpyCall
 from flame_rl.envs.tensors.base import TensorEnvs, TensorTransition, dtype_of
 from flame_rl.envs.tensors.graphs import users_line
-from flame_rl.envs.tensors.namespace import NotStandard, TensorDraws, TorchNamespace
+from flame_rl.envs.tensors.namespace import DrawSource, NotStandard, TensorDraws, TorchNamespace
 from flame_rl.envs.wrappers import call_method
 from flame_rl.errors import ContractError, is_out_of_memory
 from flame_rl.naming.imports import require_extra
@@ -45,16 +45,23 @@ class TensorBatchedEnv(TensorEnvs):
         seed: int,
         device: torch.device,
         physics: Mapping[str, Any],
+        draws: DrawSource | None = None,
     ) -> None:
         self.env, self.name, self._size, self._seed = env, type(env).__name__, size, seed
         self._observed, self._xp = as_tree(info.observation_space), TorchNamespace(device)
-        self._calls = 0
+        self._calls, self._takes_empty_mask = 0, info.takes_empty_mask
+        self._reuses_buffers = not info.flaws
+        """An env that keeps its arrays in other objects too would see them change."""
         self._bound: dict[str, Tensor] = {}
         """What each array attribute stands for between two steps."""
         self._buffers: set[str] = set()
         """The attributes that have been rebound, whose tensors are theirs alone."""
         attributes = vars(env)
-        attributes |= {"xp": self._xp, "_draws": TensorDraws(size, self._xp), "num_envs": size}
+        attributes |= {
+            "xp": self._xp,
+            "_draws": TensorDraws(size, self._xp, draws),
+            "num_envs": size,
+        }
         env.params = copy.deepcopy(env.params)
         if isinstance(env, MujocoTask):
             require_extra("warp", 'A MujocoTask with engine="device"', "mujoco_warp")
@@ -63,9 +70,10 @@ class TensorBatchedEnv(TensorEnvs):
             env._open_simulation = functools.partial(WarpSimulation, xp=self._xp, **physics)
         with self._blaming():
             env._run_setup()
-            for name, value in self._arrays().items():
-                attributes[name] = self._xp.asarray(value)
-                self._bound[name] = attributes[name].plain()
+            self._note_scalars()
+            self._bound = self._as_tensors(self._arrays())
+        self.abandon_step()
+        self._numbers = PythonNumbers(env)
         self._versions = {name: tensor._version for name, tensor in self._bound.items()}
         self._simulation: Any = attributes.get("_mj_simulation")
 
@@ -75,7 +83,8 @@ class TensorBatchedEnv(TensorEnvs):
 
     def reset(self, mask: Tensor) -> Tree:
         with self._blaming():
-            self.env._run_reset(self._xp.wrap(mask.clone()))
+            if self._takes_empty_mask or mask.any():  # Its reset needs an env in the mask.
+                self.env._run_reset(self._xp.wrap(mask.clone()))
             return self._observe()
 
     def step(self, actions: Tree) -> TensorTransition:
@@ -109,6 +118,8 @@ class TensorBatchedEnv(TensorEnvs):
             else:
                 with isolated(derive(self._seed, self._calls)), self._blaming():
                     call_method(self.env, method, args, kwargs)
+                    self._numbers.note()
+                    self._note_scalars()
                     self._copy_back()
             self._calls, self.version = self._calls + 1, self.version + 1
         self._set_params(params)
@@ -118,7 +129,7 @@ class TensorBatchedEnv(TensorEnvs):
 
     def check(self) -> list[str]:
         self.env._run_checks()
-        return self._simulation.check() if self._simulation else []
+        return self._numbers.flaws() + (self._simulation.check() if self._simulation else [])
 
     def abandon_step(self) -> None:
         vars(self.env).update(self._xp.wrap(self._bound))
@@ -154,12 +165,38 @@ class TensorBatchedEnv(TensorEnvs):
             self.env.params[name] = value
 
     def _arrays(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self.env).items()
-            if isinstance(value, Tensor)
-            or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+        """One of NumPy's scalars, such as an id, is a constant until it changes."""
+        found = {}
+        for name, value in vars(self.env).items():
+            if isinstance(value, np.generic) and self._scalars.get(name) != value.tobytes():
+                value = np.asarray(value)
+            is_numpy = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+            if is_numpy or isinstance(value, Tensor):
+                found[name] = value
+        return found
+
+    def _note_scalars(self) -> None:
+        attributes = vars(self.env).items()
+        self._scalars = {
+            name: value.tobytes()
+            for name, value in attributes
+            if isinstance(value, np.generic) and name not in self._bound
         }
+
+    def _as_tensors(self, arrays: dict[str, Any]) -> dict[str, Tensor]:
+        """Those that are views of one NumPy array become views of one tensor."""
+        tensors, wholes = {}, dict[int, Tensor]()
+        for name, array in arrays.items():
+            base = array.base if isinstance(array, np.ndarray) and array.base is not None else array
+            is_plain = isinstance(base, np.ndarray) and base.flags.c_contiguous
+            if is_plain and base.dtype == array.dtype and min(array.strides, default=0) >= 0:
+                whole = wholes.setdefault(id(base), self._xp.asarray(base).plain())
+                strides = [stride // array.itemsize for stride in array.strides]
+                offset = (array.ctypes.data - base.ctypes.data) // array.itemsize
+                tensors[name] = whole.as_strided(array.shape, strides, offset)
+            else:
+                tensors[name] = self._xp.asarray(array).plain()
+        return tensors
 
     def _copy_back(self) -> None:
         """All are copied first, since one may have been rebound to another's buffer."""
@@ -169,7 +206,7 @@ class TensorBatchedEnv(TensorEnvs):
             if not (isinstance(value, EnvTensor) and value.plain() is self._bound.get(name))
         }
         for name, values in rebound.items():
-            buffer = self._bound[name] if name in self._buffers else None
+            buffer = self._bound[name] if name in self._buffers and self._reuses_buffers else None
             if buffer is not None and (buffer.shape, buffer.dtype) == (values.shape, values.dtype):
                 buffer.copy_(values)
             else:
@@ -198,7 +235,9 @@ class TensorBatchedEnv(TensorEnvs):
             reason = str(error).partition("\n")[0].rstrip(".")
             if isinstance(error, NumpyCall) or "ufunc" in reason:
                 problem = f"calls NumPy on a tensor {place}"
-                remedy = "Write self.xp in place of np, and keep state in attributes of its own"
+                remedy = (
+                    "Write self.xp in place of np, and index a table as self.xp.asarray(TABLE)[i]"
+                )
             elif isinstance(error, NotStandard):
                 problem = f"cannot run on tensors {place}: {reason}"
                 remedy = "Use the functions of the array API standard"

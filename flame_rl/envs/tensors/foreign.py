@@ -1,6 +1,8 @@
 """Other libraries' envs of tensors: rsl_rl's VecEnv, Isaac Lab, mjlab and ManiSkill."""
 
 import dataclasses
+import inspect
+import numbers
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -116,7 +118,7 @@ class ForeignEnvs(TensorEnvs):
         """Resets the envs in a mask, unless they do so themselves."""
         if self._is_rsl_rl:
             return
-        if hasattr(config, "auto_reset"):  # mjlab
+        if hasattr(config, "auto_reset") and _takes_env_ids(inner):  # mjlab
             config.auto_reset = False  # type: ignore[union-attr]
             self._reset_some = lambda mask: env.reset(env_ids=mask.nonzero()[:, 0])
         elif is_maniskill and not _attribute(env, "auto_reset"):
@@ -131,10 +133,27 @@ class ForeignEnvs(TensorEnvs):
 
     def _restart(self, seed: int) -> Tree:
         if not self._is_rsl_rl:
-            return self._as_tree(self._env.reset(seed=seed % 2**31)[0])
-        if callable(reset := getattr(self._env, "reset", None)) and hasattr(self, "_now"):
+            return self._as_tree(self._first_of(self._env.reset, seed=seed % 2**31))
+        if callable(reset := getattr(self._env, "reset", None)):
             reset()
-        return self._as_tree(self._env.get_observations())
+        observations = self._env.get_observations()
+        if isinstance(observations, tuple):
+            raise InputError(
+                f"{self.name}'s get_observations gives a tuple, as before rsl_rl 3. Have it and "
+                "step give a dict of the observation's groups."
+            )
+        return self._as_tree(observations)
+
+    def _first_of(self, reset: Any, **options: Any) -> Any:
+        try:
+            inspect.signature(reset).bind(**options)
+        except TypeError:
+            raise InputError(f"{self.name}'s reset takes no seed. Give it that keyword.") from None
+        if not (isinstance(returned := reset(**options), tuple) and len(returned) == 2):
+            raise ContractError(
+                f"{self.name}'s reset returned {described(returned)}. Return (observations, info)."
+            )
+        return returned[0]
 
     def _step(self) -> None:
         device, now = _attribute(self._env, "device") or self._given_on, self._transition
@@ -145,6 +164,7 @@ class ForeignEnvs(TensorEnvs):
                 "values, or as a VecEnv of rsl_rl's does, four."
             )
         observations, rewards, *endings, extras = returned
+        extras = extras or {}
         terminated, truncated = self._endings(endings, extras)
         ended = terminated | truncated
         now.rewards.copy_(self._column(rewards, "rewards"))
@@ -177,8 +197,8 @@ class ForeignEnvs(TensorEnvs):
         totals = defaultdict(list, self._totals)
         for key in set(self._info_keys) & extras.keys():
             for name, value in flattened(extras[key], f"info/{key}"):
-                if isinstance(value, Tensor | int | float) and name not in self._noted:
-                    totals[name].append(torch.as_tensor(value).float().mean())
+                if isinstance(value, Tensor | numbers.Real) and name not in self._noted:
+                    totals[name].append(torch.as_tensor(value, device=self._device).float().mean())
                     self._noted.add(name)
         self._totals = dict(sorted(totals.items()))
 
@@ -264,6 +284,10 @@ class ForeignEnvs(TensorEnvs):
                 "one value for each env."
             )
         return values.reshape(-1).to(self._device, copy=True)
+
+
+def _takes_env_ids(env: Any) -> bool:
+    return "env_ids" in inspect.signature(env.reset).parameters
 
 
 def _attribute(env: Any, name: str) -> Any:

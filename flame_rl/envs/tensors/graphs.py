@@ -86,8 +86,11 @@ class StepGraph:
                 segments.begin()
                 try:
                     self._function()
-                finally:
-                    replays.append(segments.end())
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # It would only repeat the cause.
+                        segments.end()
+                    raise
+                replays.append(segments.end())
         except (
             Exception
         ) as error:  # The same step has just run eagerly, so the capture is at fault.
@@ -153,6 +156,7 @@ class _HostTraffic(TorchDispatchMode):
         else:
             tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
             involves_host = any(tag in operator.tags for tag in tags)
+        involves_host |= name == "_linalg_check_errors"
         involves_host |= name in _UPLOADS and bool(tensors)
         involves_host |= len({x.device for x in tensors}) > 1
         if involves_host and not self.first:

@@ -32,6 +32,8 @@ _ALIASES |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", 
 _DTYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8"
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
+DrawSource = Callable[[tuple[int, ...], bool], Tensor]
+
 
 class NotStandard(AttributeError):
     """A name that NumPy has, and that torch lacks or has in another sense."""
@@ -86,6 +88,12 @@ class TorchNamespace:
     def clip(self, array: Any, min: Any = None, max: Any = None) -> Any:
         array = array if min is None else self.maximum(array, min)
         return array if max is None else self.minimum(array, max)
+
+    def dot(self, left: Any, right: Any) -> Any:
+        left, right = self.asarray(left), self.asarray(right)
+        if not (left.ndim and 0 < right.ndim <= 2):
+            raise NotStandard("for these shapes, xp.dot is NumPy's own")
+        return left @ right
 
     def cross(self, left: Any, right: Any, axis: int = -1) -> Any:
         both = torch.broadcast_tensors(self.operand(left), self.operand(right))
@@ -153,8 +161,10 @@ class TorchNamespace:
     def _on_arrays(self, name: str, first: Any, *args: Any, **kwargs: Any) -> Any:
         if name.endswith(("stack", "concat", "concatenate")) and name != "unstack":
             first = [self.asarray(part) for part in first]
-        elif isinstance(first, list | tuple):
+        elif isinstance(first, list | tuple | np.ndarray):  # The result may be a view of it.
             first = self.asarray(first)
+        if name in ("argmax", "argmin") and first.dtype == torch.bool:
+            first = first.astype(int)
         return self.call(getattr(compat, name), first, *args, **kwargs)
 
 
@@ -167,18 +177,24 @@ class _Linalg:
 
 
 class TensorDraws:
-    """As `Draws`, from torch's generator for the device, which each rollout seeds."""
+    """As `Draws`, from torch's generator for the device, which each rollout seeds.
 
-    def __init__(self, size: int, xp: TorchNamespace) -> None:
-        self._size, self._xp = size, xp
+    Args:
+        take: In place of that, gives uniform numbers for a shape, or if asked normal ones.
+    """
+
+    def __init__(self, size: int, xp: TorchNamespace, take: DrawSource | None = None) -> None:
+        self._size, self._xp, self._take = size, xp, take or self._from_torch
 
     def uniform(self, low: Any, high: Any, shape: tuple[int, ...]) -> Any:
-        xp = self._xp
-        shares = xp.wrap(torch.rand(self._size, *shape, device=xp.device))
-        return low + xp.subtract(high, low) * shares
+        return low + self._xp.subtract(high, low) * self._xp.wrap(self._take(shape, False))
 
     def normal(self, shape: tuple[int, ...]) -> Any:
-        return self._xp.wrap(torch.randn(self._size, *shape, device=self._xp.device))
+        return self._xp.wrap(self._take(shape, True))
+
+    def _from_torch(self, shape: tuple[int, ...], is_normal: bool) -> Tensor:
+        draw = torch.randn if is_normal else torch.rand
+        return draw(self._size, *shape, device=self._xp.device)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
