@@ -34,8 +34,8 @@ def check_same_on_tensors(spec: EnvSpec, info: EnvInfo) -> None:
     difference = _difference(script, _play_on_tensors(spec, info, script))
     if difference and not _difference(script, [x.results for x in _play_in_numpy(spec, info)]):
         raise ContractError(
-            f"{spec.name} gives other {difference} on tensors than in NumPy. Look for arrays inside "
-            "lists or dicts, a view or a second name of an array that is then rebound, and values "
+            f"{spec.name} gives other {difference} on tensors than in NumPy. Look for arrays "
+            "in lists or dicts, a view or a second name of an array that is rebound, and values "
             'that need float64. Or leave out engine="device".'
         )
 

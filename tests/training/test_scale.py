@@ -115,3 +115,8 @@ def test_an_algorithms_own_settings_keep_these_names():
     run = flame_rl.train(Own, Counter, **given, iterations=1, out="run")
     assert given.items() <= vars(run.settings).items()
     assert flame_rl.resume("run", algorithm=Own, iterations=2, workers=0).settings.groups == 4
+
+
+def test_no_more_executors_start_than_there_are_envs(capsys):
+    flame_rl.train("ppo", "Acrobot-v1", scale=16, envs=2, iterations=1)
+    assert "on 2 executors" in capsys.readouterr().out
