@@ -1,9 +1,8 @@
 """Returns, advantages and losses, as pure functions. Shapes are in brackets.
 
-With shards, `standardize` and `approximate_kl` are over the steps of all.
+With shards, `standardize`, `approximate_kl` and `explained_variance` are over the steps of all.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -171,9 +170,16 @@ def categorical_projection(probs: Tensor, atoms: Tensor, support: Tensor) -> Ten
 
 
 def explained_variance(values: Array, targets: Array) -> float:
-    """The share of the targets' variance that a critic's values predict. NaN if they have none."""
-    spread, residual = (float(((x - x.mean()) ** 2).mean()) for x in (targets, targets - values))
-    return 1 - residual / spread if spread else math.nan
+    """The share of the targets' variance that a critic's values predict. 0 if they have none."""
+    spread, residual = (_variance(x) for x in (targets, targets - values))
+    return 1 - residual / spread if spread else 0.0
+
+
+def _variance(values: Array) -> float:
+    if current_shard():
+        array = values.numpy(force=True) if isinstance(values, Tensor) else values
+        return float(pooled_moments(array)[1]) ** 2
+    return float(((values - values.mean()) ** 2).mean())
 
 
 def expectile_losses(errors: Tensor, expectile: float) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import json
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,16 +65,17 @@ class Executors:
         self._resreq = f"cpu=1,gpu={gpu_share}" if gpu_share and not self.is_local else None
         self._service = self.runner.service(worker, resreq=self._resreq)
 
-    def add_torch(self) -> None:
-        """Starts them again, if they were set up without it."""
-        if "torch" in self._needs:
+    def add_packages(self, packages: list[str]) -> None:
+        """Starts them again, if they were set up without these."""
+        if {*packages} <= {*self._needs}:
             return
         if self._given:
             raise InputError(
-                'This run needs torch on executors. Give the Runner dependencies=["torch"].'
+                f"This run needs {' and '.join(packages)} on executors. Give the Runner "
+                f"dependencies={json.dumps(packages)}."
             )
         self.runner.close()
-        self._needs.append("torch")
+        self._needs += packages
         self.runner = self._open_runner()
         self._service = self.runner.service(self._worker, resreq=self._resreq)
 

@@ -135,8 +135,12 @@ class RunEnvs:
 
     def provide_torch(self) -> None:
         """For a network that acts in torch."""
-        if not self.infos["train"].has_torch:
-            self.executors.add_torch()
+        info, packages = self.infos["train"], ["torch"]
+        if info.is_on_device and self.options.shards:  # Then they also step the envs with it.
+            packages += ["array-api-compat"]
+            packages += ["flame-rl[warp]"] if info.engine.startswith("MuJoCo Warp") else []
+        if not info.has_torch:
+            self.executors.add_packages(packages)
 
     def episodes(
         self,

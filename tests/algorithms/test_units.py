@@ -28,6 +28,7 @@ SETTINGS = {
     "sac": REPLAY,
     "rnnsac": REPLAY | MEMORY,
     "crossq": REPLAY | {"critic_hidden": (8,)},
+    "flashsac": REPLAY | {"hidden": (8,), "critic_hidden": (8,)},
     "bc": OFFLINE,
     "iql": OFFLINE,
     "distill": {"envs": 4, "horizon": 8},
@@ -35,7 +36,7 @@ SETTINGS = {
     "ars": {"population": 8},
     "pgpe": {"population": 8},
 }
-OFF_POLICY = ["dqn", "r2d2", "sac", "rnnsac", "crossq", "bc", "iql"]
+OFF_POLICY = ["dqn", "r2d2", "sac", "rnnsac", "crossq", "flashsac", "bc", "iql"]
 
 
 class Aim(gymnasium.Env):

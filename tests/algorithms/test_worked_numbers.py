@@ -78,7 +78,9 @@ def test_gaussian_log_probs_and_entropy():
         ({"huber": 0, "gamma": 0}, 1, 0.5),
         ({"huber": 0.25, "gamma": 0}, 1, 0.25 * (1 - 0.125)),
         # Pohlen et al.: h(2) undone is about 7.95, and the target is h(1 + 0.5 * 7.95).
-        ({"huber": 0, "compress_values": True}, 4.976, (2 - (math.sqrt(5.976) - 0.995)) ** 2 / 2),
+        ({"huber": 9, "compress_values": True}, 4.976, (2 - (math.sqrt(5.976) - 0.995)) ** 2 / 2),
+        # With no Huber loss, the error is in the values' own units, times the slope of h.
+        ({"compress_values": True}, 4.976, (2.976 * (0.5 / math.sqrt(8.952) + 0.001)) ** 2 / 2),
     ],
 )
 def test_dqns_target_and_loss(settings, target, loss):
@@ -200,7 +202,7 @@ def test_crossqs_loss_takes_both_steps_in_one_batch_and_no_target(ending):
     class Probed(CrossQ):
         def __init__(self, settings, task):
             super().__init__(settings, task)
-            self.actor.forward = lambda x, _: (0 * x, 1, torch.full((len(x), 1), -1.0) + zero)
+            self.actor.draw = lambda x, _: (0 * x[:, :1], 1, torch.full((len(x), 1), -1.0) + zero)
             self.critics.forward = critics
 
     def critics(inputs, actions, use_batch):

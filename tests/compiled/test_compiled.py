@@ -48,7 +48,7 @@ def test_shards_exchange_within_the_compiled_step(caplog):
         np.testing.assert_allclose(compiled.policy._weights[name], eager, atol=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "crossq", "td3:TD3"])
+@pytest.mark.parametrize("algorithm", ["sac", "crossq", "flashsac", "td3:TD3"])
 def test_a_step_that_draws_noise_follows_the_eager_one_and_resumes(algorithm, monkeypatch, caplog):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/td3")
     how = {"hidden": (8,), "warm_up": 0, "minibatch": 16, "intensity": 1, "workers": 0}

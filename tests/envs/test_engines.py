@@ -184,7 +184,7 @@ def test_a_new_gymnasium_keeps_its_engine_unless_its_env_steps_otherwise(name, m
 
 
 def test_an_unknown_engine_is_refused():
-    with pytest.raises(ValueError, match='"gymnasium" or "vector", not \'fast\''):
+    with pytest.raises(ValueError, match='"vector" or "device", not \'fast\''):
         flame_rl.VectorEnv("CartPole-v1", 1, engine="fast")
 
 

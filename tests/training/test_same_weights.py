@@ -29,6 +29,7 @@ OWN = {
     "dqn": REPLAY | {"prioritized": True, "target_every": 5, "connectors": [FrameStack(2)]},
     "sac": REPLAY | {"env": "Pendulum-v1"},
     "crossq": REPLAY | {"env": "Pendulum-v1", "critic_hidden": (8,), "n_step": 2},
+    "flashsac": REPLAY | {"env": "Pendulum-v1", "critic_hidden": (8,)},
     "bc": OFFLINE,
     "iql": OFFLINE | {"env": "Pendulum-v1", "n_step": 2},
     "r2d2": REPLAY | MEMORY | {"burn_in": 6},

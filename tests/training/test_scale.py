@@ -29,7 +29,8 @@ def saved(folder="run"):
 @pytest.mark.parametrize("algorithm", [x for x in ALGORITHMS if x not in ("bc", "iql", "distill")])
 def test_every_algorithm_has_a_group_of_work_for_each_executor(algorithm, capsys):
     how = {"scale": 24, "compile": False, "out": "run", "iterations": 1, "workers": 0}
-    flame_rl.train(algorithm, "Pendulum-v1" if algorithm == "crossq" else Counter, **how)
+    needs_boxes = algorithm in ("crossq", "flashsac")
+    flame_rl.train(algorithm, "Pendulum-v1" if needs_boxes else Counter, **how)
     assert " in 24 groups" in capsys.readouterr().out
 
 

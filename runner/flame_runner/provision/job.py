@@ -19,6 +19,7 @@ COLLECTOR_NEEDS = ("greenlet", "gymnasium", "threadpoolctl")
 RUNNER_NEEDS = (*EXECUTOR_NEEDS, "pathspec", "uv")
 TRAINER_NEEDS = (
     *COLLECTOR_NEEDS,
+    "array-api-compat",
     "filelock",
     "rich",
     "safetensors",
@@ -39,6 +40,7 @@ EXTRAS = {
     "tensorboard": ("tensorboard",),
     "video": ("imageio[ffmpeg]", "pygame-ce"),
     "wandb": ("wandb",),
+    "warp": ("mujoco-warp",),
 }
 
 _COPY = re.compile(r"""(?:(?<=["'(])/[^"'\n]*?|/[^\s"']*?)/work/[0-9a-f]{16}/code\b""")
