@@ -48,11 +48,8 @@ PGPE_HOPPER = {"population": 32, "survival_bonus": 1}
 ES_SWIMMER = {"population": 32, "sigma": 0.5, "lr": 0.2}
 LSTM = {"memory": "lstm", "sequence": 32}
 LIGHT = {"epochs": 4, "hidden": 64}
-JOINTS = {"lam": 0.9, "hidden": (128, 128)}
-ANT = JOINTS | {"desired_kl": 0.04, "gamma": 0.99, "log_std": -1.5, "horizon": 128}
-ANT |= {"activation": "tanh"}
-HUMANOID = JOINTS | {"desired_kl": 0.05, "gamma": 0.98, "log_std": -1.0, "horizon": 256}
-HUMANOID |= {"minibatch": 512, "epochs": 5}
+HUMANOID = {"desired_kl": 0.05, "gamma": 0.98, "log_std": -1.0, "horizon": 256}
+HUMANOID |= {"activation": "relu", "minibatch": 512, "epochs": 5}
 RUNS = [
     Run("reinforce", "HalfCheetah-v5", 1_000_000, 800),
     Run("reinforce", "Hopper-v5", 500_000, 400),
@@ -62,8 +59,7 @@ RUNS = [
     Run("ppo", "HalfCheetah-v5", 1_000_000, 4000),
     Run("ppo", "Hopper-v5", 1_000_000, 2400),
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
-    Run("ppo", "Ant-v5", 1_000_000, 2000),
-    Run("ppo", "Ant-v5", 1_000_000, 3300, ANT),
+    Run("ppo", "Ant-v5", 1_000_000, 3800),
     Run("ppo", "Humanoid-v5", 5_000_000, 5000, HUMANOID | until(5500, every=25), seeds=(0,)),
     *(
         Run("ppo", f"{env}-v5", 1_000_000, "0.95 of the defaults'", {"scale": scale})

@@ -1,5 +1,6 @@
 """All that an algorithm may use, with `flame_rl.algorithms.losses`. Built-in ones use no more."""
 
+from flame_rl.algorithms.discount import TimeLimitDiscount
 from flame_rl.algorithms.experience import Experience, Sequences, TimeLimitBootstrap
 from flame_rl.algorithms.generation import Generation, PopulationSettings
 from flame_rl.algorithms.minibatch import Minibatch
@@ -37,6 +38,7 @@ __all__ = [
     "Step",
     "Task",
     "TimeLimitBootstrap",
+    "TimeLimitDiscount",
     "ValueNormalizer",
     "has_image",
     "mean_over_shards",

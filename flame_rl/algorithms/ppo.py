@@ -27,6 +27,7 @@ from flame_rl.algorithms.api import (
     SequenceSettings,
     Task,
     TimeLimitBootstrap,
+    TimeLimitDiscount,
     ValueNormalizer,
     has_image,
     setting,
@@ -50,7 +51,9 @@ class PPO:
         tolerates_lag: ClassVar[bool] = True
         _presets: ClassVar[dict[str, dict[str, Any]]] = {
             "atari": {"hidden": (), "activation": "relu", "lr": 4e-4, "epochs": 3}
-            | {"standardize_pixels": True, "learner_threads": 2}
+            | {"standardize_pixels": True, "learner_threads": 2},
+            "many_joints": {"hidden": (128, 128), "activation": "tanh", "log_std": -1.5}
+            | {"desired_kl": 0.04, "gamma": 0.99, "lam": 0.9, "horizon": 128},
         }
 
         horizon: int = setting(
@@ -69,6 +72,7 @@ class PPO:
         epochs: int = setting(8, "Passes over each iteration's steps.", 1, alias="n_epochs")
         minibatch: int = setting(256, "About the steps in a gradient step.", 1, alias="batch_size")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
+        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
         lam: float = setting(
             0.95, "The lambda of generalized advantage estimation.", 0, 1, alias="gae_lambda"
         )
@@ -94,6 +98,7 @@ class PPO:
         log_std_init: float | None = setting(
             None, "In place of log_std: the same, in the env's own units.", -50, 50
         )
+        many_joints: bool = setting(False, "Take the defaults for 8 or more action values.")
         share_encoder: bool = setting(False, "The actor and the critic share one image encoder.")
         standardize_pixels: bool = setting(False, "Scale each pixel by its running statistics.")
 
@@ -214,6 +219,7 @@ class PPO:
         self.critic = task.make_critic(settings.critic_hidden)
         self.scale = ValueNormalizer()
         self.bootstrap = TimeLimitBootstrap()
+        self.discount = TimeLimitDiscount()
         parameters = [*self.actor.parameters(), *self.critic.parameters()]
         self.optimizer = FlatAdam(parameters, settings.max_grad_norm, eps=1e-5)
         self.optimizer.set_lr_scale(self.critic.parameters(), settings.critic_lr_factor)
@@ -227,10 +233,13 @@ class PPO:
         lr = value_at(settings.lr, progress, decays=decays) * self.lr_factor
         clip, entropy = (value_at(x, progress) for x in (settings.clip, settings.entropy))
         sequences = Sequences(experience, memory, settings.sequence) if memory else None
-        self.scale.update(experience.returns(settings.gamma))
-        most_kl, steps = _KL_SLACK * settings.target_kl, 0
+        gamma = settings.gamma
         metrics: dict[str, float] = {}
-        for minibatches in self._epochs(experience, sequences, metrics):
+        if settings.adapt_gamma:
+            gamma = metrics["gamma"] = self.discount(experience, gamma)
+        self.scale.update(experience.returns(gamma))
+        most_kl, steps = _KL_SLACK * settings.target_kl, 0
+        for minibatches in self._epochs(experience, sequences, gamma, metrics):
             reports = []  # The metrics are those of the last pass.
             for minibatch in minibatches:
                 reports.append(report := self.step(lr, clip, entropy, *minibatch))
@@ -258,7 +267,11 @@ class PPO:
         return metrics | ({"minibatches": steps} if most_kl else {})
 
     def _epochs(
-        self, experience: Experience, sequences: Sequences | None, metrics: dict[str, float]
+        self,
+        experience: Experience,
+        sequences: Sequences | None,
+        gamma: float,
+        metrics: dict[str, float],
     ) -> Iterator[Any]:
         """For each pass, its minibatches as the gradient step takes them. It adds to `metrics`."""
         log_probs, weights = experience.log_probs, None
@@ -267,7 +280,7 @@ class PPO:
             weights = losses.lag_weights(log_probs, experience.log_probs)
         for epoch in range(self.settings.epochs):
             if epoch == 0 or not self.actor.encoder:
-                advantages, targets, values = self._advantages(experience, sequences)
+                advantages, targets, values = self._advantages(experience, sequences, gamma)
                 if epoch == 0:
                     metrics["explained_variance"] = losses.explained_variance(*values)
                 advantages = advantages if weights is None else advantages * weights
@@ -278,14 +291,14 @@ class PPO:
             )
 
     def _advantages(
-        self, experience: Experience, sequences: Sequences | None
+        self, experience: Experience, sequences: Sequences | None, gamma: float
     ) -> tuple[Tensor, Tensor, tuple[Any, Any]]:
         """Standardized advantages, and the critic's targets in its own units. Then its values and
         its targets in the env's."""
         critic = self._from_inputs(self.critic)
         values, finals = (x * self.scale.value for x in experience.values(critic, sequences))
-        finals = self.bootstrap(experience, values, finals, self.settings.gamma)
-        advantages = experience.advantages(values, finals, self.settings.gamma, self.settings.lam)
+        finals = self.bootstrap(experience, values, finals, gamma)
+        advantages = experience.advantages(values, finals, gamma, self.settings.lam)
         returns = advantages + values
         targets = experience.tensor(returns / self.scale.value)
         return experience.tensor(losses.standardize(advantages)), targets, (values, returns)

@@ -19,6 +19,7 @@ from flame_rl.algorithms.api import (
     FlatAdam,
     Task,
     TimeLimitBootstrap,
+    TimeLimitDiscount,
     ValueNormalizer,
     setting,
     take,
@@ -44,6 +45,7 @@ class Reinforce:
         )
         decay_lr: bool = setting(False, "Unless lr is a schedule, lower it linearly to 0.")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
+        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
         baseline: bool = setting(False, "Subtract a learned value from each return.")
         normalize_returns: bool = setting(True, "Standardize each batch's returns.")
         entropy: float | str = setting(
@@ -67,6 +69,7 @@ class Reinforce:
         self.settings = settings
         self.actor = task.make_actor()
         self.optimizer = FlatAdam(self.actor.parameters())
+        self.discount = TimeLimitDiscount()
         self.gradient = task.make_step(self._gradient)
         if settings.baseline:
             self.baseline_step = task.make_step(self._baseline_step)
@@ -77,12 +80,15 @@ class Reinforce:
 
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, metrics = self.settings, {}
-        weights = experience.returns(settings.gamma)
+        gamma = settings.gamma
+        if settings.adapt_gamma:
+            gamma = metrics["gamma"] = self.discount(experience, gamma)
+        weights = experience.returns(gamma)
         if settings.baseline:
             self.scale.update(weights)
             baselines, finals = (x * self.scale.value for x in experience.values(self.critic))
-            finals = self.bootstrap(experience, baselines, finals, settings.gamma)
-            weights = experience.advantages(baselines, finals, settings.gamma, lam=1.0)
+            finals = self.bootstrap(experience, baselines, finals, gamma)
+            weights = experience.advantages(baselines, finals, gamma, lam=1.0)
             metrics["value_loss"] = self._fit_baseline(experience, weights + baselines)
             metrics["explained_variance"] = losses.explained_variance(
                 baselines, weights + baselines

@@ -77,7 +77,7 @@ class Settings:
     _has_critic: ClassVar[bool] = True
     """Whether there is one apart from the actor, which can take `critic_keys`."""
     _presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    """Other defaults: for another name of the algorithm, for "atari" envs, and for "her"."""
+    """Other defaults: for another name of the algorithm, for "atari", "her" and "many_joints"."""
 
     envs: int = setting(16, "Envs that are live at once.", 1, 65_536, alias="n_envs")
     groups: int = setting(4, "Groups that the envs form: the most executors that can work.", 1)

@@ -85,11 +85,14 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
         record |= {"minimize": False, "earlier": earlier}
 
 
-def defaults_before_4(algorithm: str) -> dict[str, Any]:
+def defaults_before_4(algorithm: str, kind: type) -> dict[str, Any]:
     """For the runs that an earlier sweep has yet to start. A stored run has its own values."""
+    off = {
+        x: False for x in ("adapt_gamma", "many_joints", "renormalize_actor") if hasattr(kind, x)
+    }
     if algorithm == "crossq":
-        return {"warm_up": 1000} | BEFORE_THE_SETTING
-    return {"huber": 1.0} if algorithm in ("dqn", "r2d2") else {}
+        return off | {"warm_up": 1000}
+    return off | ({"huber": 1.0} if algorithm in ("dqn", "r2d2") else {})
 
 
 def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a run's config and what its env is like, to its settings. Nothing here has a side effect.
 
 Of a setting's values, the last of these wins: its field's default, the algorithm's `defaults` for
-the spaces, its preset, those for a BatchedEnv, the recipe for `scale`, what suits a game's length,
+the spaces, its presets, those for a BatchedEnv, the recipe for `scale`, what suits a game's length,
 that of the run in `init`, and the one that was given.
 """
 
@@ -24,6 +24,7 @@ from flame_rl.policy.spec import NetworkSpec
 from flame_rl.spaces import ActionLayout, unbounded
 from flame_rl.spaces.images import interpret
 from flame_rl.storage.policies import spaces_of
+from flame_rl.training.adaptation import adaptive_defaults
 from flame_rl.training.config import MOST_SHARDS, RunConfig, RunSettings
 
 _STEPS, _GRADIENT_STEPS = 1_000_000, 20_000
@@ -94,6 +95,7 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults |= preset(kind, "atari")
     if config.settings.get("her"):
         defaults |= preset(kind, "her")
+    defaults |= adaptive_defaults(config, kind, env)
     if env.critic_keys and kind._has_critic:
         defaults["critic_keys"] = env.critic_keys
     if (env.is_batched or env.is_on_device) and not config.collect:

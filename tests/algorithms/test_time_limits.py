@@ -35,7 +35,8 @@ def test_ppos_values_stay_within_what_rewards_allow(horizon):
             means.append(abs(experience.values(self.critic)[0]).mean() * self.scale.value)
             return super().update(experience, progress)
 
-    train(Watched, Drift, iterations=30, envs=256 // horizon, horizon=horizon, minibatch=64)
+    how = {"envs": 256 // horizon, "horizon": horizon, "minibatch": 64, "gamma": 0.995}
+    train(Watched, Drift, iterations=30, **how)
     assert max(means[-10:]) < 1 / (1 - 0.995)  # The first inputs outrun their normalizer.
 
 
