@@ -5,7 +5,7 @@ from typing import Any
 from flame_rl.algorithms.experience import Experience
 from flame_rl.nn.collectives import gather
 
-_LOWEST_GAMMA = 0.9
+_LOWEST_GAMMA = 0.95
 _HORIZONS_IN_AN_EPISODE = 2.0
 
 

@@ -87,6 +87,8 @@ class FlashSAC:
     def update(self, experience: Experience, progress: float) -> dict[str, float]:
         settings, critic_figures, actor_figures = self.settings, [], []
         lr = value_at(settings.lr, progress)
+        if not self.replay.collected:  # After init=, the rewards may be in another unit.
+            self.scale.load_state_dict(ReturnScale().state_dict())
         self.scale.update(self._running_returns(experience))
         for steps in self.replay.minibatches(experience, progress):
             if self.updates % settings.policy_delay == 0:

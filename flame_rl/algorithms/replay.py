@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from flame_rl.algorithms.discount import TimeLimitDiscount
 from flame_rl.algorithms.experience import Experience, Preprocessing
 from flame_rl.algorithms.minibatch import (
     STEPS_AT_ONCE,
@@ -134,6 +135,8 @@ class ReplayBuffer:
             for alike in _of_like_length(demos.lengths):
                 finals, reach = capacity + demos.final_rows[alike], demos.lengths[alike].max()
                 self._hindsight.relabel(finals, reach, _rng())
+        self._discount = TimeLimitDiscount() if getattr(settings, "adapt_gamma", False) else None
+        self._gamma = settings.gamma
         self.collected = self.replayed = 0
 
     def minibatches(self, experience: Experience, progress: float) -> Iterator[Minibatch]:
@@ -146,6 +149,9 @@ class ReplayBuffer:
     ) -> Iterator[Minibatch]:
         """As `minibatches`, but joins up to `most()` of them where that is quicker. See `split`."""
         settings, count, rng = self._settings, self._count, _rng()
+        if self._discount:
+            self._gamma = self._discount(experience, settings.gamma)
+            settings = replace(settings, gamma=self._gamma)
         batch = experience._batch
         written = self._replay.add(batch)
         self._normalizer._observe(batch.table["rewards"][batch.step_rows])
@@ -173,16 +179,21 @@ class ReplayBuffer:
 
     def metrics(self, names: tuple[str, ...], figures: Sequence[Sequence[Any]]) -> dict[str, float]:
         """An iteration's metrics, from the figures of each of its gradient steps."""
-        return mean_metrics(names, figures) | {"replayed_steps": self.replayed}
+        metrics = mean_metrics(names, figures) | {"replayed_steps": self.replayed}
+        return metrics | ({"gamma": self._gamma} if self._discount else {})
 
     def state_dict(self) -> dict[str, Any]:
         state = self._replay.state_dict() | {"collected": self.collected, "replayed": self.replayed}
+        if self._discount:
+            state["discount"] = self._discount.state_dict()
         return state | ({"hindsight": self._hindsight.state_dict()} if self._hindsight else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._replay.load_state_dict(state)
         if self._hindsight:
             self._hindsight.load_state_dict(state["hindsight"])
+        if self._discount:
+            self._discount.load_state_dict(state["discount"])
         self.collected, self.replayed = state["collected"], state["replayed"]
 
 

@@ -55,6 +55,12 @@ class SAC:
             -1.0, "For each continuous value; for choices, as a share of the most.", -math.inf
         )
         share_encoder: bool = setting(False, "The actor and the critics share one image encoder.")
+        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.her and self.adapt_gamma:
+                raise InputError("her stores returns of one gamma. Leave adapt_gamma out.")
 
         @classmethod
         def defaults(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:

@@ -153,8 +153,7 @@ class SweepPlan:
             k: x for k, x in earlier.items() if not hasattr(kind, k)
         } | config.settings
         if self.earlier and config.algorithm:
-            defaults = defaults_before_4(config.record()["algorithm"], kind)
-            config.settings = defaults | config.settings
+            config.settings = defaults_before_4(kind) | config.settings
         if self._normalizes and (kind_of_run := _kind_of_run(config.record())) in self._normalizes:
             config.settings.setdefault("normalize_observations", self._normalizes[kind_of_run])
         if self.earlier:  # Its Atari games go on as they began.

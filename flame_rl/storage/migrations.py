@@ -16,6 +16,13 @@ FORMAT = 4
 BEFORE_THE_SETTING = {"renormalize_actor": False}
 """What an algorithm did, and any that extends it, in runs that have no value for these settings."""
 
+_DEFAULTS_BEFORE_4: dict[str, dict[str, Any]] = {
+    "flame_rl.algorithms.ppo": {"adapt_gamma": False, "many_joints": False},
+    "flame_rl.algorithms.reinforce": {"adapt_gamma": False},
+    "flame_rl.algorithms.sac": {"adapt_gamma": False},
+    "flame_rl.algorithms.crossq": {"warm_up": 1000} | BEFORE_THE_SETTING,
+    "flame_rl.algorithms.dqn": {"huber": 1.0},
+}
 _GUESSES_BEFORE_3 = {"images": BY_SHAPE, "masks": "action_mask"}
 _OPTIONS_BEFORE_3 = {"overlap": False, "compile": False, "precision": "float32"}
 _ALGORITHMS_BEFORE_3 = {
@@ -37,6 +44,8 @@ def upgrade_settings(
     """In place, for the settings of a `config.toml`."""
     if format < 4:
         settings.update(_settings_before_4([algorithm], eval_env is not None) | settings)
+        if algorithm == "crossq":
+            settings.update(BEFORE_THE_SETTING | settings)
         if is_atari(env):
             settings["env_kwargs"] = _with_earlier_protocol(settings.get("env_kwargs", {}))
         if is_atari(eval_env):
@@ -85,14 +94,13 @@ def upgrade_sweep(record: dict[str, Any]) -> None:
         record |= {"minimize": False, "earlier": earlier}
 
 
-def defaults_before_4(algorithm: str, kind: type) -> dict[str, Any]:
+def defaults_before_4(kind: type) -> dict[str, Any]:
     """For the runs that an earlier sweep has yet to start. A stored run has its own values."""
-    off = {
-        x: False for x in ("adapt_gamma", "many_joints", "renormalize_actor") if hasattr(kind, x)
-    }
-    if algorithm == "crossq":
-        return off | {"warm_up": 1000}
-    return off | ({"huber": 1.0} if algorithm in ("dqn", "r2d2") else {})
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):  # A subclass's own default has not changed.
+        found = {name: value for name, value in found.items() if name not in vars(base)}
+        found |= _DEFAULTS_BEFORE_4.get(base.__module__, {})
+    return found
 
 
 def _settings_before_4(algorithms: list[Any], has_eval_env: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from flame_rl.errors import InputError
 from flame_rl.storage import migrations
 from flame_rl.storage.tensors import check_format
 from flame_rl.training import borrowed_names
+from flame_rl.training.adaptation import displaced_by
 from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
 from flame_rl.training.parsing import by_name, overridden, spellings, without_aliases
 
@@ -35,6 +36,7 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
         stored, ours, str(stored.get("env")), format, stored.get("eval_env")
     )
     replaced = borrowed_names.implied_by(spellings(kind, given).values())
+    replaced |= displaced_by(without_aliases(kind, given).keys(), kind, stored)
     if without_aliases(kind, given).keys() & {"steps", "iterations"}:
         replaced |= {"steps", "iterations", spellings(kind, stored).get("steps", "steps")}
     stored = {key: value for key, value in stored.items() if key not in replaced}

@@ -20,24 +20,27 @@ class Hints:
 
     Args:
         is_trained: Whether it began from a policy, whose return need not rise.
+        steps_to_limit: By which a known time limit has ended an episode; 0 if there is none.
     """
 
-    def __init__(self, is_trained: bool) -> None:
+    def __init__(self, is_trained: bool, steps_to_limit: int) -> None:
         self._is_trained, self._has_spoken = is_trained, False
-        self._next_look = _FEWEST_ITERATIONS
+        self._next_look, self._fewest_steps = _FEWEST_ITERATIONS, max(_FEWEST_STEPS, steps_to_limit)
 
     def look(self, rows: Sequence[Row], progress: float) -> None:
         steps = rows[-1]["env_steps"]
         is_late = progress >= _SHARE_OF_BUDGET or steps >= _ENOUGH_STEPS
-        if self._has_spoken or not is_late or steps < _FEWEST_STEPS or len(rows) < self._next_look:
+        is_due = is_late and steps >= self._fewest_steps and len(rows) >= self._next_look
+        if self._has_spoken or not is_due:
             return
         self._next_look = len(rows) * 9 // 8  # So that all looks together cost a few of the last.
-        if hint := _about_episodes(rows) or (not self._is_trained and _about_learning(rows)):
+        hint = _about_episodes(rows, self._is_trained)
+        if hint := hint or ("" if self._is_trained else _about_learning(rows)):
             self._has_spoken = True
             log.warning("%s", hint)
 
 
-def _about_episodes(rows: Sequence[Row]) -> str:
+def _about_episodes(rows: Sequence[Row], is_trained: bool) -> str:
     steps, episodes = rows[-1]["env_steps"], rows[-1]["episodes"]
     if not episodes:
         return (
@@ -47,6 +50,8 @@ def _about_episodes(rows: Sequence[Row]) -> str:
     returns = _column(rows, "return_mean")
     if len(returns) < _FEWEST_ITERATIONS or not np.allclose(returns, returns[0], 1e-9, 0):
         return ""
+    if returns[0] and (is_trained or np.ptp(_column(rows, "length_mean"))):
+        return ""  # Every episode may reach the goal, which discounting makes it reach sooner.
     found = f"The reward has told no two of {episodes:,} episodes apart"
     if not returns[0]:
         found = f"No reward has been seen in {episodes:,} episodes"
@@ -68,9 +73,10 @@ def _about_learning(rows: Sequence[Row]) -> str:
             f"{start} {at_bounds:.0%} of the actions are at their bounds. Lower lr, which may have "
             "driven them there."
         )
-    name = "action_std" if "action_std" in rows[-1] else "entropy"
+    # The entropy of continuous actions is differential, and healthy at 0 or below.
+    name = "action_std" if rows[-1].keys() & {"action_std", "actions_at_bounds"} else "entropy"
     spreads, spread = _column(rows, name), _lately(rows, name)
-    if len(spreads) and spread < _COLLAPSED * spreads[0]:
+    if len(spreads) and 0 <= spread < _COLLAPSED * spreads[0]:
         return (
             f"{start} the policy no longer explores: its {name} has collapsed from "
             f"{spreads[0]:.3g} to {spread:.2g}. Lower lr."
@@ -85,9 +91,11 @@ def _about_learning(rows: Sequence[Row]) -> str:
 
 
 def _has_risen(returns: np.ndarray[Any, Any]) -> bool:
-    """Whether the last third is above the first tenth, by more than the last's own noise."""
-    first, last = returns[: len(returns) // 10], returns[-(len(returns) // 3) :]
-    return bool(last.mean() - first.mean() > last.std())
+    """Whether the last third is above the first tenth, or the first rows of a run that learns at
+    once, by more than the last's own noise."""
+    first = min(returns[: len(returns) // 10].mean(), returns[:3].mean())
+    last = returns[-(len(returns) // 3) :]
+    return bool(last.mean() - first > last.std())
 
 
 def _lately(rows: Sequence[Row], name: str) -> float:

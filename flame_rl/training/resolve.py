@@ -6,6 +6,7 @@ that of the run in `init`, and the one that was given.
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from flame_rl.nn.step import torch_can_compile
 from flame_rl.policy.spec import NetworkSpec
 from flame_rl.spaces import ActionLayout, unbounded
 from flame_rl.spaces.images import interpret
-from flame_rl.storage.policies import spaces_of
+from flame_rl.storage.policies import read_start, spaces_of
 from flame_rl.training.adaptation import adaptive_defaults
 from flame_rl.training.config import MOST_SHARDS, RunConfig, RunSettings
 
@@ -62,8 +63,8 @@ def with_init(
     connectors = blueprint["defaults"]["env_to_policy"]
     layers["normalize_observations"] = any("NormalizeObservations" in x for x in connectors)
     layers |= {name: theirs[name] for name in _OF_THE_CRITICS if name in theirs}
-    # The statistics are in a checkpoint, and in no policy file.
-    layers["renormalize_actor"] = theirs.get("renormalize_actor", False)
+    if "renormalize_actor" in own and network.kind == "mlp":
+        layers["renormalize_actor"] = _has_actor_statistics(config)
     if network.head == "greedy":
         choices = ActionLayout(spaces_of(blueprint).action_space).choices
         layers["dueling"] = network.outputs > choices
@@ -72,6 +73,19 @@ def with_init(
     if any(name in algorithms.ALGORITHMS for name in bases):
         kept |= {name: value for name, value in layers.items() if name in own}
     return dataclasses.replace(config, settings=kept | config.settings).parsed(kind)
+
+
+def _has_actor_statistics(config: RunConfig) -> bool:
+    """Those of CrossQ's renormalized actor are in a checkpoint, and in no policy file."""
+    learner = read_start(Path(str(config.init))).get("learner", {})
+    if learner.get("attributes", {}).get("renorm_body"):
+        return True
+    if config.settings.get("renormalize_actor"):
+        raise InputError(
+            f"{config.init} has no checkpoint with the statistics of a renormalized actor, so its "
+            "policy would be lost. Set renormalize_actor=false."
+        )
+    return False
 
 
 def settings_with(config: RunConfig, kind: type[Settings], defaults: dict[str, Any]) -> Settings:

@@ -79,7 +79,9 @@ class Trainer:
         self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
         is_judged = source.envs and not envs.infos["train"].agents  # A game's returns may sum to 0.
-        self._hints = Hints(is_trained=bool(config.init)) if is_judged else None
+        limit = self._settings.max_episode_steps or envs.infos["train"].limit
+        steps_to_limit = 2 * limit * self._settings.envs  # A first episode may be staggered.
+        self._hints = Hints(bool(config.init), steps_to_limit) if is_judged else None
 
     def train(self, display: ProgressDisplay, pause: Pause) -> None:
         config, state, self.run._env = self._config, self._state, self._envs.infos["train"]

@@ -1,13 +1,17 @@
 """FlashSAC, and the normalized actors that act in NumPy."""
 
+import functools
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 
 import flame_rl
 from batched_envs import Chase
 from flame_rl.algorithms import losses
-from flame_rl.algorithms.flashsac import ReturnScale
+from flame_rl.algorithms.flashsac import FlashSAC, ReturnScale
 from flame_rl.errors import InputError
 from flame_rl.nn.critics import RenormMLP
 from flame_rl.policy.numpy_networks import NumpyResidualNetwork
@@ -96,3 +100,33 @@ def test_it_learns():
 def test_what_it_cannot_take_is_refused(env, changes, words):
     with pytest.raises(InputError, match=words):
         flame_rl.train("flashsac", env, **SMALL | changes)
+
+
+def test_after_init_the_rewards_are_scaled_by_the_new_runs_returns():
+    how = SMALL | {"iterations": 2, "warm_up": 0, "intensity": 2}
+    largest = []
+
+    class Watched(FlashSAC):
+        def update(self, experience, progress):
+            metrics = super().update(experience, progress)
+            largest.append(self.scale.largest.item())
+            return metrics
+
+    run = flame_rl.train(Watched, "Pendulum-v1", **how)
+    tiny = functools.partial(TransformReward, func=lambda reward: reward * 1e-3)
+    flame_rl.train(Watched, "Pendulum-v1", init=run.folder, wrappers=[tiny], **how)
+    assert largest[-1] < 0.01 * largest[1]
+
+
+def test_crossq_keeps_a_policy_that_comes_without_its_actors_statistics():
+    how = SMALL | {"iterations": 3, "warm_up": 0, "intensity": 8}
+    source = flame_rl.train("crossq", "Pendulum-v1", lr=0.01, **how)
+    whole = flame_rl.train("crossq", "Pendulum-v1", init=source.folder, **how)
+    assert whole.settings.renormalize_actor
+    shutil.rmtree(source.folder / "checkpoints")
+    run = flame_rl.train("crossq", "Pendulum-v1", init=source.folder, lr=1e-9, **how)
+    actions = [x.policy.act([0.6, 0.8, 1.0], deterministic=True) for x in (source, run)]
+    assert not run.settings.renormalize_actor
+    assert actions[1] == pytest.approx(actions[0], abs=0.05)
+    with pytest.raises(InputError, match="Set renormalize_actor=false"):
+        flame_rl.train("crossq", "Pendulum-v1", init=source.folder, renormalize_actor=True, **how)

@@ -165,3 +165,5 @@ def test_a_sweep_of_format_3_goes_on_with_more_seeds(name):
     assert {
         group["seeds"] for group in flame_rl.compare("s/winner" if name == "search" else "s").groups
     } == {2}
+    for path in Path("s").glob("**/config.toml"):
+        assert "adapt_gamma = true" not in path.read_text()

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import flame_rl
 from batched_envs import Chase
 from flame_rl.algorithms.api import FlatAdam
+from flame_rl.training.hints import Hints
 
 HOW = {"steps": 20_000, "envs": 32, "horizon": 16, "epochs": 2, "workers": 0, "quiet": True}
 
@@ -62,6 +63,27 @@ def test_the_cause_is_said_once(env, changes, words, caplog):
 def test_a_run_that_learns_has_no_hint_and_nor_has_one_that_goes_on_from_it(env, caplog):
     run = flame_rl.train("ppo", env, **HOW)
     flame_rl.train("ppo", env, init=run.folder, **HOW | {"lr": 1e-9})
+    assert hints(caplog) == []
+
+
+def test_episodes_that_have_yet_to_reach_a_known_limit_get_no_hint(caplog):
+    flame_rl.train("ppo", Endless, max_episode_steps=1000, **HOW)
+    assert hints(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("is_trained", "columns"),
+    [
+        (False, {"return_mean": [1.0] * 99, "length_mean": range(107, 8, -1)}),
+        (True, {"return_mean": [30.0] * 99, "length_mean": [30] * 99}),
+        (False, {"return_mean": [0.5, 0.9] + [0.9, 1.1] * 99, "entropy": [0.7] + [0.0] * 199}),
+        (False, {"return_mean": [0.9, 1.1] * 99, "entropy": [0.7] + [-1.0] * 197}),
+    ],
+    ids=["a goal reached sooner", "a solved task", "learned at once", "differential entropy"],
+)
+def test_healthy_rows_get_no_hint(is_trained, columns, caplog):
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    Hints(is_trained, 0).look([row | {"env_steps": 10**6, "episodes": 999} for row in rows], 1)
     assert hints(caplog) == []
 
 
