@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Row = dict[str, Any]
-_FEWEST_ITERATIONS, _FEWEST_STEPS = 20, 10_000
+_FEWEST_ITERATIONS, _FEWEST_EPISODES, _FEWEST_STEPS = 20, 20, 10_000
 _SHARE_OF_BUDGET, _ENOUGH_STEPS = 0.6, 500_000
 """A run is judged only after one of these. Before, a sparse reward may yet be found."""
 _COLLAPSED, _STUCK, _NOTHING_EXPLAINED = 0.02, 0.9, 0.05
@@ -48,7 +48,8 @@ def _about_episodes(rows: Sequence[Row], is_trained: bool) -> str:
             "started afresh. Set max_episode_steps to a few hundred, or lower envs."
         )
     returns = _column(rows, "return_mean")
-    if len(returns) < _FEWEST_ITERATIONS or not np.allclose(returns, returns[0], 1e-9, 0):
+    is_early = len(returns) < _FEWEST_ITERATIONS or episodes < _FEWEST_EPISODES
+    if is_early or not np.allclose(returns, returns[0], 1e-9, 0):
         return ""
     if returns[0] and (is_trained or np.ptp(_column(rows, "length_mean"))):
         return ""  # Every episode may reach the goal, which discounting makes it reach sooner.

@@ -87,6 +87,11 @@ def test_healthy_rows_get_no_hint(is_trained, columns, caplog):
     assert hints(caplog) == []
 
 
+def test_a_sparse_reward_is_not_judged_by_a_few_long_episodes(caplog):
+    Hints(False, 0).look([{"env_steps": 10_240, "episodes": 8, "return_mean": 0.0}] * 99, 1)
+    assert hints(caplog) == []
+
+
 def test_the_diagnostics_are_those_of_the_policy_that_acted():
     actions = []
     callbacks = [lambda run, metrics, episodes: actions.extend(x.actions for x in episodes)]
