@@ -44,8 +44,8 @@ def upgrade_settings(
     """In place, for the settings of a `config.toml`."""
     if format < 4:
         settings.update(_settings_before_4([algorithm], eval_env is not None) | settings)
-        if algorithm == "crossq":
-            settings.update(BEFORE_THE_SETTING | settings)
+        module = "sac" if algorithm == "rnnsac" else algorithm
+        settings.update(_DEFAULTS_BEFORE_4.get(f"flame_rl.algorithms.{module}", {}) | settings)
         if is_atari(env):
             settings["env_kwargs"] = _with_earlier_protocol(settings.get("env_kwargs", {}))
         if is_atari(eval_env):
