@@ -8,7 +8,7 @@ from flame_rl.algorithms.settings import Settings, preset
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
 from flame_rl.spaces import ActionLayout
-from flame_rl.spaces.images import has_image, interpret
+from flame_rl.spaces.images import has_image
 from flame_rl.training.config import RunConfig
 
 _MANY_JOINTS = 8
@@ -17,9 +17,10 @@ _LONG_LIMIT = 400
 """From here on, no default `gamma` looks further than half an episode ahead."""
 
 
-def adaptive_defaults(config: RunConfig, kind: type[Settings], env: EnvInfo) -> dict[str, Any]:
+def adaptive_defaults(
+    config: RunConfig, kind: type[Settings], env: EnvInfo, spaces: tuple[Any, Any]
+) -> dict[str, Any]:
     """Batched envs and games get none, since they have defaults of their own."""
-    spaces = interpret(env.observation_space, env.images), env.action_space
     chosen = _of_a_subclass(kind, spaces) | config.settings
     is_plain = not (env.is_batched or env.is_on_device or env.agents)
     found: dict[str, Any] = {}

@@ -35,7 +35,9 @@ class Hints:
             return
         self._next_look = len(rows) * 9 // 8  # So that all looks together cost a few of the last.
         hint = _about_episodes(rows, self._is_trained)
-        if hint := hint or ("" if self._is_trained else _about_learning(rows)):
+        if not hint and not self._is_trained:
+            hint = _about_learning(rows)
+        if hint:
             self._has_spoken = True
             log.warning("%s", hint)
 

@@ -109,7 +109,7 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults |= preset(kind, "atari")
     if config.settings.get("her"):
         defaults |= preset(kind, "her")
-    defaults |= adaptive_defaults(config, kind, env)
+    defaults |= adaptive_defaults(config, kind, env, spaces)
     if env.critic_keys and kind._has_critic:
         defaults["critic_keys"] = env.critic_keys
     if (env.is_batched or env.is_on_device) and not config.collect:
