@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from flame_rl.envs.vector import VectorEnv
     from flame_rl.experiments.comparison import Comparison, compare
     from flame_rl.experiments.sweeps import Sweep, sweep
+    from flame_rl.export import to_onnx
     from flame_rl.launch.checking import CheckReport
     from flame_rl.policy.policy import Policy
     from flame_rl.storage.datasets import load_episodes
@@ -59,6 +60,7 @@ __all__ = [
     "resume",
     "sweep",
     "to_minari",
+    "to_onnx",
     "train",
 ]
 
@@ -81,6 +83,7 @@ _HOMES = dict.fromkeys(_FUNCTIONS, "api") | {
     "load_episodes": "storage.datasets",
     "load_policy": "storage.policies",
     "sweep": "experiments.sweeps",
+    "to_onnx": "export",
 }
 
 
