@@ -86,6 +86,18 @@ def describe_exit(status: int) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or else lists them."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    for near in difflib.get_close_matches(name.lower(), by_lower):
+        if _may_be_meant(name.lower(), near):
+            return f"Did you mean {by_lower[near]!r}?"
     return f"Choose from: {', '.join(sorted(by_lower.values()))}."
+
+
+def _may_be_meant(typed: str, name: str) -> bool:
+    """Whether it is a slip for the name or for its start. Unrelated words share letters too."""
+    start = name[: len(typed)]
+    if difflib.get_close_matches(typed, [name, start], cutoff=0.8):
+        return True
+    if len(typed) != len(name):
+        return False
+    wrong_letters = sum(a != b for a, b in zip(typed, name, strict=True))
+    return wrong_letters == 1 or sorted(typed) == sorted(name)
