@@ -124,8 +124,8 @@ def resolve(config: RunConfig, kind: type[Settings], env: EnvInfo) -> tuple[Sett
         defaults["groups"] = 1
     if options.shards and env.agents:
         raise InputError(
-            "shards takes an env of one agent. For games, raise groups and envs, or give --scale; "
-            "with several policies, learners gives each an executor."
+            "shards takes an env of one agent. Leave shards out. For games, raise groups and envs, "
+            "or set scale=auto; with several policies, learners gives each an executor."
         )
     has_engine = not (env.takes_own_step or config.collect or env.agents)
     has_gpu = str(config.device).startswith("cuda")
@@ -235,13 +235,15 @@ def _is_all_ours(config: RunConfig) -> bool:
 
 def _check_shards(config: RunConfig, options: RunSettings, kind: type[Settings], name: str) -> None:
     if issubclass(kind, ReplaySettings | OfflineSettings):
+        faster = "compile=true" if config.settings.get("engine") == "device" else "scale=auto"
         raise InputError(
-            f"shards is for on-policy algorithms, and {name} draws from one store of steps. "
-            "--scale speeds it up, as do compile, learner_threads and device=cuda."
+            f"shards is for on-policy algorithms, and {name} draws from one store of steps. Leave "
+            f"shards out. {faster} speeds it up, as do learner_threads and a GPU."
         )
     if issubclass(kind, PopulationSettings):
         raise InputError(
-            f"{name} has no gradients for shards to share. --scale spreads its population."
+            f"{name} has no gradients for shards to share. Leave shards out. scale=auto spreads "
+            "its population."
         )
     if options.overlap:
         raise InputError(
@@ -269,9 +271,10 @@ def _check_device_engine(
     if config.settings.get("groups", 0) not in (0, options.shards or 1):
         raise InputError(f"{start}, the envs of a device are one batch. Leave groups out.")
     if options.scale:
+        shards = "" if issubclass(kind, ReplaySettings) else "shards for several GPUs or "
         raise InputError(
-            f"{start}, scale has no executors to use. Raise envs, or set shards for several GPUs "
-            "or learner_threads for several cores."
+            f"{start}, scale has no executors to use. Leave scale out. Raise envs, or set "
+            f"{shards}learner_threads for several cores."
         )
     refused = {"collect": config.collect, "act_device": options.act_device != "cpu"}
     refused |= {x: getattr(options, x) for x in ("overlap", "wrappers", "demos")}
@@ -280,5 +283,5 @@ def _check_device_engine(
     }
     for setting in (name for name, is_given in refused.items() if is_given):
         raise InputError(
-            f'{setting} needs envs on the host. Leave out {setting}, or engine="device".'
+            f'{setting} needs envs on the host. Leave out {setting}, or set engine="auto".'
         )
