@@ -64,8 +64,8 @@ class ReplaySettings(SequenceSettings):
             raise InputError("A priority_exponent of 0 is uniform. Raise it, or unset prioritized.")
         if self.her and self.memory != "none":
             raise InputError(
-                "her changes an episode's goal, which a memory's stored states depend on. Use the "
-                "connector FrameStack in place of memory."
+                "her changes an episode's goal, which a memory's stored states depend on. Set "
+                'memory="none", and use the connector FrameStack in place of memory.'
             )
         self._check_capacity(lookback=0)
         if self.sequence > self.minibatch:
