@@ -46,7 +46,8 @@ class Distill:
             super().__post_init__()
             if self.critic_keys:
                 raise InputError(
-                    f"distill has no critic. Give connectors=[HideKeys({[*self.critic_keys]})]."
+                    "distill has no critic. Leave critic_keys out, and give "
+                    f"connectors=[HideKeys({[*self.critic_keys]})]."
                 )
 
         def for_batched_env(
