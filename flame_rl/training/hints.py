@@ -47,7 +47,7 @@ def _about_episodes(rows: Sequence[Row], is_trained: bool) -> str:
     if not episodes:
         return (
             f"No episode has ended in {steps:,} steps, so there is no return, and no env has "
-            "started afresh. Set max_episode_steps to a few hundred, or lower envs."
+            "started afresh. In a new run, set max_episode_steps to a few hundred, or lower envs."
         )
     returns = _column(rows, "return_mean")
     is_early = len(returns) < _FEWEST_ITERATIONS or episodes < _FEWEST_EPISODES
@@ -73,8 +73,8 @@ def _about_learning(rows: Sequence[Row]) -> str:
     at_bounds = _lately(rows, "actions_at_bounds")
     if at_bounds > _STUCK:
         return (
-            f"{start} {at_bounds:.0%} of the actions are at their bounds. Lower lr, which may have "
-            "driven them there."
+            f"{start} {at_bounds:.0%} of the actions are at their bounds. In a new run, lower lr, "
+            "which may have driven them there."
         )
     # The entropy of continuous actions is differential, and healthy at 0 or below.
     name = "action_std" if rows[-1].keys() & {"action_std", "actions_at_bounds"} else "entropy"
@@ -82,7 +82,7 @@ def _about_learning(rows: Sequence[Row]) -> str:
     if len(spreads) and 0 <= spread < _COLLAPSED * spreads[0]:
         return (
             f"{start} the policy no longer explores: its {name} has collapsed from "
-            f"{spreads[0]:.3g} to {spread:.2g}. Lower lr."
+            f"{spreads[0]:.3g} to {spread:.2g}. In a new run, lower lr."
         )
     explained = _lately(rows, "explained_variance")
     if explained < _NOTHING_EXPLAINED:
