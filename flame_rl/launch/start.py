@@ -94,7 +94,9 @@ def _resume(
     # Only a run that was killed as it began has a policy and an empty metrics file.
     is_copy = (path / checkpoints.POLICY).exists() and not (path / METRICS).exists()
     if not checkpoint and (is_copy or read_metrics(path)):
-        raise InputError(f"{path} has no checkpoints. Start from its policy with --init.")
+        raise InputError(
+            f"{path} has no checkpoints. Start a new run from its policy with init= (--init)."
+        )
     if (state := TrainState(**checkpoint.get("standing", {}))).is_finished(config):
         display.say(f"The run in {path} has finished. To extend it, give it more steps.")
         rows = folder.open_metrics(state.iteration)
@@ -249,9 +251,9 @@ def _announce(
     )
     decays = settings.get("decay_lr") is True and not settings.get("desired_kl")
     if decays and isinstance(settings.get("lr"), int | float):
+        other = " decay_lr=false keeps it constant." if is_new else ""
         display.say(
-            f"The learning rate decays linearly from {settings['lr']} to 0 over the run. "
-            "decay_lr=false keeps it constant."
+            f"The learning rate decays linearly from {settings['lr']} to 0 over the run.{other}"
         )
     if options.scale:
         chosen = ", ".join(f"{k}={str(v).lower()}" for k, v in settings.items() if k in _RECIPE)
@@ -260,7 +262,13 @@ def _announce(
         return
     busy, cores = min(max(executors, 1), source.groups), usable_cores()
     may_scale = is_new and not (options.scale or options.shards)
-    if executors > options.shards > 0:
+    useful = options.shards or source.groups
+    if executors > useful and not is_new:  # Its groups and shards can no longer change.
+        log.warning(
+            "This run can use only %d of the %d executors. Resume it with workers=%d.",
+            *(useful, executors, useful),
+        )
+    elif executors > options.shards > 0:
         log.warning(
             "%d of the %d executors will only evaluate, as shards=%d. To use them, raise that.",
             *(executors - options.shards, executors, options.shards),
