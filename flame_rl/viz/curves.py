@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,8 @@ def read_curves(
     folders: Sequence[Path], metric: str, axis: str, is_optional: bool = False
 ) -> list[Curve]:
     for folder in (x for x in folders if x.suffix.lower() in _KINDS and not x.is_dir()):
-        raise InputError(f"{folder} is not a run folder. Name the picture as --out {folder}.")
+        quoted = shlex.quote(str(folder))
+        raise InputError(f"{folder} is not a run folder. Name the picture as --out {quoted}.")
     groups, empty = read_groups(folders, metric)
     if empty and not is_optional:
         log.warning("Left out, as they have no value of %s: %s", metric, ", ".join(empty))
