@@ -163,7 +163,8 @@ class Application:
                 self._remove(self.name)
         except (flamepy.FlameError, CacheError) as error:
             log.warning(
-                "%s stays on the Flame cluster, for a later run or `flame doctor` to remove: %s",
+                "%s stays on the Flame cluster, for a later run or `flame doctor --backend flame` "
+                "to remove: %s",
                 *(self.name, getattr(error, "message", error)),
             )
         finally:
