@@ -160,7 +160,7 @@ class Step:
             if self._compiles:  # Which shapes stayed eager would depend on when a run resumed.
                 raise InputError(
                     f"The gradient step has been given over {_MOST_SHAPES} shapes of input, "
-                    "and each is compiled. Use step.padded, or set compile=false."
+                    "and each is compiled. Use step.padded, or start a run with compile=false."
                 )
             self._say_eager("the shapes of its inputs vary")
             return None
