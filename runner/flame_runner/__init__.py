@@ -3,10 +3,10 @@
     caller's threads           dispatch thread              one per executor
     ----------------           ---------------              ----------------
     pickle a Call  --inbox-->  Dispatcher --back end-->     supervisor -> flame-env.sh -> executor
-    wait on it     <-finish--  Store      <--result, object request, output, exit--
+    wait on it     <-finish--  Store      <--result, object request, log record, output, exit--
 
 Only the dispatch thread touches queues and executors, so there are no locks around them, and an
-interrupt in the caller cannot leave them half changed.
+interrupt in the caller cannot leave them half changed. A future's callbacks have another thread.
 """
 
 __version__ = "0.2.0"

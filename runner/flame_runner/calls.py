@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from flame_runner.blobs import Blob
 from flame_runner.channel import Message
-from flame_runner.errors import FlameError, FlameErrorCode, TaskError
+from flame_runner.errors import CancelledError, FlameError, FlameErrorCode, TaskError
 from flame_runner.resources import Amounts
 
 _finishing = threading.Lock()
@@ -129,9 +129,10 @@ class Call:
     def finish(self, outcome: Blob | FlameError, cause: Blob | None = None) -> bool:
         return self._finish(outcome, cause, spare_running=False)
 
-    def cancel(self, error: FlameError) -> bool:
-        """Ends the call, unless it is running and to stop it would lose a service's state."""
-        return self._finish(error, None, spare_running=self.service.stateful)
+    def cancel(self, spare_running: bool) -> bool:
+        """Ends the call. A running one is always spared where a service's state would be lost."""
+        error = CancelledError(f"{self.label} was cancelled.")
+        return self._finish(error, None, spare_running or self.service.stateful)
 
     def answer(self, reply: Message, where: str, explain: Callable[[str], str] = str) -> None:
         """Ends the call with an executor's reply. `explain` may reword the traceback."""

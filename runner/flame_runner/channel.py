@@ -95,35 +95,34 @@ class Channel(Decoder):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self.connection = connection
-        self._outgoing: deque[tuple[memoryview, Segment | None]] = deque()
+        self._outgoing: deque[tuple[memoryview, Segment | None, list[int]]] = deque()
+        """Data, the memory whose descriptor rides on it, and once sent, how much of it went."""
+        self._is_flushing = False
 
     def send(self, message: Message) -> bool:
         """Queues a message and flushes."""
         contents: list[tuple[bool, Sequence[Any]]] = []
         for blob in message.blobs:
             if isinstance(blob.parts, Segment):
-                self._outgoing.append((_EMPTY_FRAME, blob.parts))
+                self._outgoing.append((_EMPTY_FRAME, blob.parts, []))
                 contents.append((True, blob.parts.sizes))
             else:
                 contents.append((False, blob.parts))
-        self._outgoing.append((memoryview(_message_frame(message, contents)), None))
+        self._outgoing.append((memoryview(_message_frame(message, contents)), None, []))
         return self.flush()
 
     def flush(self) -> bool:
         """Sends what is queued. False means that a non-blocking socket is full for now."""
-        while self._outgoing:
-            data, segment = self._outgoing[0]
-            try:
-                if segment is None:
-                    sent = self.connection.send(data)
-                else:
-                    sent = socket.send_fds(self.connection, [data], [segment.descriptor])
-            except BlockingIOError:
-                return False
-            if sent < len(data):
-                self._outgoing[0] = data[sent:], None
-            else:
-                self._outgoing.popleft()
+        if self._is_flushing:  # A signal handler or a finalizer has logged, amid a flush.
+            return True
+        try:
+            self._is_flushing = True
+            while self._outgoing:
+                self._send_some()
+        except BlockingIOError:
+            return False
+        finally:
+            self._is_flushing = False
         return True
 
     def receive(self) -> Message:
@@ -144,3 +143,16 @@ class Channel(Decoder):
         self._outgoing.clear()
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+    def _send_some(self) -> None:
+        data, segment, sent = self._outgoing[0]
+        if not sent and segment is not None:
+            sent.append(socket.send_fds(self.connection, [data], [segment.descriptor]))
+        elif not sent:
+            # No bytecode runs between sending and noting it. A signal handler that raised there,
+            # as a cancellation's does, would have these bytes sent twice.
+            sent.extend(map(self.connection.send, [data]))
+        if sent[0] < len(data):
+            self._outgoing[0] = data[sent[0] :], None, []
+        else:
+            self._outgoing.popleft()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flame_runner.backends import Backend, Events
+from flame_runner.callbacks import CallbackThread
 from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.channel import Message
 from flame_runner.errors import (
@@ -23,10 +24,13 @@ from flame_runner.errors import (
     FlameErrorCode,
     SetupError,
 )
+from flame_runner.logs import DriverSettings, handle_record
 from flame_runner.pools import ExecutorGroup, ExecutorPool, ExecutorSlot, is_gone
 
 _TICK_SECONDS = 0.1
 _MAX_FAILED_STARTS = 10
+_WITHDRAWAL_SECONDS = 1.0
+"""How long a call that is no longer wanted may run on, since to stop it costs its executor."""
 
 log = logging.getLogger("flame")
 
@@ -46,6 +50,8 @@ class Dispatcher:
             raise
         self._group_of: dict[Service, ExecutorGroup] = {}
         self._inbox: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._callbacks = CallbackThread()
+        self._log_settings = DriverSettings()
         self._woken = False
         self._closing: FlameError | None = None
         self._loop = asyncio.SelectorEventLoop()
@@ -79,20 +85,28 @@ class Dispatcher:
         if self._closing:
             call.finish(self._closing)
 
-    def cancel(self, call: Call) -> bool:
-        cancelled = call.cancel(CancelledError(f"{call.label} was cancelled."))
+    def call_back(self, callback: Callable[[], object], call: Call) -> None:
+        self._callbacks.add(callback, call)
+
+    def cancel(self, call: Call, spare_running: bool = False) -> bool:
+        cancelled = call.cancel(spare_running)
         if cancelled:
             self._post(self._abandon, call)
         return cancelled
+
+    def withdraw(self, calls: list[Call], then: Callable[[], None]) -> None:
+        """Cancels calls, the running ones after a moment. Safe in a finalizer: it takes no lock."""
+        self._post(self._withdraw, calls, then)
 
     def remove(self, service: Service) -> None:
         self._post(self._remove, service)
 
     def close(self) -> None:
-        """Cancels what is unfinished, and returns once every executor has gone."""
+        """Cancels what is unfinished, and returns once executors and callbacks have ended."""
         self._post(self._close, CancelledError("The Runner was closed before this call ended."))
         if threading.current_thread() is not self._thread:
             self._thread.join()
+            self._callbacks.join()
 
     def _run(self) -> None:
         self._loop.run_forever()
@@ -193,8 +207,24 @@ class Dispatcher:
                 slot.services.add(call.service.id)
                 slot.call = call
                 slot.begin_wait()
+                if (settings := self._log_settings.current()) is not slot.log_settings:
+                    slot.log_settings = settings
+                    slot.link.send(settings)
                 slot.link.send(slot.borrowed.sending(request))
                 return
+
+    def _withdraw(self, calls: list[Call], then: Callable[[], None]) -> None:
+        def stop_the_rest() -> None:
+            for call in calls:
+                self.cancel(call)
+            then()
+
+        for call in calls:
+            self.cancel(call, spare_running=True)
+        if all(call.done for call in calls):
+            then()
+        else:
+            self._loop.call_later(_WITHDRAWAL_SECONDS, stop_the_rest)
 
     def _abandon(self, call: Call) -> None:
         if group := self._group_of.get(call.service):
@@ -213,6 +243,8 @@ class Dispatcher:
         slot.borrowed.received(message)
         if message.kind in ("result", "error"):
             self._on_reply(slot, message)
+        elif message.kind == "log":
+            handle_record(message, slot.name, self._explain)
         elif message.kind == "release":
             slot.borrowed.release(message.fields)
         elif message.kind == "hello":

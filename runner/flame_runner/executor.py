@@ -15,6 +15,7 @@ from flame_runner import blobs, objects
 from flame_runner.blobs import Blob, Hold
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import FlameError, FlameErrorCode
+from flame_runner.logs import LogForwarder
 from flame_runner.store import Replica
 from flame_runner.tasks import ServiceHost
 
@@ -45,17 +46,20 @@ class Driver:
         self._returned: deque[tuple[str, int]] = deque()
         self._replicas: dict[str, Replica] = {}
         self._talking = threading.Lock()
+        self._sending = threading.RLock()
+        """Any thread may log at any time, even while another waits for the driver's answer."""
+        self._logs = LogForwarder(self._send)
         self._calling_process: int | None = None
         self.stopped = False
 
     def serve(self) -> None:
         host = ServiceHost()
-        self._channel.send(Message("hello", (tuple(sys.version_info[:3]), os.getpid())))
+        self._send(Message("hello", (tuple(sys.version_info[:3]), os.getpid())))
         while True:
             self._answer(host, self._receive())
             if self._returned:
                 returned = [self._returned.popleft() for _ in range(len(self._returned))]
-                self._channel.send(Message("release", tuple(returned)))
+                self._send(Message("release", tuple(returned)))
 
     def stop(self, *_: Any) -> None:
         """Handles SIGTERM. Outside a call it raises nothing, which a finalizer would swallow."""
@@ -82,9 +86,11 @@ class Driver:
             reply = host.run(request, passing=(_Stop,))
             with self._talking:
                 self._calling_process = None
-                self._channel.send(reply)
+                self._send(reply)
         elif request.kind == "drop":
             host.drop(*request.fields)
+        elif request.kind == "logging":
+            self._logs.follow(request)
 
     def hold(self, key: str) -> Hold | None:
         return self._leases.get(key)
@@ -106,7 +112,7 @@ class Driver:
         if self._calling_process == os.getpid():  # A forked child may find the lock held.
             with self._talking:
                 if self._calling_process:
-                    self._channel.send(request)
+                    self._send(request)
                     while (reply := self._receive()).kind == "free":
                         pass
                     if reply.kind == "refusal":
@@ -117,6 +123,10 @@ class Driver:
             "An executor reaches the object store only during a call, from the call's own "
             "process. Read the object in the call, and hand its value on.",
         )
+
+    def _send(self, message: Message) -> None:
+        with self._sending:
+            self._channel.send(message)
 
     def _receive(self) -> Message:
         message = self._channel.receive()

@@ -2,9 +2,10 @@
 
 import bdb
 import threading
+from collections.abc import Callable
 
+from flame_runner.callbacks import run_callback
 from flame_runner.calls import Call, ExecutorId, Service
-from flame_runner.errors import CancelledError
 from flame_runner.tasks import ServiceHost
 
 
@@ -33,8 +34,15 @@ class InlineDispatcher:
                 reply = self._host.run(request, passing=(KeyboardInterrupt, bdb.BdbQuit))
                 call.answer(reply, "this process")
 
-    def cancel(self, call: Call) -> bool:
-        return call.cancel(CancelledError(f"{call.label} was cancelled."))
+    def call_back(self, callback: Callable[[], object], call: Call) -> None:
+        call.watch(lambda ended: run_callback(callback, ended))
+
+    def cancel(self, call: Call, spare_running: bool = False) -> bool:
+        return call.cancel(spare_running)
+
+    def withdraw(self, calls: list[Call], then: Callable[[], None]) -> None:
+        """Each call ended as it was submitted."""
+        then()
 
     def remove(self, service: Service) -> None:
         self._host.drop(service.id)

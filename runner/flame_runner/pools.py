@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from flame_runner.backends import Backend, Events, Link
 from flame_runner.calls import Call, ExecutorId, Service
+from flame_runner.channel import Message
 from flame_runner.errors import ExecutorLostError, FlameError, SetupError
 from flame_runner.resources import Amounts
 from flame_runner.store import BorrowedRefs
@@ -42,6 +43,8 @@ class ExecutorSlot:
         self.services: set[int] = set()
         self.closed_services: list[int] = []
         self.borrowed = BorrowedRefs()
+        self.log_settings: Message | None = None
+        """Those that the executor was last sent."""
 
     @property
     def executor(self) -> ExecutorId | None:

@@ -1,12 +1,15 @@
 """The results of calls that may not have ended yet."""
 
+import contextlib
+import functools
 import numbers
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NoReturn, Protocol
 
+from flame_runner.callbacks import run_callback
 from flame_runner.calls import Call, ExecutorId, Service
 from flame_runner.errors import CallTimeoutError, FlameError, FlameErrorCode
 from flame_runner.objects import ObjectRef, store_blob
@@ -20,7 +23,9 @@ class Dispatch(Protocol):
     def add(self, service: Service) -> None: ...
     def ready(self, service: Service) -> list[ExecutorId]: ...
     def submit(self, call: Call) -> None: ...
-    def cancel(self, call: Call) -> bool: ...
+    def call_back(self, callback: Callable[[], object], call: Call) -> None: ...
+    def cancel(self, call: Call, spare_running: bool = False) -> bool: ...
+    def withdraw(self, calls: list[Call], then: Callable[[], None]) -> None: ...
     def remove(self, service: Service) -> None: ...
     def close(self) -> None: ...
 
@@ -68,6 +73,40 @@ class ObjectFuture:
         A running call on a service that keeps state is never stopped: the state would be lost.
         """
         return self._dispatch.cancel(self._call)
+
+    def add_done_callback(self, fn: "Callable[[ObjectFuture], object]") -> None:
+        """Calls `fn(future)` once, when the call ends in any way. What it raises is logged.
+
+        If the call has ended, that is now and in this thread. Otherwise it is on a thread where
+        the Runner's callbacks take turns, and `fn` may submit calls and wait for them.
+        """
+        if not callable(fn):
+            raise TypeError(f"A callback must be a function that takes the future, not {fn!r:.80}.")
+        callback = functools.partial(fn, self)
+        if self._call.done:
+            run_callback(callback, self._call)
+        else:
+            self._dispatch.call_back(callback, self._call)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """As `get`, for asyncio. Cancelling the task cancels the call, unless that has started."""
+        import asyncio  # It is slow to import, and executors import this module too.
+
+        if not self._call.done:
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: Call) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(ended.set)
+
+            self._call.watch(wake)
+            try:
+                yield from ended.wait().__await__()
+            except asyncio.CancelledError:
+                self._call.unwatch(wake)
+                self._dispatch.cancel(self._call, spare_running=True)
+                raise
+        return self._call.value()
 
     def __repr__(self) -> str:
         state = "failed" if self._call.error else "done" if self._call.done else "pending"

@@ -1,12 +1,13 @@
 """The Runner: a set of executors, and the services that run on them."""
 
 import atexit
+import functools
 import numbers
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from flame_runner import blobs
@@ -16,6 +17,7 @@ from flame_runner.objects import ObjectRef, on_executor, store_blob
 from flame_runner.resources import ResourceRequirement, check_amounts
 from flame_runner.store import DRIVER_STORE
 from flame_sdk.futures import Dispatch, ObjectFuture, ObjectFutureIterator, as_list
+from flame_sdk.mapping import results_in_order
 from flame_sdk.services import Method, RunnerService, describe
 
 __all__ = ["ObjectFuture", "ObjectFutureIterator", "Runner", "RunnerService"]
@@ -130,6 +132,44 @@ class Runner:
             return target.service._submit(target.name, args, kwargs or {}, affinity, label)
         return target._submit(None, args, kwargs or {}, affinity, label)
 
+    def map(
+        self, function: Callable[..., Any], *iterables: Iterable[Any], buffersize: int | None = None
+    ) -> Generator[Any, None, None]:
+        """As the built-in `map`, on executors: lazy, in order, and with an error at its item.
+
+        An error, or closing or dropping the result, cancels the calls that are left.
+
+        Args:
+            function: A service, a method of one, or any other callable, which is pickled now.
+            buffersize: The most calls that are submitted but not yet yielded. The default is four
+                for each worker.
+        """
+        self._check_open()
+        _check_map_arguments(function, iterables, buffersize)
+        rows = zip(*iterables, strict=False)
+        own_service: RunnerService | None = None
+        if isinstance(function, RunnerService | Method):
+            target = function
+        elif isinstance(function, type):  # It is to be called for each item, not built once.
+            target = own_service = self.service(functools.partial(function))
+        else:
+            target = own_service = self.service(function)
+        if isinstance(target, Method):
+            service, name = target.service, f"{target.service._service.name}.{target.name}"
+        else:
+            service, name = target, target._service.name
+
+        def submit(index: int, row: tuple[Any, ...]) -> ObjectFuture:
+            return self.submit(target, row, label=f"{name} (item {index})")
+
+        def clean_up() -> None:
+            if own_service:
+                own_service.close()
+
+        results = results_in_order(submit, rows, buffersize, service._dispatch, clean_up)
+        next(results)
+        return results
+
     def get(self, futures: Iterable[ObjectFuture], timeout: float | None = None) -> list[Any]:
         """The values, in order. The first call to fail raises, without waiting for the rest."""
         futures = as_list(futures)
@@ -240,6 +280,21 @@ def _check_arguments(name: str, dependencies: Sequence[str] | None, python: str 
             f"python_version is {python}, but the driver runs Python {ours}, and pickled code "
             f"runs only on its own minor version. Start the driver with Python {python}."
         )
+
+
+def _check_map_arguments(function: object, iterables: Sequence[object], buffersize: object) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"map needs a function, a service or a service's method, not {function!r:.80}."
+        )
+    if not iterables:
+        raise TypeError("map needs at least one iterable, as in map(function, items).")
+    if buffersize is None:
+        return
+    if not isinstance(buffersize, numbers.Integral):
+        raise TypeError(f"buffersize must be a whole number or None, not {buffersize!r}.")
+    if int(buffersize) < 1:
+        raise ValueError(f"buffersize must be 1 or more, not {buffersize!r}.")
 
 
 @atexit.register

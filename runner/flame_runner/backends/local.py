@@ -8,9 +8,9 @@ from typing import IO
 
 from flame_runner.backends import Events, executor_variables
 from flame_runner.backends.ledger import ResourceLedger
-from flame_runner.backends.output import OutputRelay
 from flame_runner.channel import Channel, Message
 from flame_runner.errors import SetupError, describe_exit
+from flame_runner.output import OutputRelay
 from flame_runner.provision.job import Job
 from flame_runner.provision.launch import Launch
 from flame_runner.resources import Amounts, usable_cores
@@ -91,19 +91,21 @@ class LocalLink:
                 return
         self._events.loop.remove_writer(self._channel.connection)
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Whether a message had come."""
         try:
             message: Message | None = self._channel.receive()
         except BlockingIOError:
-            return
+            return False
         except (EOFError, ConnectionError):
             self._events.loop.remove_reader(self._channel.connection)
-            return
+            return False
         while message:
             if message.kind in ("result", "error"):
                 self._flush_output()
             self._events.on_message(message)
             message = self._channel.take()
+        return True
 
     def _relay(self, pipe: IO[bytes]) -> None:
         try:
@@ -125,7 +127,8 @@ class LocalLink:
         loop = self._events.loop
         loop.remove_reader(self._process.lifeline)
         status = self._process.wait()
-        self._read()
+        while self._read():  # Its last log records may say why it died.
+            pass
         self._flush_output()
         loop.remove_reader(self._channel.connection)
         loop.remove_writer(self._channel.connection)

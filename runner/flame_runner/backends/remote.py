@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from flame_runner.backends import Events
-from flame_runner.backends.output import OutputRelay
 from flame_runner.blobs import Blob
 from flame_runner.channel import Decoder, Message, bare_frame, blob_frame
+from flame_runner.output import OutputRelay
 from flame_runner.supervisor import GRACE_SECONDS
 
 _turns = itertools.count()

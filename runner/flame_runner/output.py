@@ -7,11 +7,20 @@ from collections import deque
 _LONGEST_LINE = 1 << 16
 
 
+def write_marked(executor: str, stream_name: str, lines: list[str]) -> None:
+    """Writes lines to the driver's "stdout" or "stderr", each after its executor's name."""
+    # Looked up each time: notebooks and progress displays swap the streams.
+    stream = getattr(sys, stream_name)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # Closed, or None.
+        stream.write("".join(f"[{executor}] {line}\n" for line in lines))
+        stream.flush()
+
+
 class OutputRelay:
     """One stream of one executor. `tail` keeps the last lines, for an account of its death."""
 
     def __init__(self, executor: str, stream: str, tail: deque[str]) -> None:
-        self._mark = f"[{executor}] "
+        self._executor = executor
         self._stream = stream
         self._tail = tail
         self._partial = b""
@@ -30,8 +39,4 @@ class OutputRelay:
     def _write(self, lines: list[bytes]) -> None:
         texts = [line.decode(errors="replace") for line in lines]
         self._tail.extend(texts)
-        # Looked up each time: notebooks and progress displays swap the streams.
-        stream = getattr(sys, self._stream)
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # Closed, or None.
-            stream.write("".join(f"{self._mark}{text}\n" for text in texts))
-            stream.flush()
+        write_marked(self._executor, self._stream, texts)
