@@ -22,6 +22,8 @@ These properties, seen on Flame 0.6.0, shape the design:
   closes its session.
 - Tasks are limited to 4 MiB, and the cache evicts. Messages over 2 kB go through the cache in parts
   of 8 MB, under two keys for each session.
+- A stored object of 8 kB or more crosses the network once for each executor, and so do weights over
+  128 kB.
 - Flame keeps the room of workers whose executor manager is back within 30 s. The driver frees that
   of its own through the session manager's second port, the one after its address.
 - Such a manager also misses Flame's first message. On a node that had no workers, the next one then

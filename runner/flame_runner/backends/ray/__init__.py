@@ -9,8 +9,8 @@ Each executor is hosted by an actor. These properties of Ray shape the design:
 - A worker kills its direct children as it exits. The supervisor runs behind a stand-in, and so
   lives to clean up.
 - Large arguments and results go through the object store. Messages have no size limit of ours.
-- A stored object of 8 kB or more crosses the network once for each node, and so do
-  weights over 128 kB. Smaller ones go with the call.
+- A stored object of 8 kB or more crosses the network once for each node, and so do weights over
+  128 kB. Smaller ones go with the call.
 """
 
 import logging
