@@ -1,6 +1,7 @@
 """The code of each page runs, in order, in an empty folder. Long budgets are cut short."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OTHER_TEXTS = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]
 NEEDS_A_CLUSTER = re.compile(r"\bray\b|--backend flame")
 
 
@@ -33,12 +35,14 @@ def program(page):
 
 @pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page):
+    if page.name == "README.md":  # Its reader is in a clone.
+        shutil.copytree(ROOT / "examples/quadruped", "examples/quadruped")
     Path("page.py").write_text(program(page))
     done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("examples/*/README.md")], ids=str)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_TEXTS], ids=str)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
