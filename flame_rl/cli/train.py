@@ -28,7 +28,9 @@ class Command(typer.core.TyperCommand):
             known = [name for parameter in self.params for name in parameter.opts]
             if not get_close_matches(flag, known, cutoff=0.75):
                 vars(error)["possibilities"] = None
-                vars(error)["message"] += f". Give a setting as --set {flag.lstrip('-')}=VALUE."
+                name = flag.lstrip("-")
+                if name != "quiet":  # Only `flame_rl.train` takes that, and --set refuses it.
+                    vars(error)["message"] += f". If it is a setting, give --set {name}=VALUE."
             raise
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:

@@ -18,6 +18,7 @@ FOR_STEPS = ("total_timesteps", "n_timesteps")
 _INTENSITY = "Set intensity to batch_size * gradient_steps / (train_freq * n_envs)."
 _NO_SDE = "There is no state-dependent exploration. Leave it out."
 _NO_NOISE = "The policy explores by its own distribution. Leave it out."
+_WIDTHS = "Set hidden to the width of each layer, as in hidden=64,64."
 _HINTS = (
     (
         "ent_coef",
@@ -41,7 +42,7 @@ _HINTS = (
         "Give epsilon a schedule: linear(INITIAL_EPS, FINAL_EPS, FRACTION).",
     ),
     ("normalize_advantage", "clip", "Advantages are always standardized."),
-    ("clip_range_vf", "clip", "Values are not clipped. The critic learns normalized returns."),
+    ("clip_range_vf", "clip", "Leave it out. The critic learns normalized returns, unclipped."),
     ("use_sde", "hidden", _NO_SDE),
     ("use_sde_at_warmup", "hidden", _NO_SDE),
     ("sde_sample_freq", "hidden", _NO_SDE),
@@ -71,9 +72,25 @@ _HINTS = (
     ("goal_selection_strategy", "her", "Goals are always future ones. Leave it out."),
     ("her", "horizon", "Hindsight needs replay, so use sac, crossq or dqn."),
     ("dataset", "data", "Set data, or for an algorithm with replay, demos."),
-    ("verbose", "quiet", "To print nothing, pass quiet=True."),
+    ("verbose", "quiet", "Leave it out. In Python, quiet=True prints nothing."),
+    ("hidden_size", "hidden", _WIDTHS),
+    ("hidden_sizes", "hidden", _WIDTHS),
+    ("hidden_dim", "hidden", _WIDTHS),
+    ("max_steps", "steps", "Set steps for the whole run, or max_episode_steps for each episode."),
+    ("max_episodes", "steps", "A run's budget is steps or iterations."),
+    ("time_limit", "max_episode_steps", "For the steps of an episode, set max_episode_steps."),
+    ("num_workers", "workers", "Give workers= (--workers)."),
+    ("log_dir", "out", "Give the run's folder as out= (--out)."),
 )
 """Other libraries' names that we have no setting for, each with a setting that its hint needs."""
+
+_ZERO_IS_OFF = ("target_kl", "desired_kl", "max_grad_norm")
+_ALWAYS_OFF = (
+    *("clip_range_vf", "action_noise", "policy_kwargs", "tensorboard_log", "callback"),
+    *("replay_buffer_class", "replay_buffer_kwargs"),
+)
+NONE_IS_OFF = (*_ZERO_IS_OFF, *_ALWAYS_OFF)
+"""The names that other libraries turn off with None: our settings, and then those that we lack."""
 
 FORM_HINTS = {
     "hidden": " Give one list of widths, which the actor and the critic both get. Where there is "
@@ -98,12 +115,20 @@ def hint_for(name: str, known: Collection[str]) -> str | None:
 
 def our_value(name: str, value: Any) -> Any:
     """The number for a word that Stable-Baselines3 takes under a name that we share."""
-    word = str(value).strip().lower()
-    if name == "target_entropy" and word == "auto":
+    if name == "target_entropy" and str(value).strip().lower() == "auto":
         return -1.0
-    if name == "target_kl" and word in ("none", "null"):
+    if name in _ZERO_IS_OFF and _is_none(value):
         return 0.0
     return value
+
+
+def asks_for_nothing(name: str, value: Any) -> bool:
+    """Whether this only turns off a feature of another library, which we do not have."""
+    return name in _ALWAYS_OFF and _is_none(value)
+
+
+def _is_none(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
 def implied_by(borrowed: Iterable[str]) -> set[str]:

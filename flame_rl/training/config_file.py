@@ -11,11 +11,14 @@ from flame_rl.storage import migrations
 from flame_rl.storage.tensors import check_format
 from flame_rl.training import borrowed_names
 from flame_rl.training.adaptation import displaced_by
-from flame_rl.training.config import FLAGS_ONLY, is_unrecorded
+from flame_rl.training.config import CODE, DATA, FLAGS_ONLY, is_unrecorded
 from flame_rl.training.parsing import by_name, overridden, spellings, without_aliases
 
 _BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmMbB])(?=[ \t]*(?:#|$))")
 """As in steps = 1M, which TOML would need in quotes."""
+_NONE_IS_OFF = "|".join(borrowed_names.NONE_IS_OFF)
+_BARE_NONE = re.compile(rf"(?m)^([ \t]*(?:{_NONE_IS_OFF})[ \t]*=[ \t]*)([Nn]one|null)\b")
+"""As in target_kl = None. TOML has no such value."""
 
 
 def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -42,20 +45,33 @@ def merge_with_file(given: dict[str, Any], path: Path) -> dict[str, Any]:
     stored = {key: value for key, value in stored.items() if key not in replaced}
     for key, value in stored.items():
         if key in FLAGS_ONLY:
-            remedy = "Leave it out" if key in ("quiet", "runner") else "Give it as a flag"
+            remedy = "Leave it out"
+            if key not in ("quiet", "runner"):
+                remedy += f", and give flame train --{key}"
             raise InputError(f"In {path}, {key} is not a setting. {remedy}.")
         if key not in given and is_unrecorded(value):
-            raise InputError(
-                f"{path} has {key} = {value}, which cannot be imported. Move that code into a "
-                f"module, and give it as --set {key}=module:name."
-            )
+            raise InputError(f"{path} has {key} = {value}, which {_how_to_give(key)}")
     return overridden(kind, stored, given)
+
+
+def _how_to_give(key: str) -> str:
+    """The rest of the message about a value that a run could only describe."""
+    if key in (*CODE, "wrappers", "mapping"):
+        return (
+            "cannot be imported. Move that code into a module, and give it as "
+            f"--set {key}=module:name."
+        )
+    if key in (*DATA, "teacher"):
+        return f"was not stored. Save it, and give it as --set {key}=PATH."
+    return "was not stored. Write plain values in its place, or pass it to flame_rl.train."
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
+        for bare in (_BARE_COUNT, _BARE_NONE):
+            text = bare.sub(r'\1"\2"', text)
+        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:

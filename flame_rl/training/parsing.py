@@ -47,11 +47,13 @@ def parse_settings(
     parsed = {}
     for name, value in given.items():
         if name not in known:
+            if issubclass(kind, Settings) and borrowed_names.asks_for_nothing(name, value):
+                continue
             names = [*known, *others, *aliases_of(kind)]
             hint = borrowed_names.hint_for(name, names) or suggest(name, names)
             raise InputError(f"There is no setting {name!r}. {hint}")
         details = details_of(kind, name)
-        if types[name] is float:
+        if _is_built_in(kind, name):  # In a user's own max_grad_norm, 0 may not mean off.
             value = borrowed_names.our_value(name, value)
         try:
             parsed[name] = _parse_field(name, value, types[name], details)
@@ -62,6 +64,12 @@ def parse_settings(
             form = _AS_SCHEDULE if details.get("scheduled") else form
             raise InputError(f"{error}{also}{form if is_foreign else ''}") from None
     return parsed
+
+
+def _is_built_in(kind: type, name: str) -> bool:
+    """Whether one of our own classes declares the setting."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("flame_rl.")]
+    return any(name in vars(base).get("__dataclass_fields__", {}) for base in ours)
 
 
 def _parse_field(name: str, value: Any, kind: Any, details: Mapping[str, Any]) -> Any:

@@ -128,8 +128,8 @@ def test_shards_that_would_drift_apart_are_stopped(optimizer, words):
 @pytest.mark.parametrize(
     ("algorithm", "env", "how", "words"),
     [
-        ("dqn", "CartPole-v1", {}, "--scale speeds it up"),
-        ("es", "CartPole-v1", {}, "--scale spreads"),
+        ("dqn", "CartPole-v1", {}, "scale=auto speeds it up"),
+        ("es", "CartPole-v1", {}, "scale=auto spreads"),
         ("ppo", Nim, {}, "learners"),
         ("ppo", "CartPole-v1", {"overlap": True}, "not both"),
         ("ppo", "CartPole-v1", {"device": "cuda"}, "on CPUs"),

@@ -79,6 +79,12 @@ def settings_of(algorithm, env="Pendulum-v1", **given):
         ("ppo", {"n_envs": 1, "n_steps": 2048, "batch_size": 1500}, {"minibatch": 1024}),
         ("ppo", {"batch_size": 5000}, {"minibatch": 5000}),
         ("ppo", {"n_timesteps": 1e5, "target_kl": None}, {"steps": 100_000, "target_kl": 0}),
+        (
+            "ppo",
+            {"desired_kl": None, "max_grad_norm": "None"},
+            {"desired_kl": 0, "max_grad_norm": 0},
+        ),
+        ("dqn", {"max_grad_norm": None, "policy_kwargs": None}, {"max_grad_norm": 0}),
         ("sac", {"batch_size": 512}, {"intensity": 512}),
         ("sac", {"batch_size": 512, "envs": 8}, {"intensity": 512}),
         ("sac", {"batch_size": 512, "intensity": 3}, {"intensity": 3}),
@@ -142,6 +148,10 @@ def test_flags_win_over_a_file_under_either_name_and_the_decay_is_told():
         ("ppo", {"lr": 0.1, "learning_rate": 0.1}, "lr and learning_rate are two names"),
         ("ppo", {"steps": 9, "total_timesteps": 9}, "steps and total_timesteps are two names"),
         ("ppo", {"learnig_rate": 0.1}, "Did you mean 'learning_rate'"),
+        ("ppo", {"cost_limit": 2}, "'cost_limit'. Choose from"),
+        ("ppo", {"log_dir": "runs"}, "as out="),
+        ("ppo", {"max_steps": 9}, "Set steps for the whole run"),
+        ("ppo", {"num_minibatches": 4}, "'num_minibatches'. Choose from"),
         ("ppo", {"policy_kwargs": {}}, r"hidden \(net_arch\) and activation, or pass network="),
         ("sac", {"ent_coef": "auto"}, "Its first value is temperature"),
         ("sac", {"train_freq": 4}, "Set intensity to"),
@@ -162,6 +172,15 @@ def test_what_has_no_twin_gets_the_right_hint(algorithm, given, message):
         train(algorithm, "CartPole-v1", **given)
 
 
+def test_none_turns_a_setting_off_in_a_file_a_flag_and_a_resume():
+    Path("a.toml").write_text("target_kl = None\nclip_range_vf = null  # As in the zoo.\n")
+    flags = ["--config=a.toml", "--set=max_grad_norm=None", "--set=n_steps=4", "--iterations=1"]
+    assert flame(*TRAIN, *flags).status == 0
+    off = dict.fromkeys(("target_kl", "max_grad_norm", "clip_range_vf"))
+    run = flame_rl.resume("run", **off, iterations=2, workers=0)
+    assert (run.settings.target_kl, run.settings.max_grad_norm, len(run.metrics)) == (0, 0, 2)
+
+
 def test_an_atari_id_says_who_registers_it(monkeypatch):
     for key in [key for key in gymnasium.registry if key.startswith("ALE/")]:
         monkeypatch.delitem(gymnasium.registry, key)  # Another test has imported ale-py.
@@ -175,6 +194,7 @@ def test_a_users_own_setting_keeps_its_name():
         class Settings(flame_rl.Settings):
             n_envs: int = 0
             total_timesteps: int = 0
+            max_grad_norm: float = 1.0
 
         def __init__(self, settings, task):
             task.make_actor()
@@ -184,3 +204,5 @@ def test_a_users_own_setting_keeps_its_name():
 
     settings = train(Own, "CartPole-v1", n_envs=3, envs=2, total_timesteps=7).settings
     assert (settings.n_envs, settings.envs, settings.total_timesteps) == (3, 2, 7)
+    with pytest.raises(InputError, match="max_grad_norm must be a number"):
+        train(Own, "CartPole-v1", max_grad_norm=None)  # There, 0 might erase every gradient.
