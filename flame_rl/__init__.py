@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from flame_rl import connectors
     from flame_rl.algorithms.api import Experience, Settings, Task
     from flame_rl.api import check, collect, evaluate, make_env, resume, to_minari, train
+    from flame_rl.conversion.sb3 import from_sb3
     from flame_rl.data.episode import Episode
     from flame_rl.envs.batched import BatchedEnv
+    from flame_rl.envs.indices import env_index
     from flame_rl.envs.physics.task import MujocoTask
     from flame_rl.envs.vector import VectorEnv
     from flame_rl.experiments.comparison import Comparison, compare
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from flame_rl.launch.checking import CheckReport
     from flame_rl.policy.policy import Policy
     from flame_rl.storage.datasets import load_episodes
-    from flame_rl.storage.policies import load_policy
+    from flame_rl.storage.policies import load_policy, save_policy
     from flame_rl.training.evaluation import Evaluation
     from flame_rl.training.run import Run
 
@@ -53,11 +55,14 @@ __all__ = [
     "collect",
     "compare",
     "connectors",
+    "env_index",
     "evaluate",
+    "from_sb3",
     "load_episodes",
     "load_policy",
     "make_env",
     "resume",
+    "save_policy",
     "sweep",
     "to_minari",
     "to_onnx",
@@ -80,8 +85,11 @@ _HOMES = dict.fromkeys(_FUNCTIONS, "api") | {
     "Task": "algorithms.task",
     "VectorEnv": "envs.vector",
     "compare": "experiments.comparison",
+    "env_index": "envs.indices",
+    "from_sb3": "conversion.sb3",
     "load_episodes": "storage.datasets",
     "load_policy": "storage.policies",
+    "save_policy": "storage.policies",
     "sweep": "experiments.sweeps",
     "to_onnx": "export",
 }

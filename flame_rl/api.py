@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from flame_rl.errors import InputError
 from flame_rl.launch.checking import CheckReport, run_checks
 from flame_rl.launch.start import launch
 from flame_rl.naming.imports import find_function
+from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.rollout.loops import Loop
 from flame_rl.seeding import Purpose
@@ -25,6 +27,7 @@ from flame_rl.spaces import trees
 from flame_rl.storage import datasets, declarations, minari_datasets
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.files import CONFIG
+from flame_rl.storage.policies import save_policy
 from flame_rl.storage.run_folder import read_config
 from flame_rl.training.config import ARGUMENTS, RunConfig
 from flame_rl.training.evaluation import Actors, Evaluation, play
@@ -48,7 +51,7 @@ def train(
     seed: int | None = None,
     out: PathLike | None = None,
     resume: bool = False,
-    init: PathLike | None = None,
+    init: PathLike | Policy | None = None,
     checkpoint_every: int | None = None,
     collect: Loop | None = None,
     network: NetworkBuilder | None = None,
@@ -74,7 +77,7 @@ def train(
         seed: With the settings, it fixes the weights. The default is 0.
         out: The run folder. The default is a new one under `runs`.
         resume: If `out` holds this run, continue it, or do nothing if it has finished.
-        init: A run folder or policy file whose networks and normalizer to start from.
+        init: A run folder, policy file or Policy whose networks and normalizer to start from.
         checkpoint_every: Iterations between checkpoints, instead of `checkpoint_seconds`.
         collect: Your own `collect_episode(env, policy, seed)`.
         network: Builds your own `nn.Module` from `(observation_space, output_space)`.
@@ -87,12 +90,14 @@ def train(
         quiet: Print no progress.
     """
     given = locals()
-    config = RunConfig(**{name: given[name] for name in ARGUMENTS}, settings=settings)
+    arguments = {name: given[name] for name in ARGUMENTS}
+    start = _take_live_init(arguments)
+    config = RunConfig(**arguments, settings=settings)
     if algorithm is None or env is None:
         raise InputError('train needs an algorithm and an env, as in train("ppo", "CartPole-v1").')
     if resume and out is None:
         raise InputError("Resuming needs the run's folder. Give it as out= (--out).")
-    return launch(config, out, resume, _where(given), ProgressDisplay(quiet))
+    return launch(config, out, resume, _where(given), ProgressDisplay(quiet), init=start)
 
 
 def resume(
@@ -111,7 +116,8 @@ def resume(
     has no import path, and limits such as a larger `steps`, which extends a finished run.
     """
     read_config(Path(folder).expanduser())
-    return launch(RunConfig.of(changes), folder, True, _where(locals()), ProgressDisplay(quiet))
+    where, start = _where(locals()), _take_live_init(changes)
+    return launch(RunConfig.of(changes), folder, True, where, ProgressDisplay(quiet), init=start)
 
 
 def check(
@@ -130,10 +136,14 @@ def check(
     told where to run, it stays in this process.
     """
     where = _where(locals())
-    config = RunConfig.of(settings | {"algorithm": algorithm, "env": env})
-    return run_checks(
-        config, where if any(x is not None for x in where.values()) else {"workers": 0}
-    )
+    if all(x is None for x in where.values()):
+        where = {"workers": 0}
+    with contextlib.ExitStack() as scratch:
+        if start := _take_live_init(settings):
+            folder = scratch.enter_context(tempfile.TemporaryDirectory(prefix="flame-check-"))
+            settings["init"] = Path(folder, "init.safetensors")
+            save_policy(start, settings["init"])
+        return run_checks(RunConfig.of(settings | {"algorithm": algorithm, "env": env}), where)
 
 
 def evaluate(
@@ -255,6 +265,11 @@ def to_minari(
         checked = (checker.episode(x) for x in data.recordings(is_held=False))
         given = {"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}
         minari_datasets.write(dataset_id, checked, made, given)
+
+
+def _take_live_init(keywords: dict[str, Any]) -> Policy | None:
+    """Takes `init` out of the keywords if it is a Policy."""
+    return keywords.pop("init") if isinstance(keywords.get("init"), Policy) else None
 
 
 def _where(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Distill:
 
         hidden: tuple[int, ...] = (128, 128)
         activation: Literal["tanh", "relu", "elu"] = "elu"
-        teacher: Any = setting("", "The run folder or policy file of the policy to learn from.")
+        teacher: Any = setting("", "The run folder, policy file or Policy to learn from.")
         lr: float | str = setting(
             2e-3, "Adam's learning rate.", alias="learning_rate", scheduled=True
         )

@@ -45,6 +45,9 @@ class LearningOptions:
     action_range: Any = setting(
         None, "For each continuous value, the [low, high] that the policy's -1 and 1 stand for."
     )
+    image_features: int = setting(
+        0, "Features of each image, from the Nature CNN; 0 chooses by its size.", 0, 65_536
+    )
 
 
 class Scale(NamedTuple):

@@ -84,6 +84,7 @@ class Task:
         """Each target network, and its source."""
         self._reward_normalizer: RewardNormalizer | None = None
         self._keeps_reward_units = options.keep_reward_units
+        self._image_features = options.image_features
         self._warming_replay: ReplayBuffer | None = None
         """One that is to be filled with random actions until its `warm_up`."""
         self._noise_repeat = 1
@@ -373,9 +374,12 @@ class Task:
         given, is_vector = self._settings, isinstance(space, spaces.Box) and len(space.shape) == 1
         kind = "own" if self._builder else "mlp" if is_vector else "cnn"
         memory: Any = (given.memory, given.memory_size) if isinstance(given, MemorySettings) else ()
-        return NetworkSpec(
+        network = NetworkSpec(
             kind, head, outputs, given.hidden, given.activation, self._builder, *memory
         )
+        if kind == "cnn":
+            return dataclasses.replace(network, image_features=self._image_features)
+        return network
 
 
 def _check_hidden(env: EnvInfo, pipelines: Pipelines) -> None:

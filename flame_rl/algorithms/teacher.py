@@ -31,7 +31,7 @@ class Teacher:
         if not isinstance(given, Policy | str | os.PathLike) or not given:
             raise InputError(
                 f"teacher must be a run folder, a policy file or a Policy, not {given!r:.60}. Give "
-                "one as teacher= (--set teacher=FOLDER)."
+                "one as teacher= (--set teacher=FOLDER). from_sb3 makes a Policy of an SB3 model."
             )
         try:
             policy = given if isinstance(given, Policy) else load_policy(given)

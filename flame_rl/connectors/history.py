@@ -9,7 +9,17 @@ from gymnasium import spaces
 from flame_rl.connectors.base import ObservationConnector, Steps
 from flame_rl.connectors.observations import FlatEncoder, keys_of
 from flame_rl.errors import InputError
-from flame_rl.spaces import Space, Tree, as_tree, categories, from_tree, leaves, tree_map, unbounded
+from flame_rl.spaces import (
+    Array,
+    Space,
+    Tree,
+    as_tree,
+    categories,
+    from_tree,
+    leaves,
+    tree_map,
+    unbounded,
+)
 from flame_rl.spaces.images import read_like
 
 
@@ -18,13 +28,15 @@ class FrameStack(ObservationConnector):
 
     Args:
         keys: Of a Dict observation: stack only these, and leave the others as they are.
+        zeros: Frames from before the episode's start are zeros, and not its first one.
     """
 
-    def __init__(self, frames: int, keys: Sequence[str] = ()) -> None:
+    def __init__(self, frames: int, keys: Sequence[str] = (), *, zeros: bool = False) -> None:
         if not isinstance(frames, int | np.integer) or not 1 <= frames <= 1000:
             raise InputError(f"FrameStack takes from 1 to 1000 frames, not {frames!r}.")
         self.lookback = int(frames) - 1
         self._keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        self._has_zeros = bool(zeros)
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         def stacked(leaf: Any) -> Space:
@@ -34,6 +46,8 @@ class FrameStack(ObservationConnector):
                 return read_like(leaf, spaces.Box(low, high, shape, leaf.dtype))
             if isinstance(leaf, spaces.MultiBinary):
                 return spaces.MultiBinary(shape)
+            if self._has_zeros:
+                raise InputError(f"In {leaf}, 0 is no blank frame. Leave out FrameStack's zeros.")
             first, counts = (np.resize(part, shape) for part in categories(leaf))
             return spaces.MultiDiscrete(counts, start=first)
 
@@ -50,13 +64,21 @@ class FrameStack(ObservationConnector):
 
     def __call__(self, steps: Steps) -> Tree:
         frames = [steps.observations(back) for back in range(self.lookback, -1, -1)]
-        return self._map(lambda *parts: np.stack(parts, axis=1), *frames)
+
+        def stack(*parts: Array) -> Array:
+            stacked = np.stack(parts, axis=1)
+            if self._has_zeros:
+                stacked[steps.elapsed[:, None] < np.arange(self.lookback, -1, -1)] = 0
+            return stacked
+
+        return self._map(stack, *frames)
 
     def _on_tensors(self, step: Any) -> Tree:
         def stack(leaf: Any) -> Any:
             frame, depth = step.rows(leaf).to(step.dtype), self.lookback
             earlier = step.carry(depth * frame.shape[1], lambda: frames[:, frame.shape[1] :])
-            frames: Any = step.join([earlier.where(has_begun, frame.repeat(1, depth)), frame])
+            padding = 0.0 if self._has_zeros else frame.repeat(1, depth)
+            frames: Any = step.join([earlier.where(has_begun, padding), frame])
             return frames.reshape(-1, depth + 1, *leaf.shape[1:]).to(leaf.dtype)
 
         if not self.lookback:

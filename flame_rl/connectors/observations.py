@@ -97,12 +97,20 @@ class NormalizeObservations(ObservationConnector):
     """Scales each Box but bounded images by the mean and standard deviation in training.
 
     A value that never varied there becomes 0, since no network has learned what it means.
+
+    Args:
+        clip: The most standard deviations that a value may be from its mean.
+        keys: Of a Dict observation: scale only these, and leave the others as they are.
+        images: Scale bounded images too.
     """
 
-    def __init__(self, clip: float = 10.0) -> None:
+    def __init__(
+        self, clip: float = 10.0, *, keys: Sequence[str] = (), images: bool = False
+    ) -> None:
         if not clip > 0:
             raise InputError(f"NormalizeObservations needs a clip above 0, not {clip}.")
-        self._clip = clip
+        self._clip, self._scales_images = clip, bool(images)
+        self._keys = (keys,) if isinstance(keys, str) else tuple(keys)
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         self.state |= {"count": np.array(0), "epsilon": np.array(0.0)}
@@ -112,7 +120,7 @@ class NormalizeObservations(ObservationConnector):
         """The leaves whose values float32 cannot all hold."""
 
         def register(leaf: Any) -> int | None:
-            if not needs_normalizing(leaf):
+            if not (needs_normalizing(leaf) or (self._scales_images and is_image(leaf))):
                 return None
             number = len(self._resolutions)
             rounding = np.finfo(leaf.dtype).eps if leaf.dtype.kind == "f" else 0
@@ -124,7 +132,13 @@ class NormalizeObservations(ObservationConnector):
             return number
 
         tree = as_tree(observation_space)
-        self._numbers = tree_map(register, tree)
+        if self._keys:
+            self._numbers: Tree = {
+                key: tree_map(register if key in self._keys else lambda _: None, part)
+                for key, part in keys_of(observation_space, self._keys).items()
+            }
+        else:
+            self._numbers = tree_map(register, tree)
         self._scales: dict[int, tuple[Array, Array]] = {}
 
         def scaled(leaf: Any, number: int | None) -> Any:

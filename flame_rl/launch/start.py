@@ -12,6 +12,7 @@ from flame_rl.algorithms.settings import in_use
 from flame_rl.data.batch import Batch
 from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import InputError
+from flame_rl.launch import policy_copies
 from flame_rl.launch.assembly import RunParts, assemble, load_algorithm
 from flame_rl.policy.policy import Policy
 from flame_rl.storage import checkpoints, policies
@@ -47,7 +48,9 @@ def launch(
     where: Mapping[str, Any],
     display: ProgressDisplay,
     pause: Pause = _AT_THE_END,
+    init: Policy | None = None,
 ) -> Run:
+    """`init` is a live policy to start from, which a config cannot hold."""
     if isinstance(config.env, str) and ":" not in config.env:
         EnvSpec(config.env)  # A mistyped id is met before torch is imported.
     if out is None:
@@ -59,6 +62,7 @@ def launch(
         if is_new := not (resuming and (folder.path / CONFIG).exists()):
             folder.check_is_free()
         try:
+            config = policy_copies.keep(config, init, folder.path, is_new)
             return (_train if is_new else _resume)(config, folder, where, display, pause)
         except KeyboardInterrupt:
             folder.ending = "KILLED"
@@ -67,6 +71,7 @@ def launch(
         except BaseException as error:
             folder.ending = "FAILED"
             if is_new and isinstance(error, Exception) and not read_metrics(folder.path):
+                policy_copies.erase(folder.path)
                 folder.erase()
             raise
 
@@ -138,6 +143,7 @@ def _train(
     checkpoint: dict[str, Any] | None = None,
     stored: dict[str, Any] | None = None,
 ) -> Run:
+    named = policy_copies.with_paths(named, folder.path)
     with assemble(named, where, is_new=checkpoint is None) as parts:
         named, config, options, envs, source, learner = parts
         state = TrainState(**checkpoint["standing"]) if checkpoint else TrainState()
@@ -145,9 +151,11 @@ def _train(
             _restore(checkpoint, folder.path, learner, source, state)
         else:
             learner.start(Path(config.init).expanduser() if config.init else None)
+            _warn_of_fresh_critics(parts)
         guesses, settings = parts.prepare_acting(), named.settings | in_use(envs.settings)
         saved = {name: getattr(options, name) for name in _ALWAYS_SAVED}
-        record = dataclasses.replace(named, settings=saved | settings).record()
+        whole = dataclasses.replace(named, settings=saved | settings)
+        record = policy_copies.with_names(whole, folder.path).record()
         record["contents"] = _contents(parts, stored["contents"] if stored else None)
         if stored:
             _note_changes(stored, record, state)
@@ -166,6 +174,19 @@ def _train(
     path = folder.path.relative_to(here) if folder.path.is_relative_to(here) else folder.path
     display.say(f"Finished in {clock(state.seconds)}. The run is in {path}")
     return trainer.run
+
+
+def _warn_of_fresh_critics(parts: RunParts) -> None:
+    """A run folder has critics to go with its policy, and a policy alone has none."""
+    config, settings = parts.config, parts.envs.settings
+    if not config.init or not (file := Path(config.init).expanduser()).is_file():
+        return
+    learns_values = settings._has_critic and hasattr(settings, "gamma") and not parts.options.data
+    if learns_values and "learner" not in policies.read(file):
+        log.warning(
+            "init is a policy with no critic, so this run's starts afresh, and returns may fall "
+            "until it has learned. A low lr limits that."
+        )
 
 
 def _contents(parts: RunParts, stored: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The description of a policy: its spaces, connectors and network, without weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gymnasium import spaces
@@ -42,6 +42,8 @@ class NetworkSpec:
     shares_encoder: bool = False
     """Whether the critic reads the features of this CNN's encoders."""
     standardizes_pixels: bool = False
+    image_features: int = 0
+    """Unless 0, an image has just the convolutions of Mnih et al., and this many features."""
 
     @property
     def state_size(self) -> int:
@@ -49,7 +51,8 @@ class NetworkSpec:
 
     def encoder(self, outputs: int) -> "NetworkSpec":
         """This kind of network, with no hidden layers of ours, to put in front of others."""
-        return NetworkSpec(self.kind, "", outputs, (), self.activation, self.builder)
+        bare = NetworkSpec(self.kind, "", outputs, (), self.activation, self.builder)
+        return replace(bare, image_features=self.image_features)
 
     def after_memory(self, space: Space) -> tuple["NetworkSpec", Space]:
         """The part that gives the outputs, and what that part sees."""
@@ -78,6 +81,8 @@ class PolicySpec:
     network: NetworkSpec = field(default_factory=NetworkSpec)
     keeps_normalizers: bool = False
     """Whether it may have learned from a wrapper's normalized observations, and so needs that."""
+    is_converted: bool = False
+    """Whether another library trained it, so that no run has the settings that it needs."""
 
     def action_ranges(self) -> Array | None:
         """[values, 2]: the actions that -1 and 1 stand for. None if nothing rescales them."""

@@ -28,7 +28,13 @@ from flame_rl.spaces import (
     leaves,
     tree_map,
 )
-from flame_rl.spaces.images import convolutions, is_image, reading_of
+from flame_rl.spaces.images import (
+    NATURE_CONVOLUTIONS,
+    convolutions,
+    is_image,
+    pixel_scale,
+    reading_of,
+)
 from flame_sdk.internal import usable_memory
 
 TORCH_ACTIVATIONS: dict[str, Any] = {"tanh": torch.tanh, "relu": torch.relu, "elu": functional.elu}
@@ -70,30 +76,38 @@ class ImageEncoder(nn.Module):
 
     With `standardizes`, each pixel is scaled by its own running mean and standard deviation, which
     takes out a still background. Otherwise all are scaled by the space's bounds.
+
+    `features` is as `NetworkSpec.image_features`.
     """
 
     mean: Tensor
     variance: Tensor
     count: Tensor
 
-    def __init__(self, image: spaces.Box, standardizes: bool = False) -> None:
+    def __init__(self, image: spaces.Box, standardizes: bool = False, features: int = 0) -> None:
         super().__init__()
         reading = reading_of(image)
         self._channels_last, self._standardizes = reading.channels_last, standardizes
         # Convolutions are quicker with channels innermost, but that changes their last bits.
         self._layout = torch.preserve_format if reading.is_by_shape else torch.channels_last
-        low, high = float(image.low.min()), float(image.high.max())
-        self._low, self._range = (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
+        self._low, self._range = pixel_scale(image)
         channels, *sides = self._as_channels(torch.empty(1, *image.shape, device="meta")).shape[1:]
         if standardizes:
             self.register_buffer("mean", torch.full((*sides, channels), self._low))
             self.register_buffer("variance", torch.full((*sides, channels), self._range**2))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.layers, plan = nn.Sequential(), convolutions(reading, sides)
+        if features:
+            if tuple(plan[:3]) != NATURE_CONVOLUTIONS:
+                raise InputError(
+                    "image_features is for images of at least 36 by 36, and not for a board or "
+                    f"one of shape {image.shape}. Leave it out."
+                )
+            plan = plan[:3]
         for layer in plan:
             self.layers.extend([_initialize(nn.Conv2d(channels, *layer)), nn.ReLU(inplace=True)])
             channels, sides = layer.channels, layer.sides_after(sides)
-        self.size = 512 if len(plan) > 2 else 128
+        self.size = features or (512 if len(plan) > 2 else 128)
         check_memory(sizes := [channels * math.prod(sides), self.size])
         self.layers.extend([nn.Flatten(), _initialize(nn.Linear(sizes[0], self.size)), nn.ReLU()])
 
@@ -122,10 +136,10 @@ class ImageEncoder(nn.Module):
 class Encoders(nn.ModuleList):
     """An encoder for each image. It gives their features, joined with the other values."""
 
-    def __init__(self, space: Space, standardizes: bool) -> None:
+    def __init__(self, space: Space, standardizes: bool, features: int) -> None:
         parts = leaves(as_tree(space))
         super().__init__(
-            ImageEncoder(x, standardizes) if is_image(x) else nn.Identity() for x in parts
+            ImageEncoder(x, standardizes, features) if is_image(x) else nn.Identity() for x in parts
         )
         pairs = zip(self, parts, strict=True)
         self.size = sum(getattr(e, "size", math.prod(x.shape)) for e, x in pairs)
@@ -145,7 +159,7 @@ class CNN(nn.Module):
 
     def __init__(self, space: Space, network: NetworkSpec, gain: float) -> None:
         super().__init__()
-        self.encoders = Encoders(space, network.standardizes_pixels)
+        self.encoders = Encoders(space, network.standardizes_pixels, network.image_features)
         sizes = [self.encoders.size, *network.hidden, network.outputs]
         self.mlp = MLP(sizes, network.activation, gain)
 

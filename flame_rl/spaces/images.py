@@ -43,6 +43,10 @@ class Convolution(NamedTuple):
         return [(side + 2 * self.padding - self.kernel) // self.stride + 1 for side in sides]
 
 
+NATURE_CONVOLUTIONS = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(64, 3, 1))
+"""Those of Mnih et al. (2015)."""
+
+
 def convolutions(reading: Reading, sides: Sequence[int]) -> list[Convolution]:
     """Those of Mnih et al. (2015), with more for a camera's frames; finer ones for a small image;
     and for a board, ones that keep every cell."""
@@ -50,7 +54,7 @@ def convolutions(reading: Reading, sides: Sequence[int]) -> list[Convolution]:
         return [Convolution(32, 3, 1, 1)] * 2
     if min(sides) < _LEAST_NATURE_SIDE:
         return [Convolution(16, 3, 2), Convolution(32, 3, 1)]
-    plan = [Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(64, 3, 1)]
+    plan = list(NATURE_CONVOLUTIONS)
     for layer in plan:
         sides = layer.sides_after(sides)
     is_large = sides[0] * sides[1] > _WIDEST_FEATURES**2 and not reading.is_by_shape
@@ -106,6 +110,12 @@ def needs_normalizing(leaf: Any) -> bool:
     if not is_image(leaf):
         return isinstance(leaf, spaces.Box)
     return not (reading_of(leaf).is_by_shape or has_bounds(leaf).all())
+
+
+def pixel_scale(image: spaces.Box) -> tuple[float, float]:
+    """What the built-in CNN subtracts from each pixel, and what it then divides by."""
+    low, high = float(image.low.min()), float(image.high.max())
+    return (low, high - low) if 0 < high - low < 1e6 else (0.0, 1.0)
 
 
 def sides_of(box: spaces.Box, channels_last: bool) -> tuple[int, ...]:

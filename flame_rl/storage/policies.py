@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,6 +14,7 @@ from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
 from flame_rl.spaces import Array, Space, space_from_data, space_to_data
 from flame_rl.storage import checkpoints, tensors
+from flame_rl.storage.files import output_file
 from flame_sdk.internal import suggest
 
 
@@ -52,6 +54,23 @@ def load_policy(
     return Policy(spec, content["weights"])
 
 
+def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+    """Writes a policy file, which `load_policy`, `init=`, `teacher=` and the command read.
+
+    Args:
+        policy: From `from_sb3`, `Run.policy` or `load_policy`.
+        path: The .safetensors file to write.
+    """
+    if not isinstance(policy, Policy):
+        raise InputError(
+            f"save_policy takes a Policy, not {policy!r:.60}. Give it run.policy, or what "
+            "flame_rl.from_sb3 returns."
+        )
+    content = {"blueprint": describe(policy._spec), "weights": policy._weights}
+    with output_file(Path(path), ".safetensors") as draft:
+        tensors.write(draft, content | {"env_params": {}, "env_calls": []})
+
+
 def rebuild(
     data: dict[str, Any],
     file: Path,
@@ -87,6 +106,7 @@ def rebuild(
     images, info_keys = data["images"], data["info_keys"]
     spec = PolicySpec(*spaces_of(data), defaults, pipelines, images, info_keys, built)
     spec.keeps_normalizers = data["keeps_normalizers"]
+    spec.is_converted = data.get("is_converted", False)
     return spec
 
 
@@ -117,10 +137,27 @@ def _is_own(connector: str) -> bool:
 
 
 def read(file: Path) -> dict[str, Any]:
-    content = tensors.read(file)
+    try:
+        content = tensors.read(file)
+    except tensors.DamagedError:
+        if not _is_sb3_model(file):
+            raise
+        raise InputError(
+            f"{file} is a Stable-Baselines3 model, which only that library can load. Convert it "
+            "with policy = flame_rl.from_sb3(PPO.load(path, env)), or the like, and keep that with "
+            'flame_rl.save_policy(policy, "policy.safetensors").'
+        ) from None
     if "blueprint" not in content:
         raise InputError(f"{file} holds no policy. Name a run folder or its {checkpoints.POLICY}.")
     return content
+
+
+def _is_sb3_model(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return "_stable_baselines3_version" in archive.namelist()
+    except (zipfile.BadZipFile, OSError):
+        return False
 
 
 def read_start(source: Path) -> dict[str, Any]:
@@ -141,6 +178,7 @@ def describe(spec: PolicySpec) -> dict[str, Any]:
         "info_keys": spec.info_keys,
         "images": spec.images,
         "keeps_normalizers": spec.keeps_normalizers,
+        "is_converted": spec.is_converted,
     }
 
 
@@ -159,9 +197,12 @@ def check_connectors(data: dict[str, Any], pipelines: Pipelines, source: Path) -
     if len(stored) != len(given) or not all(map(text.same, stored, given)):
         normalizes = {any("NormalizeObservations" in x for x in each) for each in (stored, given)}
         names = "normalize_observations and connectors=" if len(normalizes) == 2 else "connectors="
+        remedy = f"Pass {names} as in its training"
+        if data.get("is_converted"):
+            remedy = f"Leave out {names}, or list its own first"
         raise InputError(
             f"The policy in {source} has the connectors {', '.join(stored)}, but these would be "
-            f"{', '.join(given)}. Pass {names} as in its training."
+            f"{', '.join(given)}. {remedy}."
         )
 
 

@@ -84,7 +84,10 @@ class RunConfig:
         if isinstance(self.connectors, str) and calls.split(self.connectors) != [self.connectors]:
             self.connectors = calls.split(self.connectors)
         if not isinstance(self.init, str | os.PathLike | None):
-            raise InputError(f"init must be the path of a run or a policy, not {self.init!r:.60}.")
+            raise InputError(
+                f"init must be the path of a run or a policy, not {self.init!r:.60}. train also "
+                "takes a Policy, as from_sb3 gives, and save_policy writes one to a file."
+            )
         if self.algorithm is not None:
             algorithms.name_of(self.algorithm)
         if callable(self.callbacks) or isinstance(self.callbacks, str):

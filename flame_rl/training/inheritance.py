@@ -38,7 +38,7 @@ def check_fits(described: dict[str, Any], spec: PolicySpec, source: Path, *, bou
             f"{ours.head!r}. Start from a run of this algorithm, or leave init out."
         )
     layers = () if theirs.kind == "own" else ("hidden", "activation")
-    for name in ("kind", "memory", "memory_size", "standardizes_pixels", *layers):
+    for name in ("kind", "memory", "memory_size", "standardizes_pixels", "image_features", *layers):
         if getattr(theirs, name) != getattr(ours, name):
             raise InputError(
                 f"The network of {source} has {name}={getattr(theirs, name)!r}, and this run's "

@@ -69,8 +69,18 @@ def with_init(
         choices = ActionLayout(spaces_of(blueprint).action_space).choices
         layers["dueling"] = network.outputs > choices
         kept |= {"explore_for": 0.0} if "explore_for" in own else {}
+    if network.image_features and "image_features" not in own:
+        kept["image_features"] = network.image_features
+    if is_converted := blueprint.get("is_converted"):
+        if config.connectors is None:
+            lines = [x for x in blueprint["connectors"]["env_to_policy"] if x != "Flatten()"]
+            config = dataclasses.replace(config, connectors=lines or None)
+        kept |= {} if "masks" in own else {"masks": "none"}
+        if network.head == "greedy":  # Its outputs are values, in the env's own units.
+            layers["compress_values"] = False
+            kept["keep_reward_units"] = True
     bases = map(algorithms.name_of, algorithms.find_algorithm(config.algorithm).__mro__)
-    if any(name in algorithms.ALGORITHMS for name in bases):
+    if is_converted or any(name in algorithms.ALGORITHMS for name in bases):
         kept |= {name: value for name, value in layers.items() if name in own}
     return dataclasses.replace(config, settings=kept | config.settings).parsed(kind)
 

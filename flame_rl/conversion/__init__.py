@@ -1,0 +1,1 @@
+"""Turns the trained models of other libraries into policies."""
