@@ -57,7 +57,12 @@ def checkpoints(folder="run"):
 
 def after(iteration, action):
     """A callback that calls `action()` at the end of one iteration."""
-    return lambda run, metrics, episodes: metrics["iteration"] == iteration and action()
+
+    def callback(run, metrics, episodes):
+        if metrics["iteration"] == iteration:
+            action()
+
+    return callback
 
 
 def signal_after(iteration, number=signal.SIGKILL):

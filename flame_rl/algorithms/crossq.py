@@ -91,6 +91,10 @@ class CrossQ:
         metrics = self.replay.metrics(("policy_loss", "entropy", "temperature"), actor_figures)
         return self.replay.metrics(("value_loss",), critic_figures) | metrics
 
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        q = self.critics(critic_inputs, self.actor.deterministic(inputs, masks), use_batch=False)
+        return q.amin(dim=0).squeeze(1) * self.reward_scale.value  # type: ignore[no-any-return]
+
     def _scale_values(self, factor: float) -> None:
         self.critics.scale_values(factor)
         self.log_temperature[0].data.add_(math.log(factor))

@@ -112,6 +112,13 @@ class DQN:
             metrics["value_mean"] *= self.reward_scale.value
         return metrics | {"epsilon": epsilon}
 
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        q = self.actor(inputs)
+        values = losses.double_q_values(q, q, masks)
+        if self.settings.compress_values:
+            values = losses.expand_values(values)
+        return values * self.reward_scale.value
+
     def _scale_values(self, factor: float) -> None:
         """Compressed values go about as the square root."""
         for network in (self.actor, self.target):

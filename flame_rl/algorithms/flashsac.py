@@ -100,6 +100,11 @@ class FlashSAC:
         metrics = self.replay.metrics(("policy_loss", "entropy", "temperature"), actor_figures)
         return self.replay.metrics(("value_loss",), critic_figures) | metrics
 
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        actions = self.actor.deterministic(inputs, masks)
+        q = self.critics(critic_inputs, actions, use_batch=False).softmax(dim=2) @ self.support
+        return q.amin(dim=0) * self.scale.unit()  # type: ignore[no-any-return]
+
     def _running_returns(self, experience: Experience) -> Tensor:
         """At each step, the discounted sum of its episode's rewards so far."""
         gamma, earlier, parts = self.settings.gamma, self.unfinished_returns, []
@@ -164,6 +169,9 @@ class ReturnScale(nn.Module):
     def forward(self, rewards: Tensor) -> Tensor:
         """Those of demonstrations or of hindsight may be larger than any that the run has met."""
         self.largest.copy_(self.largest.maximum(rewards.abs().max()))
+        return rewards.div(self.unit())
+
+    def unit(self) -> Tensor:
         _, mean, square = self.sums / self.sums[0]
         std = (square - mean.square()).clamp(min=0).sqrt().float()
-        return rewards.div(std.maximum(self.largest / _LARGEST_VALUE))
+        return torch.maximum(std, self.largest / _LARGEST_VALUE)

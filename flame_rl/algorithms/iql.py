@@ -70,6 +70,9 @@ class IQL:
         metrics = data.metrics(("value_loss", "q_loss", "policy_loss", "value_mean"), figures)
         return metrics | {"value_mean": metrics["value_mean"] * self.reward_scale.value}
 
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        return self.value(critic_inputs) * self.reward_scale.value  # type: ignore[no-any-return]
+
     def _scale_values(self, factor: float) -> None:
         for network in (self.critics, self.target_critics, self.value):
             network.scale_values(factor)

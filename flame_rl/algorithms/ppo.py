@@ -107,7 +107,7 @@ class PPO:
             if self.desired_kl and isinstance(self.lr, str):
                 raise InputError(
                     "desired_kl steers the learning rate, so lr is only its first value. Give lr "
-                    "as a number; desired_kl may be a schedule."
+                    "as a number, or set desired_kl=0. desired_kl may itself be a schedule."
                 )
             if self.log_std_init is not None and self.log_std != type(self).log_std:
                 raise InputError("log_std and log_std_init set the same thing. Give one of them.")
@@ -115,7 +115,7 @@ class PPO:
             if self.desired_kl and self.epochs == 1 and is_one_minibatch:
                 raise InputError(
                     "desired_kl needs two gradient steps an update, as the second measures the "
-                    "first. Raise epochs, or lower minibatch."
+                    "first. Raise epochs, lower minibatch, or set desired_kl=0."
                 )
 
         @classmethod
@@ -265,6 +265,9 @@ class PPO:
             self.lr_factor = factor if may_rise else min(factor, self.lr_factor)
             metrics["lr"] = lr
         return metrics | ({"minibatches": steps} if most_kl else {})
+
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        return self.critic(critic_inputs) * self.scale.value  # type: ignore[no-any-return]
 
     def _epochs(
         self,

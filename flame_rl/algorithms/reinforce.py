@@ -17,6 +17,7 @@ from flame_rl.algorithms.api import (
     ActionLayout,
     Experience,
     FlatAdam,
+    InputError,
     Task,
     TimeLimitBootstrap,
     TimeLimitDiscount,
@@ -97,6 +98,11 @@ class Reinforce:
         lr = value_at(settings.lr, progress, decays=settings.decay_lr)
         bonus = value_at(settings.entropy, progress)
         return self._policy_step(experience, experience.tensor(weights), lr, bonus) | metrics
+
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        if not self.settings.baseline:
+            raise InputError("REINFORCE has a critic only as its baseline. Set baseline=true.")
+        return self.critic(critic_inputs) * self.scale.value  # type: ignore[no-any-return]
 
     def _policy_step(
         self, experience: Experience, weights: Tensor, lr: float, bonus: float

@@ -103,6 +103,14 @@ class SAC:
             figures.append(more)
         return self.replay.metrics(("value_loss", "policy_loss", "entropy", "temperature"), figures)
 
+    def state_values(self, inputs: Any, critic_inputs: Any, masks: Tensor | None) -> Tensor:
+        actions = self.actor.deterministic(inputs, masks)
+        if actions.is_floating_point():
+            q = self.critics(critic_inputs, actions)
+        else:
+            q = self.critics(critic_inputs, None).gather(2, actions.expand(2, -1, -1))
+        return q.amin(dim=0).squeeze(1) * self.reward_scale.value  # type: ignore[no-any-return]
+
     def _scale_values(self, factor: float) -> None:
         for critics in (self.critics, self.target["critics"]):
             critics.scale_values(factor)

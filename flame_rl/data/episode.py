@@ -8,7 +8,8 @@ import numpy as np
 
 from flame_rl.errors import ContractError, InputError
 from flame_rl.spaces import Array, Tree, trees
-from flame_rl.spaces.checks import InvalidValue, as_reward, info_value
+from flame_rl.spaces.checks import InvalidValue, as_reward
+from flame_rl.spaces.infos import info_value
 from flame_sdk.internal import suggest
 
 Index = int | np.integer[Any] | Sequence[int] | Array | slice | None

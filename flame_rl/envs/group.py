@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.envs.indices import building
 from flame_rl.envs.spec import EnvCall, EnvSpec, close_env
 from flame_rl.envs.subprocess_env import SubprocessEnv
 from flame_rl.envs.wrappers import call_method
@@ -18,12 +19,20 @@ class EnvGroup:
     Args:
         key: With a slot's number, it seeds the global generators while that env is built.
         make: Builds an env in place of `spec.make`.
+        first_index: What `env_index` tells the first slot's env.
+        inherited: A group whose live envs fill the first slots. It is left with none.
     """
 
     size_matters, is_seedable = False, True
 
     def __init__(
-        self, spec: EnvSpec, size: int, key: Sequence[int], make: Callable[[], Any] | None = None
+        self,
+        spec: EnvSpec,
+        size: int,
+        key: Sequence[int],
+        make: Callable[[], Any] | None = None,
+        first_index: int = 0,
+        inherited: "EnvGroup | None" = None,
     ) -> None:
         self.envs: list[Any] = []
         self.calls: Sequence[EnvCall] = ()
@@ -31,19 +40,37 @@ class EnvGroup:
         self.applied = np.zeros(size, np.int64)
         """How many of those each slot's env has had."""
         self.is_batched = make is not None
-        self._in_subprocesses = spec.needs_subprocess
+        self._in_subprocesses, self._has_asked = spec.needs_subprocess, False
+        self._mask_keys = spec.mask_keys
         try:
-            for slot in range(size):
+            if inherited:
+                self._inherit(inherited, spec)
+            for slot in range(len(self.envs), size):
                 if self._in_subprocesses:
-                    self.envs.append(SubprocessEnv(spec, derive(*key, slot)))
+                    self.envs.append(SubprocessEnv(spec, derive(*key, slot), first_index + slot))
                 elif make:
                     self.envs.append(make())
                 else:
-                    with isolated(derive(*key, slot)):
+                    with isolated(derive(*key, slot)), building(first_index + slot) as build:
                         self.envs.append(spec.make())
+                    self._has_asked |= build.has_asked
         except BaseException:
             self.close()
             raise
+
+    def _inherit(self, other: "EnvGroup", spec: EnvSpec) -> None:
+        self.envs, other.envs = other.envs, []
+        self.applied[: len(self.envs)], self._has_asked = other.applied, other._has_asked
+        for env in self.envs if spec.mask_keys != other._mask_keys else ():
+            if self._in_subprocesses:
+                env._follow(spec)
+            else:
+                spec.expose_masks(env)
+
+    @property
+    def asks_for_index(self) -> bool:
+        """Whether its envs called `env_index` as they were built."""
+        return bool(self.envs[0]._has_asked if self._in_subprocesses else self._has_asked)
 
     def make_calls(self, slot: int, count: int | None = None) -> None:
         """Makes the calls that a slot's env has missed, or those among the first `count`."""

@@ -13,7 +13,8 @@ from flame_rl.envs.spec import EnvSpec
 from flame_rl.errors import ContractError, EnvFailure, InputError
 from flame_rl.seeding import SpaceSeeder
 from flame_rl.spaces import Array, Tree
-from flame_rl.spaces.checks import InvalidValue, as_flag, as_reward, keep_infos
+from flame_rl.spaces.checks import InvalidValue, as_flag, as_reward
+from flame_rl.spaces.infos import keep_infos
 from flame_rl.spaces.trees import put, take
 
 _FLOATS = (float, np.float64, np.float32, int)
@@ -29,8 +30,10 @@ class GymnasiumEngine(EnvGroup, Engine):
 
     kind = "gymnasium"
 
-    def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
-        EnvGroup.__init__(self, spec, size, [seed])
+    def __init__(
+        self, spec: EnvSpec, size: int, seed: int, inherited: EnvGroup | None = None
+    ) -> None:
+        EnvGroup.__init__(self, spec, size, [seed], inherited=inherited)
         self.info_keys = spec.info_keys
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self.handled: set[int] = set()
@@ -42,7 +45,9 @@ class GymnasiumEngine(EnvGroup, Engine):
             if has_agents(first := self.envs[0]):
                 raise ManyAgentsError(f"{spec.name} has many agents. Give it to train or evaluate.")
             limit = getattr(getattr(first, "spec", None), "max_episode_steps", None) or 0
+            applied = self.applied  # An inherited env has had calls.
             Engine.__init__(self, spec, size, first.observation_space, first.action_space, limit)
+            self.applied = applied
             self._seeders = [SpaceSeeder(env) for env in self.envs]
         except BaseException:
             self.close()

@@ -41,6 +41,10 @@ class EnvInfo:
     flaws: tuple[str, ...] = ()
     """What would keep a BatchedEnv from recovering exactly."""
     has_mirror: bool = False
+    asks_for_index: bool = False
+    """Whether it calls `env_index` as it is built."""
+    has_single_envs: bool = False
+    """Whether each slot has an env of its own, which is no BatchedEnv."""
     takes_empty_mask: bool = True
     """Whether a BatchedEnv's `reset` changes nothing if its mask has no env in it."""
     is_on_device: bool = False

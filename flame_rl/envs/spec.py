@@ -155,9 +155,13 @@ class EnvSpec:
         if isinstance(env, gymnasium.Env) and with_blanks(space)[1]:
             env = BlankKeys(env)
         self._check(env)
+        self.expose_masks(env)
+        return env
+
+    def expose_masks(self, env: Any) -> None:
+        """Has `info` hold any mask that the policy reads and a member of the env gives."""
         for name in set(self.mask_keys).intersection(masks.MEMBERS):
             masks.put_in_info(env, name)
-        return env
 
     def make_vector(self, size: int, seed: int) -> Any:
         """What the env's factory or its registration gives for `engine="vector"`."""

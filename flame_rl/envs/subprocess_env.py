@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from flame_rl.envs.indices import building, in_a_run
 from flame_rl.envs.spec import EnvCall, EnvSpec, close_env
 from flame_rl.envs.wrappers import call_method, layers_of
 from flame_rl.errors import ContractError, EnvFailure, InputError
@@ -37,9 +38,10 @@ log = logging.getLogger("flame")
 class SubprocessEnv:
     """A proxy for an env in a subprocess. Only `step` ever raises EnvFailure."""
 
-    def __init__(self, spec: EnvSpec, seed: int) -> None:
-        self._name, self._spec = spec.name, spec
-        self._recipe = dumps((spec, seed), spec.name)
+    def __init__(self, spec: EnvSpec, seed: int, index: int) -> None:
+        self._name, self._spec, self._seed, self._index = spec.name, spec, seed, index
+        self._has_asked = False
+        """Whether the env called `env_index`, once it has been built."""
         self._calls: list[EnvCall] = []
         self._failures = self._in_a_row = 0
         self._built = False
@@ -101,6 +103,11 @@ class SubprocessEnv:
         """A copy of the proxy is a copy of the env, in this process."""
         return copy.copy, (self._insist("apply", copy.copy),)
 
+    def _follow(self, spec: EnvSpec) -> None:
+        """Takes the masks that another spec of the same env reads."""
+        self._spec = spec
+        self._insist("expose_masks", dumps(spec, spec.name))
+
     def _insist(self, request: str, argument: Any) -> Any:
         timeout = self._spec.step_timeout
         while True:
@@ -108,7 +115,8 @@ class SubprocessEnv:
                 if not self._built:
                     self._start()
                     longer = timeout and timeout + BUILD_SECONDS
-                    self._ask("build", (self._recipe, self._calls), longer)
+                    recipe = dumps((self._spec, self._seed, self._index), self._name)
+                    self._has_asked = self._ask("build", (recipe, self._calls), longer)
                     self._built = True
                 return self._ask(request, argument, timeout)
             except EnvFailure as failure:
@@ -204,13 +212,19 @@ class _EnvServer:
 
     env: Any = None
 
-    def build(self, recipe: tuple[bytes, list[EnvCall]]) -> None:
-        spec, seed = pickle.loads(recipe[0])
+    def build(self, recipe: tuple[bytes, list[EnvCall]]) -> bool:
+        """Returns whether the env asked for its index."""
+        spec, seed, index = pickle.loads(recipe[0])
         seed_globals(seed)
-        self.env = spec.make()
+        with building(index) as build:
+            self.env = spec.make()
         self._seeder = SpaceSeeder(self.env)
         for call in recipe[1]:
             self.call(call)
+        return build.has_asked
+
+    def expose_masks(self, spec: bytes) -> None:
+        pickle.loads(spec).expose_masks(self.env)
 
     def reset(self, kwargs: dict[str, Any]) -> Any:
         if (seed := kwargs.get("seed")) is not None:
@@ -264,7 +278,7 @@ def _serve(connection: Connection) -> None:
         while True:
             request, argument = connection.recv()
             try:
-                with ForkGuard():
+                with ForkGuard(), in_a_run():
                     value = getattr(host, request)(argument)
                 reply = pack(("value", value))
             except (InputError, InvalidValue) as error:  # A rebuilt env would do the same.

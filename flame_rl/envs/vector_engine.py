@@ -13,7 +13,8 @@ from flame_rl.envs.spec import EnvSpec, close_env
 from flame_rl.envs.wrappers import call_method
 from flame_rl.errors import ContractError, InputError
 from flame_rl.spaces import Array, Tree, check_supported, trees, with_blanks
-from flame_rl.spaces.checks import InvalidValue, keep_infos
+from flame_rl.spaces.checks import InvalidValue
+from flame_rl.spaces.infos import keep_infos
 
 _MODES = NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _SEED_FORMS: tuple[Callable[[Array, Array], Any], ...] = (

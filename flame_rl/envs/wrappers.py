@@ -119,8 +119,7 @@ def call_method(env: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
             return getattr(layer, name)(*args, **kwargs)
     if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv):
         return layers[-1].call(name, *args, **kwargs)
-    known = [key for key in dir(layers[-1]) if key[0] != "_"]
-    raise InputError(f"{type(layers[-1]).__name__} has no method {name!r}. {suggest(name, known)}")
+    raise _no_method(layers[-1], name)
 
 
 def has_method(name: str, env: Any) -> bool:
@@ -132,6 +131,27 @@ def has_method(name: str, env: Any) -> bool:
         with contextlib.closing(build()) as single:
             return has_method(name, single)
     return False
+
+
+def check_call(call: tuple[str, list[Any], dict[str, Any]], env: Any) -> None:
+    """Refuses a call that `call_method` could not make, without making it."""
+    name, args, kwargs = call
+    holder = next((layer for layer in layers_of(env) if name in dir(layer)), None)
+    if holder is None:
+        raise _no_method(layers_of(env)[-1], name)
+    try:
+        with contextlib.suppress(ValueError):  # Native code has no signature.
+            inspect.signature(getattr(holder, name)).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"run.call_envs cannot call {type(holder).__name__}.{name}: {error}. Give it the "
+            "arguments that the method takes."
+        ) from None
+
+
+def _no_method(env: Any, name: str) -> InputError:
+    known = [key for key in dir(env) if key[0] != "_"]
+    return InputError(f"{type(env).__name__} has no method {name!r}. {suggest(name, known)}")
 
 
 def after_calls(made: Sequence[Any], env: Any) -> Any:

@@ -134,6 +134,14 @@ class SquashedActor(PolicyNetwork):
         """
         return self.draw(self.head(inputs), masks)
 
+    def deterministic(self, inputs: Tree, masks: Tensor | None) -> Tensor:
+        """The squashed means [n, values], or the index [n, 1] of the likeliest choice."""
+        outputs: Tensor = self.head(inputs)
+        if not len(self.bounded):
+            return self.draw(outputs, masks)[1].argmax(dim=1, keepdim=True)
+        means = outputs.chunk(2, dim=1)[0]
+        return means.tanh().where(self.bounded, means)
+
     def draw(self, outputs: Tensor, masks: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
         """As `forward`, from the outputs of a network."""
         if not len(self.bounded):

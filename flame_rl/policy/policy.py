@@ -14,7 +14,8 @@ from flame_rl.policy.batched import BatchedPolicy, StepHistory
 from flame_rl.policy.distributions import Weights
 from flame_rl.policy.spec import PolicySpec
 from flame_rl.spaces import ActionLayout, Array, Space, Tree, as_tree, trees
-from flame_rl.spaces.checks import InvalidValue, SpaceChecker, as_reward, keep_infos
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker, as_reward
+from flame_rl.spaces.infos import keep_infos
 
 
 class Policy:

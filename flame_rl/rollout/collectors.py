@@ -98,7 +98,8 @@ class Collector(abc.ABC):
             self._cut_first_episodes(ended, self._deadlines)
         if self._info_totals.keys:
             counted = np.ones(len(ended), bool)
-            counted[failed], counted[waiting] = False, False
+            if failed or len(waiting):
+                counted[failed], counted[waiting] = False, False
             self._info_totals.add(outcome.infos, counted, ended)
         self._record(step, failed)
         rows = ended.nonzero()[0]

@@ -20,7 +20,8 @@ from flame_rl.rollout.info_totals import InfoTotals
 from flame_rl.rollout.request import RolloutRequest, RolloutResult
 from flame_rl.seeding import EpisodeSeeds, isolated
 from flame_rl.spaces import Array, Tree, trees
-from flame_rl.spaces.checks import InvalidValue, SpaceChecker, as_reward, keep_infos
+from flame_rl.spaces.checks import InvalidValue, SpaceChecker, as_reward
+from flame_rl.spaces.infos import keep_infos
 
 
 @dataclass(slots=True)

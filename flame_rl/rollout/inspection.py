@@ -17,13 +17,13 @@ from flame_rl.envs.engines import find_engine
 from flame_rl.envs.env_batch import SingleEnv
 from flame_rl.envs.games import Game, View
 from flame_rl.envs.group import EnvGroup
-from flame_rl.envs.gymnasium_engine import GymnasiumEngine, ManyAgentsError
+from flame_rl.envs.gymnasium_engine import GymnasiumEngine
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.normalizers import normalizers_of
 from flame_rl.envs.spec import EnvSpec, atari_advice
 from flame_rl.envs.vector_engine import VectorEngine
 from flame_rl.envs.wrappers import blanks_of, layers_of
-from flame_rl.errors import ContractError, EnvFailure
+from flame_rl.errors import ContractError, EnvFailure, InputError
 from flame_rl.naming import imports
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import random_policy_spec
@@ -36,21 +36,24 @@ _TRIAL_STEPS = 8
 _ATARI = "flame_rl.envs.atari:"
 
 
-def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
-    """From one reset, and for a BatchedEnv a few steps."""
+def inspect_env(spec: EnvSpec, seed: int, single: EnvGroup | None = None) -> EnvInfo:
+    """From one reset, and for a BatchedEnv a few steps.
+
+    Args:
+        single: For an env that is stepped one at a time, a group of one. It is left open.
+    """
     (kind, difference), size = find_engine(spec), 1
     if kind is BatchedEngine:
         size = batched_trial.SIZE
     elif spec.engine == "vector" and not spec.one_env:
         size = 2
     seeds = EpisodeSeeds(seed, Purpose.PROBE, range(1)).take(1).repeat(size)
-    try:
-        engine = (kind if issubclass(kind, Engine) else GymnasiumEngine)(spec, size, seed)
-    except ManyAgentsError:
-        return _inspect_game(spec, int(seeds[0]), (kind if issubclass(kind, Game) else Game).kind)
+    if single is not None and not isinstance(single, Engine):
+        return _inspect_game(spec, single, int(seeds[0]), kind if issubclass(kind, Game) else Game)
+    engine: Engine = single or kind(spec, size, seed)
     both = engine.observation_space, engine.action_space
     more: dict[str, Any] = {"limit": engine.limit}
-    with contextlib.closing(engine):
+    with contextlib.nullcontext() if single else contextlib.closing(engine):
         first = trees.take(engine.reset(np.arange(size), seeds)[0], slice(1))
         found = [*masks.in_values(*both, trees.take(first, 0), engine.reset_infos[0])]
         if isinstance(engine, VectorEngine | GymnasiumEngine):
@@ -64,6 +67,10 @@ def inspect_env(spec: EnvSpec, seed: int) -> EnvInfo:
             found += engine.apply(masks.in_members) if all(x.problem for x in found) else ()
             more |= {"blanks": engine.apply(blanks_of), "params": engine.apply(_params_of)}
             more |= {"notes": tuple(_notes(spec, difference, more["params"] is not None))}
+            more["asks_for_index"] = engine.asks_for_index
+            more["has_single_envs"] = more["params"] is None
+            if engine.asks_for_index and not more["has_single_envs"]:
+                raise InputError(f"{spec.name} is a BatchedEnv, which has no env_index().")
             if spec.entry_point.startswith(_ATARI):
                 more["connectors"] = engine.apply(imports.find(f"{_ATARI}connectors_of"))
     if more.get("params") and not spec.needs_subprocess:
@@ -114,7 +121,7 @@ def _notes(spec: EnvSpec, difference: str, is_batched: bool) -> Iterator[str]:
         )
 
 
-def _inspect_game(spec: EnvSpec, seed: int, kind: str) -> EnvInfo:
+def _inspect_game(spec: EnvSpec, group: EnvGroup, seed: int, kind: type[Game]) -> EnvInfo:
     """An agent's first turn shows whether its info has a mask, so this plays a little at random."""
 
     def describe(name: str, view: View | None, info: Any) -> EnvInfo:
@@ -126,36 +133,30 @@ def _inspect_game(spec: EnvSpec, seed: int, kind: str) -> EnvInfo:
         if view:
             checker.write(first, 0, view[0])
         found = [*masks.in_values(seen, acts, trees.take(first, 0), info)]
-        return _describe(seen, acts, found, first if view else None, kind)
+        return _describe(seen, acts, found, first if view else None, kind.kind)
 
     agents: dict[str, EnvInfo] = {}
-    with contextlib.closing(EnvGroup(spec, 1, [seed])) as group:
-        game, names = group.envs[0], group.envs[0].possible_agents
-        try:
-            now = game.reset(seed=seed)
-            for step in range(len(names) + _TRIAL_STEPS):
-                for name, view in now.waiting.items():
-                    agents[name] = agents.get(name) or describe(name, view, view[1])
-                if len(agents) == len(names) or now.is_over:
-                    break
-                now = game.step(
-                    {n: _any_action(agents[n], x, step) for n, x in now.waiting.items()}
-                )
-        except EnvFailure:
-            pass
-        except InvalidValue as invalid:
-            raise ContractError(
-                f"In {spec.name}, in a trial game: {invalid}. Fix the env."
-            ) from None
-        # Those that were not seen are taken to be like the others.
-        keys = {
-            mask.key for each in agents.values() for mask in each.masks if mask.source == "info"
-        }
-        agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys, ())) for n in names}
-        unused, normalizers = group.apply(masks.in_game_members), (*group.apply(normalizers_of),)
+    game, names = group.envs[0], group.envs[0].possible_agents
+    try:
+        now = game.reset(seed=seed)
+        for step in range(len(names) + _TRIAL_STEPS):
+            for name, view in now.waiting.items():
+                agents[name] = agents.get(name) or describe(name, view, view[1])
+            if len(agents) == len(names) or now.is_over:
+                break
+            now = game.step({n: _any_action(agents[n], x, step) for n, x in now.waiting.items()})
+    except EnvFailure:
+        pass
+    except InvalidValue as invalid:
+        raise ContractError(f"In {spec.name}, in a trial game: {invalid}. Fix the env.") from None
+    # Those that were not seen are taken to be like the others.
+    keys = {mask.key for each in agents.values() for mask in each.masks if mask.source == "info"}
+    agents = {n: agents.get(n) or describe(n, None, dict.fromkeys(keys, ())) for n in names}
+    unused, normalizers = group.apply(masks.in_game_members), (*group.apply(normalizers_of),)
     if not any(each.mask for each in agents.values()):
         agents = {n: dataclasses.replace(x, masks=(*x.masks, *unused)) for n, x in agents.items()}
-    return dataclasses.replace(agents[names[0]], agents=agents, normalizers=normalizers)
+    whole: Any = {"asks_for_index": group.asks_for_index, "has_single_envs": kind is Game}
+    return dataclasses.replace(agents[names[0]], agents=agents, normalizers=normalizers, **whole)
 
 
 def _describe(

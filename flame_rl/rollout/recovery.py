@@ -78,17 +78,22 @@ def record(engine: Engine, request: RolloutRequest, result: RolloutResult, lasts
     observations = trees.leaves(steps["observations"])
     digests = np.zeros((len(lasts), len(observations)), np.int64)
     digests += before.get("digests", 0) * (pieces.starts[lasts] > 0)[:, None]
-    replayable = state["open"] & (state["elapsed"] <= request.replay_limit)
-    for slot in np.flatnonzero(replayable).tolist():
+    is_replayable = replayable(state, request)
+    for slot in np.flatnonzero(is_replayable).tolist():
         first = pieces.firsts[lasts[slot]]
         _digest(digests, slot, [leaf[first:, slot] for leaf in observations])
     state |= {"digests": digests, "applied": engine.applied}
     if isinstance(engine, GymnasiumEngine):
         state["params"] = list(engine.slot_params)
     else:  # All its envs get a call at once, so replay needs the count as of each rollout.
-        rollouts = -(-state["elapsed"][replayable].max(initial=1) // request.horizon)
+        rollouts = -(-state["elapsed"][is_replayable].max(initial=1) // request.horizon)
         state["call_counts"] = [*before.get("call_counts", ()), len(engine.calls)][-rollouts:]
     result.actions = steps["actions"]
+
+
+def replayable(state: RolloutState, request: RolloutRequest) -> Array:
+    """Which slots have an unfinished episode that may be replayed."""
+    return state["open"] & (state["elapsed"] <= request.replay_limit)  # type: ignore[no-any-return]
 
 
 def lacks_actions(state: RolloutState | None) -> bool:
@@ -120,7 +125,7 @@ def _close_episodes(state: RolloutState) -> int:
 
 def _replay(engine: Engine, state: RolloutState, request: RolloutRequest) -> int:
     engine.cap = 0  # These episodes were not truncated.
-    slots = np.flatnonzero(state["open"] & (state["elapsed"] <= request.replay_limit))
+    slots = np.flatnonzero(replayable(state, request))
     rebuilt = np.zeros_like(state["open"])
     digests, elapsed = np.zeros_like(state["digests"]), state["elapsed"]
     observations = engine.observations.zeros(len(rebuilt))

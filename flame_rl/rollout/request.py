@@ -71,6 +71,14 @@ class Curriculum(NamedTuple):
     """How many calls come before those. They were sent earlier, so that no request grows."""
 
 
+class ScarceEnvs(NamedTuple):
+    """A group of envs that must be built only once. They serve evaluations and trials too."""
+
+    group: int
+    indices: range
+    """What `env_index` tells each."""
+
+
 @dataclass(frozen=True)
 class RolloutRequest:
     """One rollout of one group. It fixes every bit of the result."""
@@ -110,6 +118,8 @@ class RolloutRequest:
     """The keys of `info` whose numbers are summed."""
     curriculum: Curriculum = Curriculum()  # noqa: RUF009
     state: RolloutState | None = None
+    scarce: ScarceEnvs | None = None
+    """Those that play it, if the env is scarce."""
 
 
 @dataclass

@@ -6,8 +6,8 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +15,17 @@ import numpy as np
 from flame_rl.data.rollout import step_reader
 from flame_rl.envs import goals
 from flame_rl.envs.batched_engine import BatchedEngine
-from flame_rl.envs.engine import mujoco_untimed
+from flame_rl.envs.engine import Engine, mujoco_untimed
 from flame_rl.envs.engines import find_engine
 from flame_rl.envs.group import EnvGroup
 from flame_rl.envs.gymnasium_engine import GymnasiumEngine
+from flame_rl.envs.indices import in_a_run
 from flame_rl.envs.info import EnvInfo
 from flame_rl.envs.masks import FORM
 from flame_rl.envs.spec import EnvCall, EnvSpec
 from flame_rl.envs.vector_engine import VectorEngine
-from flame_rl.envs.wrappers import has_method
-from flame_rl.errors import ContractError, InputError
+from flame_rl.envs.wrappers import check_call, has_method
+from flame_rl.errors import ContractError
 from flame_rl.policy.batched import BatchedPolicy
 from flame_rl.policy.distributions import Rng, Weights
 from flame_rl.policy.function import FunctionPolicy, FunctionSpec
@@ -32,31 +33,24 @@ from flame_rl.rollout import recovery
 from flame_rl.rollout.collectors import EpisodeCollector, RolloutCollector
 from flame_rl.rollout.games import GameCollector
 from flame_rl.rollout.inspection import inspect_env
+from flame_rl.rollout.live_envs import LiveEnvs
 from flame_rl.rollout.loops import Loop, LoopCollector
 from flame_rl.rollout.population import PopulationCollector
 from flame_rl.rollout.request import (
-    CHUNKS,
     MIRRORED,
     SOLE_POLICY,
     Curriculum,
     InlinePolicy,
     RolloutRequest,
     RolloutResult,
+    ScarceEnvs,
 )
 from flame_rl.rollout.symmetry import Mirror
 from flame_rl.seeding import Purpose, derive, isolated
 from flame_rl.spaces import leaves
 from flame_sdk import ObjectRef, get_object
 
-
-@dataclass
-class _LiveEnvs:
-    """An Engine, or for games an EnvGroup, with what it was built for."""
-
-    engine: Any
-    built_for: tuple[object, ...]
-    position: tuple[int, int] | None = None
-    """The group and the iteration that can continue from these envs as they stand."""
+_TRIALS = 3
 
 
 class _CachedPolicy(NamedTuple):
@@ -75,23 +69,23 @@ class RolloutWorker:
 
     def __init__(self, envs: dict[str, EnvSpec], loop: Loop | None, device: str = "cpu") -> None:
         self._envs, self._loop, self._device = envs, loop, device
-        self._live: dict[Hashable, _LiveEnvs] = {}
+        self._live = LiveEnvs(envs)
         self._policies: dict[str, _CachedPolicy] = {}
-        self._engines: dict[Hashable, tuple[EnvSpec, Any]] = {}
         self._calls: dict[str, list[EnvCall]] = {name: [] for name in envs}
         self.guest: Any = None
         """What `apply` has left here: the host of this executor's shards."""
 
     def __call__(self, method: str, *args: Any) -> Any:
         """A callable service runs on every executor, where an instance would have only one."""
-        return getattr(self, method)(*args)
+        with in_a_run():
+            return getattr(self, method)(*args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        weakref.finalize(self, _close, self._live)
+        weakref.finalize(self, self._live.close)
 
     def close(self) -> None:
-        _close(self._live)
+        self._live.close()
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         """For code that needs torch, which this module must not import."""
@@ -100,17 +94,27 @@ class RolloutWorker:
     def ask_guest(self, *args: Any) -> Any:
         return self.guest(*args)
 
-    def inspect(self, env: str, seed: int) -> EnvInfo:
+    def inspect(self, env: str, seed: int, scarce: ScarceEnvs, is_sole: bool) -> EnvInfo:
+        """An env that proves to be scarce stays open, for the run to go on with."""
+        spec = self._envs[env]
         with isolated(derive(seed, Purpose.PROBE)):
-            if self._envs[env].one_env:
-                self.close()
-            return inspect_env(self._envs[env], seed)
+            kind = find_engine(spec)[0]
+            if issubclass(kind, Engine) and kind is not GymnasiumEngine:
+                if spec.one_env:
+                    self.close()
+                return inspect_env(spec, seed)
+            info = inspect_env(spec, seed, self._live.of_scarce(env, seed, scarce).engine)
+            if not (info.has_single_envs and (is_sole or (info.asks_for_index and env == "train"))):
+                self._live.close_scarce(env, scarce)
+            return info
 
-    def has_method(self, env: str, name: str, seed: int) -> bool:
+    def has_method(self, env: str, name: str, seed: int, scarce: ScarceEnvs | None) -> bool:
         spec, look = self._envs[env], functools.partial(has_method, name)
-        if spec.one_env:
-            self.close()
         with isolated(derive(seed, Purpose.PROBE)):
+            if scarce:
+                return bool(self._live.of_scarce(env, seed, scarce).engine.apply(look))
+            if spec.one_env:
+                self.close()
             envs = (
                 VectorEngine(spec, 1, seed)
                 if spec.engine == "vector"
@@ -119,29 +123,40 @@ class RolloutWorker:
             with contextlib.closing(envs):
                 return bool(envs.apply(look))
 
-    def is_repeatable(self, request: RolloutRequest) -> bool:
-        """Whether one env, given the same seeds and actions twice, does the same."""
-        results: list[Any] = [self.collect(request) for _ in range(2)]
-        self.close()
-        tables = ([part.to_batch().table for part in x.batches.values()] for x in results)
-        ours, theirs = (leaves(tuple((t["observations"], t["rewards"]) for t in x)) for x in tables)
-        return any(x.failures for x in results) or all(map(np.array_equal, ours, theirs))
+    def check_call(self, call: EnvCall, seed: int, scarce: ScarceEnvs) -> None:
+        """In place of a trial, which would need a spare env."""
+        engine = self._live.of_scarce("train", seed, scarce).engine
+        engine.apply(functools.partial(check_call, call))
 
-    def score_goals(self, curriculum: Curriculum, seed: int, *rows: Any) -> Any:
-        """As a GoalScorer, by an env that has followed the curriculum and never steps."""
-        spec, calls = self._envs["train"], self._all_calls("train", curriculum)
+    def is_repeatable(self, request: RolloutRequest) -> bool:
+        """Whether one env, given the same seeds and actions twice, does the same.
+
+        A trial that a failure of the env has spoiled is made again, on other episodes.
+        """
+        for attempt in range(_TRIALS):
+            trial = replace(request, episodes=[n + attempt for n in request.episodes])
+            results: list[Any] = [self.collect(trial) for _ in range(2)]
+            is_same = _have_same_steps(*results)
+            if is_same or not any(result.failures for result in results):
+                break
+        if not request.scarce:
+            self.close()
+        return is_same
+
+    def score_goals(
+        self, curriculum: Curriculum, seed: int, scarce: ScarceEnvs | None, *rows: Any
+    ) -> Any:
+        """As a GoalScorer, by an env that has followed the curriculum and does not step for it."""
+        calls = self._all_calls("train", curriculum)
         if calls is None:
             return None
-        name = None if spec.one_env else "goals"
         with isolated(derive(seed, Purpose.PROBE)):
-            live = self._live.get(name)
-            if live and (live.built_for[0] != "train" or live.engine.applied[0] > len(calls)):
-                self._live.pop(name).engine.close()
-            if name not in self._live:
-                self._live[name] = _LiveEnvs(GymnasiumEngine(spec, 1, seed), ("train",))
-                self._live[name].engine.reset(np.arange(1), np.array([seed % 2**31]))
-            live = self._live[name]
-            if live.engine.applied[0] < len(calls) or curriculum.params:
+            if scarce:
+                live = self._live.of_scarce("train", seed, scarce)
+            else:
+                live = self._live.for_goals(seed, len(calls))
+            is_training = scarce and live.position  # It takes its calls between episodes.
+            if not is_training and (live.engine.applied[0] < len(calls) or curriculum.params):
                 live.engine.calls, live.position = calls, None
                 live.engine.set_params(curriculum.params)
                 live.engine.update_env(0)
@@ -162,7 +177,8 @@ class RolloutWorker:
             return None
         key = request.seed, request.purpose, request.group, request.iteration
         policies = self._load_policies(request)
-        live, restarted = self._open_envs(request, policies, len(calls)), 0
+        mask_keys = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
+        live, restarted = self._live.open(request, mask_keys, len(calls)), 0
         engine, is_in_place = live.engine, live.position == (request.group, request.iteration)
         engine.calls, live.position = calls, None
         if not (is_in_place or request.matchups):
@@ -210,7 +226,7 @@ class RolloutWorker:
         engine.share_generator(rng.spawn(1)[0] if rng and request.horizon else None)
         policy, rng = policies[SOLE_POLICY], None if request.deterministic else rng
         if self._loop and request.own_loop:
-            stand_in = self._engine_for(request.env, (), ())[1]
+            stand_in = self._live.engine_for(request.env, (), ())[1]
             return LoopCollector(self._loop, spec, stand_in, engine, policy, request, rng).play()
         if request.horizon:
             return RolloutCollector(engine, policy, request, rng).play()
@@ -249,76 +265,15 @@ class RolloutWorker:
         is_function = isinstance(spec, FunctionSpec)
         return FunctionPolicy(spec) if is_function else BatchedPolicy(spec, self._device)
 
-    def _engine_for(
-        self, env: str, mask_keys: tuple[str, ...], watched_keys: tuple[str, ...]
-    ) -> tuple[EnvSpec, Any]:
-        """The env with these keys of `info` kept, and the quickest class that can step it."""
-        key = env, mask_keys, watched_keys
-        if key not in self._engines:
-            kept = tuple(dict.fromkeys(self._envs[env].info_keys + mask_keys + watched_keys))
-            spec = self._envs[env].replace(info_keys=kept, mask_keys=mask_keys)
-            self._engines[key] = spec, find_engine(spec)[0]
-        return self._engines[key]
-
-    def _choose_engine(
-        self, request: RolloutRequest, mask_keys: tuple[str, ...], calls: int
-    ) -> tuple[EnvSpec, Any]:
-        spec, kind = self._engine_for(request.env, mask_keys, request.watched_keys)
-        if request.own_loop and spec.engine == "vector":
-            raise InputError('collect= needs single envs, so leave out engine="vector".')
-        needs_real_envs = calls and not (spec.is_batched or spec.engine == "vector")
-        # Episodes that single envs began can go on only there.
-        is_mid_episode = getattr(kind, "shares_generator", False) and "digests" in (
-            request.state or ()
-        )
-        if request.own_loop or needs_real_envs or is_mid_episode:
-            return spec, GymnasiumEngine
-        return spec, kind
-
-    def _open_envs(
-        self, request: RolloutRequest, policies: dict[str, BatchedPolicy], calls: int
-    ) -> _LiveEnvs:
-        """In training each group has envs of its own. Whole games and other requests share some."""
-        mask_keys = () if request.matchups else policies[SOLE_POLICY].preprocessor.info_keys
-        spec, kind = self._choose_engine(request, mask_keys, calls)
-        built_for = request.env, spec.info_keys, mask_keys, kind
-        name: Hashable = None
-        key = request.seed, Purpose.BUILDING
-        seed = derive(*key, 0)
-        if request.purpose == Purpose.TRAINING and (not spec.one_env or kind is BatchedEngine):
-            name, seed = 0 if request.matchups else request.group, derive(*key, request.group + 1)
-        elif kind is BatchedEngine:  # What `setup` draws must differ between chunks of episodes.
-            name = request.env, request.purpose, request.group % CHUNKS
-            seed = derive(*key, request.purpose, request.group % CHUNKS)
-        if spec.engine == "vector":  # This may be the only seed that it follows.
-            seed = derive(seed, request.purpose, request.group, request.iteration)
-        live = self._live.get(name)
-        if live and not (live.built_for == built_for and _can_serve(live, request, calls)):
-            self._live.pop(name).engine.close()
-        if name not in self._live and request.matchups:
-            stand_in = None if kind is GymnasiumEngine else kind
-            self._live[name] = _LiveEnvs(EnvGroup(spec, request.slots, key, stand_in), built_for)
-        elif name not in self._live:
-            self._live[name] = _LiveEnvs(kind(spec, request.slots, seed), built_for)
-        return self._live[name]
-
 
 def _fetch(ref: ObjectRef | InlinePolicy) -> Any:
     return pickle.loads(ref.pickled) if isinstance(ref, InlinePolicy) else get_object(ref)
 
 
-def _can_serve(live: _LiveEnvs, request: RolloutRequest, calls: int) -> bool:
-    """Whether these envs would give the bits that new ones do."""
-    engine = live.engine
-    spare = len(engine.applied) - request.slots
-    if spare < 0 or (spare and engine.size_matters):
-        return False
-    if live.position == (request.group, request.iteration):
-        return True
-    # Neither a call can be taken back, nor the history of envs that no seed resets.
-    if engine.applied.max() > calls or not engine.is_seedable:  # With `overlap`, they may be ahead.
-        return False
-    return not ((request.horizon or request.state) and (calls or request.curriculum.params))
+def _have_same_steps(*results: RolloutResult) -> bool:
+    tables = ([part.to_batch().table for part in x.batches.values()] for x in results)
+    ours, theirs = (leaves(tuple((t["observations"], t["rewards"]) for t in x)) for x in tables)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
 def _add_moments(
@@ -331,8 +286,3 @@ def _add_moments(
             lookback = preprocessor.lookback if preprocessor.normalizers else 0
             reader = step_reader(batch, lookback)
             result.moments[name] = preprocessor.moments(reader) if batch.steps else {}
-
-
-def _close(live: dict[Hashable, _LiveEnvs]) -> None:
-    while live:
-        live.popitem()[1].engine.close()

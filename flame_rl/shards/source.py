@@ -22,6 +22,7 @@ from flame_rl.shards.exchange import PeerLost
 from flame_rl.shards.host import ShardJob, ShardParts, ShardReport, unpacked
 from flame_rl.shards.placement import Placement
 from flame_rl.shards.replica import Replica, ShardUpdate
+from flame_rl.spaces import Array
 from flame_rl.training.learner import PolicyLearner, steps_of
 from flame_rl.training.parsing import parse
 from flame_rl.training.protocols import RolloutPlan, Update
@@ -71,6 +72,11 @@ class ShardedLearner(PolicyLearner):
         first = pickle.dumps({"weights": self.weights, "learner": learner}, 5)
         self.states = [pickle.dumps(own, 5) if own else first for own in others]
 
+    def values(self, observations: Any) -> Array:
+        """Its own networks first catch up with the shards'."""
+        super().restore(pickle.loads(self.states[0]))
+        return super().values(observations)
+
     def state_dict(self) -> dict[str, Any]:
         first = self.states[0]
         others = [None if own is first else pickle.loads(own) for own in self.states]
@@ -99,6 +105,11 @@ class ShardSource(RolloutSource):
     ) -> None:
         super().__init__(envs, settings)
         self._learner, self._returns_steps, count = learner, returns_steps, len(learner.states)
+        if envs.scarce("train"):
+            raise InputError(
+                "shards cannot take a run of one env, or an env that calls env_index(). Leave "
+                "shards out: groups spreads the envs over executors."
+            )
         if self.groups < count:
             raise InputError(
                 f"shards={count} needs a group of envs for each, and there are {self.groups}. "

@@ -1,6 +1,6 @@
 """Copies single values into batches and back, and finds those that do not fit their space."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,81 +90,18 @@ def described(value: Any) -> str:
 
 
 def as_reward(value: Any) -> float:
-    if (array := _numbers(value)) is None or array.size != 1:
+    if (array := as_numbers(value)) is None or array.size != 1:
         raise InvalidValue(f"reward is {value!r:.60}, not one number")
     return float(array.item())
 
 
 def as_flag(value: Any, name: str) -> bool:
-    if (array := _numbers(value)) is None or array.size != 1 or array.item() not in (0, 1):
+    if (array := as_numbers(value)) is None or array.size != 1 or array.item() not in (0, 1):
         raise InvalidValue(f"{name} is {value!r:.60}, not True or False")
     return bool(array.item())
 
 
-class InfoColumns(dict[str, Array]):
-    """A column for each key of some infos.
-
-    Attributes:
-        rows: For each key, the rows that had it.
-    """
-
-    rows: dict[str, list[int]]
-
-
-def keep_infos(
-    infos: Sequence[Any], keys: Sequence[str], shapes: dict[str, tuple[int, ...]]
-) -> dict[str, Array]:
-    """A column for each key that some of the infos have, with zeros for those that lack it.
-
-    `shapes` remembers each key's first shape, which later values must have too. Each number in a
-    mapping also gets a column of its own.
-    """
-    found: dict[str, dict[int, Array]] = {}
-    for key in keys:
-        for row, info in enumerate(infos):
-            if not info or (given := info.get(key)) is None:
-                continue
-            value, is_nested = _numbers(given, info_value), isinstance(given, Mapping)
-            for name, part in flattened(given, key) if is_nested else ():
-                if (number := _numbers(part)) is not None and not number.ndim:
-                    found.setdefault(name, {})[row] = number
-            if value is not None and value.shape == shapes.setdefault(key, value.shape):
-                found.setdefault(key, {})[row] = value
-            elif not is_nested:
-                problem = "is not numbers of one shape, as info_keys needs"
-                if value is not None:
-                    problem = f"has shape {value.shape}, but it had {shapes[key]}"
-                raise InvalidValue(f"info[{key!r}] {problem}", row)
-    if not found:
-        return {}
-    columns = InfoColumns()
-    columns.rows = {key: list(rows) for key, rows in found.items()}
-    for key, rows in found.items():
-        values = np.array(list(rows.values()))
-        columns[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-        columns[key][list(rows)] = values
-    return columns
-
-
-def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """What nested mappings hold, under names such as "name/key/key"."""
-    if isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from flattened(part, f"{name}/{key}")
-    else:
-        yield name, value
-
-
-def info_value(value: Any) -> Array:
-    """A copy, as one array. Gymnasium gives the mask of a composite space in parts."""
-    if isinstance(value, list) and len({np.size(part) for part in value}) > 1:
-        value = tuple(value)
-    if isinstance(value, tuple | dict):
-        return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
-    return np.asarray(value).copy()
-
-
-def _numbers(value: Any, convert: Callable[[Any], Array] = np.asarray) -> Array | None:
+def as_numbers(value: Any, convert: Callable[[Any], Array] = np.asarray) -> Array | None:
     """The value as an array, or None if it is ragged or holds anything but numbers."""
     try:
         array = convert(value)
@@ -203,7 +140,7 @@ def _write(batch: Tree, row: int, value: Any, path: str) -> None:
         for index, part in enumerate(batch):
             _write(part, row, value[index], f"{path}[{index}]")
     elif batch.shape[1:] != (0,):  # Else it is a blank, which stands for a value of any kind.
-        if (array := _numbers(value)) is None:
+        if (array := as_numbers(value)) is None:
             shown = value.tolist() if isinstance(value, np.ndarray) else value
             raise InvalidValue(f"{path} is {shown!r:.60}, not an array of numbers", row)
         if array.shape != (shape := batch.shape[1:]):
@@ -227,7 +164,7 @@ def _cast(space: Tree, given: Any, rows: int, path: str) -> Tree:
     shape = (rows, *space.shape)
     if space.shape == (0,):  # A blank, which stands for a value of any kind.
         return np.zeros(shape, space.dtype)
-    array = _numbers(given)
+    array = as_numbers(given)
     if (
         array is None
         or array.shape != shape

@@ -72,6 +72,10 @@ def concatenate(trees: Sequence[Tree], sizes: Sequence[int] = ()) -> Tree:
         return tuple(concatenate(parts, sizes) for parts in zip(*trees, strict=True))
     if not isinstance(first, dict):
         return np.concatenate(trees)
+    keys = list(first)
+    if all(list(tree) == keys for tree in trees):  # As is usual, and far quicker for many.
+        columns = zip(*map(dict.values, trees), strict=True)
+        return {key: concatenate(parts, sizes) for key, parts in zip(keys, columns, strict=True)}
     joined = {}
     for key in dict.fromkeys(key for tree in trees for key in tree):
         parts = [tree.get(key) for tree in trees]

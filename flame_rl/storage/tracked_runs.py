@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flame_rl.spaces.checks import flattened
+from flame_rl.spaces.infos import flattened
 from flame_rl.storage.run_folder import METRICS, parse_metrics, read_config
 from flame_rl.storage.tracking import TRACKED_ID, Status
 

@@ -17,7 +17,7 @@ from typing import Any
 from flame_rl.envs.physics.models import ModelSource
 from flame_rl.envs.spec import builder_of
 from flame_rl.naming import calls, imports, syntax
-from flame_rl.spaces.checks import flattened
+from flame_rl.spaces.infos import flattened
 
 _MODELS = (".xml", ".mjcf", ".urdf")
 _INPUTS = (*_MODELS, ".npy", ".npz", ".parquet", ".h5")

@@ -36,6 +36,7 @@ from flame_sdk.internal import dumps, suggest
 
 PLAY_SETTINGS = (
     *ENV_SETTINGS,
+    "envs",
     "max_episode_steps",
     "wrappers",
     "keep_time_limits",
@@ -134,9 +135,12 @@ def play(
     name = spec.name
     if spec.is_foreign and not any(where.values()):
         where = {"workers": 0}
-    with contextlib.closing(Executors(where, count, requirements(env))) as executors:
+    useful = 1 if values.get("envs") == 1 else count
+    with contextlib.closing(Executors(where, useful, requirements(env))) as executors:
         envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
         info = envs.infos["train"]
+        if "envs" not in values:
+            del envs.groups[1:]  # Of a scarce env, only the first is known to exist.
         if inspected:
             inspected(info)
         if not options.keep_normalizers and info.has_normalizer(is_removed=False):

@@ -45,12 +45,13 @@ from flame_rl.rollout.request import (
     RolloutResult,
 )
 from flame_rl.seeding import Purpose, derive, isolated
-from flame_rl.spaces import trees
+from flame_rl.spaces import Array, trees
 from flame_rl.storage import policies
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.run_folder import read_settings
 from flame_rl.training import inheritance
 from flame_rl.training.attributes import NotData, from_state, is_constant, to_state
+from flame_rl.training.critic_values import critic_values
 from flame_rl.training.diagnostics import action_metrics, gradient_metrics
 from flame_rl.training.protocols import Update
 from flame_rl.training.training_data import load_data
@@ -186,6 +187,10 @@ class PolicyLearner:
 
     def policy(self, name: str | None = None) -> Policy:
         return Policy(self.spec, done_exploring(self.weights, self._settings))
+
+    def values(self, observations: Any) -> Array:
+        with self._isolated():
+            return critic_values(self._algorithm, self._task, observations)
 
     def policy_names(self) -> list[str]:
         return []

@@ -22,6 +22,8 @@ class RolloutPlan(NamedTuple):
     params: dict[str, Any]
     task_id: str
     progress: float = 0.0
+    lent_calls: int = 0
+    """As in the TrainState."""
 
 
 class Pause(NamedTuple):

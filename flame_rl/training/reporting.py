@@ -10,7 +10,7 @@ import numpy as np
 
 from flame_rl.rollout.request import RolloutResult
 from flame_rl.spaces import Array
-from flame_rl.spaces.checks import flattened
+from flame_rl.spaces.infos import flattened
 from flame_rl.storage.scores import is_number
 from flame_rl.training.values import as_json
 
@@ -40,6 +40,8 @@ class TrainState:
     cursors: dict[int, Any] = field(default_factory=dict)
     """Each group's RolloutState, as of the checkpoint. While training, the source has them."""
     env_calls: list[Any] = field(default_factory=list)
+    lent_calls: int = 0
+    """How many of those there were when scarce training envs last played an evaluation."""
     env_params: dict[str, Any] = field(default_factory=dict)
     """A change replaces the dict, since rollouts that are in flight keep theirs."""
     state: dict[str, Any] = field(default_factory=dict)

@@ -2,15 +2,20 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flame_rl.data.episode import Episode
 from flame_rl.envs.batched import checked_params
 from flame_rl.envs.info import EnvInfo
 from flame_rl.errors import InputError
 from flame_rl.policy.policy import Policy
+from flame_rl.spaces import Array
+from flame_rl.training.evaluation import Evaluation
+from flame_rl.training.parsing import parse
 from flame_rl.training.reporting import TrainState
+from flame_rl.training.scoring import Scorer
 from flame_rl.training.values import as_json
 from flame_sdk.internal import suggest
 
@@ -39,7 +44,8 @@ class Run:
         self._played: dict[str, Any] | None = None
         """For a search: a row of metrics from whole episodes of the latest policy."""
         self._env: EnvInfo | None = None
-        """While it is training."""
+        self._scorer: Scorer | None = None
+        """Both while it is training."""
 
     @property
     def policy(self) -> Policy:
@@ -87,8 +93,32 @@ class Run:
         return self._state.state
 
     def stop(self) -> None:
-        """Ends the run after this iteration."""
+        """Ends the run after this iteration, as a callback that returns False does."""
         self._stop = True
+
+    def evaluate(self, episodes: int | None = None, *, deterministic: bool = True) -> Evaluation:
+        """From a callback, plays the task and the seeds of the run's evaluations on its executors.
+
+        Args:
+            episodes: How many. The default is the setting `eval_episodes`.
+        """
+        if not self._scorer:
+            raise InputError("This run has ended. Call flame_rl.evaluate(run.policy, env).")
+        count = self.settings.eval_episodes if episodes is None else episodes
+        return self._scorer.evaluation(parse("episodes", count, int, 1), deterministic)
+
+    def values(self, observations: Episode | Sequence[Any]) -> Array:
+        """The latest critic's value of each observation, in the units of the rewards it learns.
+
+        With action values, that is the value of the policy's deterministic action.
+
+        Args:
+            observations: An Episode, whose last observation counts too, or a list of raw
+                observations, each of which is taken as the first of an episode.
+        """
+        if self._learner.policy_names():
+            raise InputError("run.values is for a run of one agent, and this has many.")
+        return self._learner.values(observations)  # type: ignore[no-any-return]
 
     @property
     def env_params(self) -> dict[str, Any]:

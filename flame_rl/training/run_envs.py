@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from flame_rl.rollout.request import (
     Curriculum,
     RolloutRequest,
     RolloutResult,
+    ScarceEnvs,
 )
 from flame_rl.rollout.worker import RolloutWorker
 from flame_rl.seeding import Purpose
@@ -42,6 +43,7 @@ NOT_REPEATABLE = (
     "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
     "reset(seed=...) should erase all history, and its randomness should come from self.np_random."
 )
+_TRIAL_STEPS = 16
 _LARGEST_CHUNK, _LARGEST_FOREIGN_CHUNK = 32, 4096
 
 
@@ -84,6 +86,7 @@ class RunEnvs:
         watched_keys: As in a RolloutRequest.
         calls: All that `run.call_envs` has asked for so far.
         params: All that `run.set_env_params` has set.
+        groups: The indices of the training envs, by group. A source sets them.
     """
 
     def __init__(
@@ -102,6 +105,8 @@ class RunEnvs:
         self.watched_keys: tuple[str, ...] = ()
         self.calls: list[EnvCall] = []
         self.params: dict[str, Any] = {}
+        self.groups = [range(index, index + 1) for index in range(settings.envs)]
+        self._first_executors = 0
         self._calls_sent: dict[tuple[str, Purpose], int] = {}
         self._taken = {name: _TakenCalls() for name in envs}
         self._eval_methods: dict[str, bool] = {}
@@ -129,9 +134,42 @@ class RunEnvs:
         for name, spec in self.specs.items():
             if name == "train" and spec.is_foreign and inspect_foreign:
                 self.infos[name] = inspect_foreign(spec)
-            else:  # On one executor, which then has no other env alive.
-                label = "Building and resetting the env"
-                self.infos[name] = executors.call(label, 0, "inspect", name, seed)
+            else:
+                self.infos[name] = self._inspect(name)
+
+    def _inspect(self, env: str) -> EnvInfo:
+        is_sole = self.settings.envs == 1
+        first = ScarceEnvs(0, range(1)) if env == "train" else self._eval_copy()
+        # On one executor, which with `one_env` then has no other env alive.
+        affinity = self.executor_of(first.group) if env == "eval" and is_sole else 0
+        asked = "inspect", env, self.seed, first, is_sole
+        return self.executors.call("Building and resetting the env", affinity, *asked)  # type: ignore[no-any-return]
+
+    def scarce(self, env: str, chunk: int = 0) -> ScarceEnvs | None:
+        """The envs that play a training group or a chunk of episodes, if no more may be built.
+
+        That is so of an env that asks for its index, and in a run of one env.
+        """
+        info = self.infos[env]
+        if not (info.has_single_envs and (info.asks_for_index or self.settings.envs == 1)):
+            return None
+        if env == "eval":
+            return self._eval_copy()
+        group = chunk % len(self.groups)
+        return ScarceEnvs(group, self.groups[group])
+
+    def _eval_copy(self) -> ScarceEnvs:
+        return ScarceEnvs(len(self.groups), range(self.settings.envs, self.settings.envs + 1))
+
+    def executor_of(self, group: int) -> int:
+        """An affinity. Groups that cannot be rebuilt elsewhere stay where they began."""
+        executors = max(1, self.executors.runner.workers)
+        if not self.infos["train"].is_seedable or any(map(self.scarce, self.infos)):
+            executors = self._first_executors = self._first_executors or executors
+        return group % executors
+
+    def _affinity(self, scarce: ScarceEnvs | None, otherwise: int | None = None) -> int | None:
+        return self.executor_of(scarce.group) if scarce else otherwise
 
     def provide_torch(self) -> None:
         """For a network that acts in torch."""
@@ -168,32 +206,39 @@ class RunEnvs:
         for chunk, start in enumerate(range(0, count, size)):
             numbers = range(start, min(start + size, count))
             slots = 1 if self.settings.one_env or in_turn else len(numbers)
-            more = fields | self.executors.request_fields(acting, numbers)
+            if scarce := self.scarce(env, chunk):
+                slots = min(slots, len(scarce.indices))
+            more: Any = fields | self.executors.request_fields(acting, numbers) | {"scarce": scarce}
             episodes = range(first + start, first + numbers.stop)
             request = RolloutRequest(env, self.seed, purpose, chunk, first, slots, episodes, **more)
             label = f"episodes {start + 1} to {numbers.stop}"
-            window.append((request, label, self.executors.submit(label, None, "collect", request)))
+            future = self.executors.submit(label, self._affinity(scarce), "collect", request)
+            window.append((request, label, future))
             if len(window) > 4 * self.executors.runner.workers:
                 yield self._result(*window.popleft())
         while window:
             yield self._result(*window.popleft())
 
-    def is_repeatable(self, acting: ActingPolicies, steps: int = 3) -> bool:
+    def is_repeatable(self, acting: ActingPolicies, steps: int = _TRIAL_STEPS) -> bool:
         """Whether the training env does the same twice, from one seed."""
         everyone = [each._replace(kept=tuple(each.policies)) for each in acting.matchups]
         fields = self.executors.request_fields(acting._replace(matchups=everyone), range(1))
         episodes, limit = (range(1), "max_steps") if everyone else (range(steps + 100), "horizon")
-        fields |= {limit: steps, "watched_keys": self.watched_keys}
+        fields |= {limit: steps, "watched_keys": self.watched_keys, "scarce": self.scarce("train")}
         request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
         return bool(self.executors.call("a trial", 0, "is_repeatable", request))
+
+    def check_calls(self, calls: Sequence[EnvCall]) -> None:
+        """That a scarce env has these methods, and that they take these arguments."""
+        for call in calls:
+            self.executors.call("call_envs", 0, "check_call", call, self.seed, self.scarce("train"))
 
     def score_goals(self, *rows: Any) -> tuple[Array, Array | None]:
         """The GoalScorer of the training env. It stays on executors, and so do its methods."""
 
         def score(curriculum: Curriculum) -> Any:
-            return self.executors.call(
-                "her's rewards", 0, "score_goals", curriculum, self.seed, *rows
-            )
+            asked = "score_goals", curriculum, self.seed, self.scarce("train"), *rows
+            return self.executors.call("her's rewards", 0, *asked)
 
         abridged = self._curriculum("train", Purpose.LEARNING)
         return score(abridged) or score(Curriculum(self.params, self.calls))  # type: ignore[no-any-return]
@@ -234,8 +279,9 @@ class RunEnvs:
         if self.options.eval_env_kwargs is not None:
             return False
         if method not in self._eval_methods:
-            asked = "has_method", "eval", method, self.seed
-            self._eval_methods[method] = self.executors.call("Building eval_env", 0, *asked)
+            scarce = self.scarce("eval")
+            asked = self._affinity(scarce, 0), "has_method", "eval", method, self.seed, scarce
+            self._eval_methods[method] = self.executors.call("Building eval_env", *asked)
         return self._eval_methods[method]
 
     def _curriculum(self, env: str, purpose: Purpose) -> Curriculum:
@@ -248,7 +294,8 @@ class RunEnvs:
         if not result:
             whole = Curriculum(request.curriculum.params, self._calls_of(request.env).calls)
             request = dataclasses.replace(request, curriculum=whole)
-            result = cast(RolloutResult, self.executors.call(label, None, "collect", request))
+            affinity = self._affinity(request.scarce)
+            result = cast(RolloutResult, self.executors.call(label, affinity, "collect", request))
         if request.purpose == Purpose.EVALUATION:  # What a failing env cut short is no return.
             for returns in (result.returns, *(result.agent_returns or {}).values()):
                 returns[result.cut] = np.nan

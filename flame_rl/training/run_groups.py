@@ -11,7 +11,7 @@ import gymnasium
 
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
-from flame_rl.spaces.checks import flattened
+from flame_rl.spaces.infos import flattened
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import CONFIG, SWEEP
 from flame_rl.storage.run_folder import METRICS, read_config, read_metrics

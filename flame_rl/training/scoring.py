@@ -1,13 +1,17 @@
 """Scores a run's policy on whole episodes, keeps the best one, and says when to stop."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from flame_rl.errors import InputError
 from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
 from flame_rl.seeding import Purpose
+from flame_rl.spaces import trees
 from flame_rl.storage.scores import OF_EPISODES, Score
+from flame_rl.training.evaluation import Evaluation
 from flame_rl.training.protocols import Learner
 from flame_rl.training.reporting import TrainState, successes_of
 from flame_rl.training.run_envs import NEVER_ENDS, RunEnvs
@@ -21,13 +25,18 @@ log = logging.getLogger("flame")
 class Scorer:
     """Training episodes are played by many versions of a policy, so they only nominate one."""
 
-    def __init__(self, envs: RunEnvs, learner: Learner, state: TrainState) -> None:
-        self._envs, self._learner, self._state = envs, learner, state
+    def __init__(
+        self, envs: RunEnvs, learner: Learner, state: TrainState, free_envs: Callable[[], None]
+    ) -> None:
+        self._envs, self._learner, self._state, self._free_envs = envs, learner, state, free_envs
         self._eval_env = "eval" if "eval" in envs.infos else "train"
         self._has_warned = False
 
     def play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
         acting = self._learner.acting(self._state.iteration, count)
+        if env == "train" and self._envs.scarce(env):
+            self._free_envs()
+            self._state.lent_calls = len(self._state.env_calls)
         results = list(self._envs.episodes(env, acting, count, purpose, **fields))
         self._state.env_failures += sum(result.failures for result in results)
         return results
@@ -37,6 +46,17 @@ class Scorer:
         count = self._envs.settings.eval_episodes
         metrics = self._score(self._eval_env, count, deterministic=True)
         return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def evaluation(self, count: int, deterministic: bool) -> Evaluation:
+        """For `Run.evaluate`. It has no bearing on the best policy or on `stop_return`."""
+        self._envs.params = self._state.env_params
+        how = {"deterministic": deterministic, "returns_only": True}
+        results = self.play(self._eval_env, count, Purpose.EVALUATION, **how)
+        if any(self._envs.never_ends(self._eval_env, result) for result in results):
+            raise InputError(NEVER_ENDS)
+        columns = [(x.returns, x.lengths, x.agent_returns or {}) for x in results]
+        returns, lengths, by_agent = trees.concatenate(columns)
+        return Evaluation(returns, lengths, by_agent, successes_of(results))
 
     def play_as_in_training(self) -> dict[str, Any]:
         """Training's metrics, from fresh whole episodes of the latest policy alone."""
@@ -53,7 +73,8 @@ class Scorer:
         """
         envs, state = self._envs, self._state
         limit = envs.settings.max_episode_steps or envs.infos["train"].limit
-        if envs.settings.one_env or not 0 < RECENT_EPISODES * limit <= state.env_steps:
+        is_scarce = envs.settings.one_env or envs.scarce("train")
+        if is_scarce or not 0 < RECENT_EPISODES * limit <= state.env_steps:
             return {}
         played = self.play_as_in_training()
         means = {name: played[name] for name in OF_EPISODES if name in played}

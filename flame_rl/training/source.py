@@ -42,13 +42,23 @@ class RolloutSource:
         self.envs = self.groups if settings.one_env else useful
         self._states: dict[int, RolloutState] = {}
         self._logs = [ActionLog(settings.recovery_steps) for _ in range(self.groups)]
-        self._first_executors = self._calls_sent = 0
+        self._calls_sent, self._replay_limit = 0, settings.recovery_steps
+        bounds = itertools.accumulate(self._shares(self.envs), initial=0)
+        envs.groups = [range(*pair) for pair in itertools.pairwise(bounds)]
 
     def is_repeatable(self, acting: ActingPolicies) -> bool:
+        """Unless the env is seen to repeat itself, no action is replayed into it from here on.
+
+        It may be a real machine. With replay off, a scarce env is spared even the trial.
+        """
         is_tried = self._info.agents or self._info.takes_own_step
-        if self._envs.loop or not (is_tried and self._info.is_seedable):
+        is_spared = self._envs.scarce("train") and not self._settings.recovery_steps
+        if self._envs.loop or is_spared or not (is_tried and self._info.is_seedable):
             return True
-        return self._envs.is_repeatable(acting)
+        is_repeatable = self._envs.is_repeatable(acting)
+        if not is_repeatable:
+            self._replay_limit = 0
+        return is_repeatable
 
     def submit(self, plan: RolloutPlan, iteration: int) -> None:
         self._prepare(plan, iteration)
@@ -62,6 +72,10 @@ class RolloutSource:
         self._requests, self._calls_sent = [], plan.calls
         for group, slots in enumerate(self._shares(self.envs)):
             units = range(*next(bounds))
+            if plan.lent_calls and (state := self._states.get(group)):
+                # An evaluation has given the env calls that older episodes cannot be replayed with.
+                is_open = state["open"] & (state["applied"] >= plan.lent_calls)
+                self._states[group] = state | {"open": is_open}
             fields = self._executors.request_fields(plan.acting, units)
             fields |= self._episodes(iteration, group, units)
             place = "train", self._envs.seed, Purpose.TRAINING, group, iteration, slots
@@ -69,7 +83,7 @@ class RolloutSource:
                 *place,
                 horizon=self._horizon,
                 max_steps=self._max_steps,
-                replay_limit=self._settings.recovery_steps,
+                replay_limit=self._replay_limit,
                 own_loop=bool(self._envs.loop),
                 staggers=self._envs.options.stagger_episodes,
                 mirrors=self._envs.options.symmetry,
@@ -77,6 +91,7 @@ class RolloutSource:
                 info_metrics=self._settings.info_keys,
                 curriculum=curriculum,
                 state=self._state_to_send(group),
+                scarce=self._envs.scarce("train", group),
                 **fields,
             )
             self._requests.append(request)
@@ -129,12 +144,10 @@ class RolloutSource:
 
     def _send(self, requests: list[RolloutRequest]) -> list[tuple[list[int], ObjectFuture]]:
         """One call for all the groups of each executor."""
-        calls, executors = [], max(1, self._executors.runner.workers)
-        if not self._info.is_seedable:  # Its groups cannot be rebuilt elsewhere.
-            executors = self._first_executors = self._first_executors or executors
+        calls = []
         bundles: dict[int, list[RolloutRequest]] = defaultdict(list)
         for request in requests:
-            bundles[request.group % executors].append(request)
+            bundles[self._envs.executor_of(request.group)].append(request)
         for executor, bundle in bundles.items():
             groups = [request.group for request in bundle]
             names = f"{'groups' if len(groups) > 1 else 'group'} {', '.join(map(str, groups))}"

@@ -45,6 +45,8 @@ def task_of(
         config = read_config(run)
     stored, exact = config["settings"], given.pop("eval_env_kwargs", None)
     settings = {k: v for k, v in stored.items() if k in PLAY_SETTINGS and k not in given}
+    if settings.get("envs") != 1:  # Only a run of one env says that no more can be had.
+        settings.pop("envs", None)
     _check_wrappers(settings, config, run, allow_imports)
     if not env:
         env = config.get("eval_env", config["env"]) if is_evaluation else config["env"]

@@ -5,10 +5,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from flame_rl.algorithms import schedules
 from flame_rl.data.batch import Episodes
 from flame_rl.data.episode import Episode
 from flame_rl.errors import ContractError, InputError
+from flame_rl.naming.imports import path_of
 from flame_rl.rollout.request import RolloutResult
 from flame_rl.seeding import Purpose
 from flame_rl.storage import checkpoints
@@ -66,6 +69,8 @@ class Trainer:
         self._overlaps, self._is_in_flight = overlaps, False
         self._next_plan = None
         """With `overlap`, that of the next iteration's rollouts."""
+        self._results: list[RolloutResult] | None = None
+        """Those of that plan, once they have been waited for."""
         if saved := state.next_rollouts:
             acting = learner.load_acting(saved["acting"])
             self._next_plan = RolloutPlan(**saved)._replace(acting=acting)
@@ -74,7 +79,7 @@ class Trainer:
         self._can_checkpoint = True
         """False while an update or a callback has the state half changed."""
         self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
-        self._scorer = Scorer(envs, learner, state)
+        self._scorer = Scorer(envs, learner, state, self._free_envs)
         self._returns = TrainingReturns(state, self._settings.horizon)
         self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
@@ -85,12 +90,14 @@ class Trainer:
 
     def train(self, display: ProgressDisplay, pause: Pause) -> None:
         config, state, self.run._env = self._config, self._state, self._envs.infos["train"]
+        self.run._scorer = self._scorer
         self._began, self._pause_at = time.monotonic() - state.seconds, pause.at
         display.begin(state.env_steps, state.progress(config))
         with display, InterruptGuard() as self._interrupts:
             self._checkpoint()
             try:
-                self._check_repeatable()
+                if not state.is_due_to_stop(config, pause.at):
+                    self._check_repeatable()
                 while not state.is_due_to_stop(config, pause.at):
                     if not state.unfinished:
                         self._iterate()
@@ -109,7 +116,7 @@ class Trainer:
                 self._rescue(error)
                 raise
             finally:
-                self.run._env = None
+                self.run._env = self.run._scorer = None
 
     def _iterate(self) -> None:
         """Weights → rollouts on executors → update → metrics."""
@@ -117,9 +124,7 @@ class Trainer:
         progress, start = state.progress(self._config), time.perf_counter()
         with self._interrupts.allowed():
             plan = self._next_plan or self._plan()
-            if not self._is_in_flight:
-                source.submit(plan, state.iteration)
-            results = source.result()
+            results = self._collect(plan)
         if any(x.ages is None and self._envs.never_ends("train", x) for x in results):
             raise InputError(NEVER_ENDS)
         self._check_blow_ups(results)
@@ -130,7 +135,7 @@ class Trainer:
         row = self._returns.add(results, plan.task_id) | reward_metrics(results)
         row |= self._info.measure(results)
         self._note_faults(results)
-        self._is_in_flight = False
+        self._is_in_flight, self._results = False, None
         if self._overlaps:  # The next rollouts start now, with the weights from before this update.
             self._next_plan = self._plan()
             if state.progress(self._config) < 1:
@@ -151,11 +156,24 @@ class Trainer:
         }
         self._can_checkpoint = True
 
+    def _collect(self, plan: RolloutPlan) -> list[RolloutResult]:
+        if not self._is_in_flight:
+            self._source.submit(plan, self._state.iteration)
+            self._is_in_flight = True
+        if self._results is None:
+            self._results = self._source.result()
+        return self._results
+
+    def _free_envs(self) -> None:
+        """Before scarce training envs are lent, they finish the rollouts that are planned."""
+        if self._next_plan and self._state.progress(self._config) < 1:
+            self._collect(self._next_plan)
+
     def _plan(self) -> RolloutPlan:
         state = self._state
         acting = self._learner.acting(state.iteration)
         curriculum = len(state.env_calls), state.env_params, self._envs.task_id("train")
-        return RolloutPlan(acting, *curriculum, state.progress(self._config))
+        return RolloutPlan(acting, *curriculum, state.progress(self._config), state.lent_calls)
 
     def _nominate(self, score: Score) -> None:
         """The recent mean shows a fall at once, and the unbiased one is not lifted by luck."""
@@ -211,7 +229,10 @@ class Trainer:
         state, earlier_calls = self._state, len(self._state.env_calls)
         for callback in self._config.callbacks:
             metrics = NumericMetrics(as_row(row))
-            callback(self.run, metrics, episodes)
+            goes_on = callback(self.run, metrics, episodes)
+            if goes_on is False or goes_on is np.False_:
+                log.warning("%s returned False, which stops the run.", path_of(callback))
+                self.run.stop()
             row = metrics.whole()
         if state.state:  # So that it reads the same with or without a resume in between.
             plain = as_json(state.state, "The values in run.state")
@@ -222,7 +243,9 @@ class Trainer:
             self._say_if_calls_leave_engine()
         # Once checkpointed, a change that fails would fail every resume, so a new one is tried.
         used = _kinds_of_change(state.env_params, state.env_calls[earlier_calls:])
-        if not used <= self._tried:
+        if self._envs.scarce("train"):
+            self._envs.check_calls(state.env_calls[earlier_calls:])
+        elif not used <= self._tried:
             self._tried |= used
             self._scorer.play("train", 1, Purpose.PROBE, max_steps=1)
         return row
@@ -261,10 +284,12 @@ class Trainer:
             )
 
     def _check_repeatable(self) -> None:
+        """At a resume too, since what answers at an env's address may have changed."""
+        plays_whole_episodes = self._envs.infos["train"].agents or not self._settings.horizon
+        if self._state.iteration and plays_whole_episodes:  # Those are never replayed.
+            return
         with self._interrupts.allowed():
-            if not (
-                self._state.iteration or self._source.is_repeatable(self._learner.acting(0, 1))
-            ):
+            if not self._source.is_repeatable(self._learner.acting(0, 1)):
                 self._warn_once(NOT_REPEATABLE)
 
     def _warn_once(self, message: str) -> None:

@@ -30,6 +30,29 @@ def test_a_stopped_run_stays_finished_until_it_is_given_new_limits():
     assert len(resume(callbacks=[stop], iterations=5).metrics) == 5
 
 
+@pytest.mark.parametrize(
+    ("returned", "iterations"), [(False, 1), (np.False_, 1), (True, 4), (None, 4), (0, 4)]
+)
+def test_a_callback_stops_the_run_by_returning_false(returned, iterations, caplog):
+    seen = []
+    run = train(callbacks=[lambda *_: returned, lambda *_: seen.append(1)])
+    assert len(run.metrics) == len(seen) == iterations
+    assert ("returned False" in caplog.text) == (iterations == 1)
+
+
+def test_a_callback_evaluates_and_reads_values_without_changing_the_run():
+    def look(run, metrics, episodes):
+        assert run.evaluate().mean == metrics["eval_return_mean"]
+        assert len(run.evaluate(3, deterministic=False).returns) == 3
+        assert len(run.values(episodes[0])) == len(episodes[0]) + 1
+
+    train(out="alone", eval_every=1)
+    run = train(callbacks=[look], eval_every=1)
+    assert outcome("run") == outcome("alone")
+    with pytest.raises(InputError, match=r"flame_rl\.evaluate\(run\.policy, env\)"):
+        run.evaluate()
+
+
 def test_state_reads_the_same_with_or_without_a_resume():
     def remember(run, metrics, episodes):
         run.state["seen"] = [*run.state.get("seen", []), (np.float32(0.5), {1: "one"})]

@@ -99,7 +99,7 @@ def test_stopping_and_ctrl_c_keep_their_meaning_and_evaluation_changes_nothing(w
     assert checkpoints()[-1] == 2
     resume(callbacks=[])
     assert outcome("run") == outcome("alone")
-    stopping = [lambda run, metrics, episodes: metrics["iteration"] == 3 and run.stop()]
+    stopping = [lambda run, metrics, episodes: metrics["iteration"] != 3]
     run = train(**how, out="stopped", callbacks=stopping, eval_every=1)
     assert [row["value_loss"] for row in run.metrics] == [r["value_loss"] for r in rows("run")[:3]]
     score = flame_rl.evaluate(run.policy, Match, workers=0).mean

@@ -55,9 +55,11 @@ def bare_shop():
 
 
 def resize(iteration, size):
-    return lambda run, metrics, _: (
-        metrics["iteration"] == iteration and run.call_envs("set_size", size)
-    )
+    def callback(run, metrics, episodes):
+        if metrics["iteration"] == iteration:
+            run.call_envs("set_size", size)
+
+    return callback
 
 
 def evaluated(*flags, folder="run"):

@@ -29,7 +29,8 @@ from flame_rl.spaces import (
     trees,
     unbounded,
 )
-from flame_rl.spaces.checks import described, flattened
+from flame_rl.spaces.checks import described
+from flame_rl.spaces.infos import flattened
 
 _ACTOR_KEYS = ("actor", "policy")
 _FINAL_KEYS = ("final_obs", "final_observation")

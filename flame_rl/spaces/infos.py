@@ -1,0 +1,130 @@
+"""Turns the `info` dicts of a step into a column for each kept key."""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flame_rl.spaces import Array, trees
+from flame_rl.spaces.checks import InvalidValue, as_numbers
+
+Shapes = dict[str, tuple[int, ...]]
+_FLOATS = frozenset({float, np.float64})
+
+
+class InfoColumns(dict[str, Array]):
+    """A column for each key of some infos.
+
+    Attributes:
+        rows: For each key that some of them lack, the rows that had it.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[str, list[int]] = {}
+
+
+def keep_infos(infos: Sequence[Any], keys: Sequence[str], shapes: Shapes) -> dict[str, Array]:
+    """A column for each key that some of the infos have, with zeros for those that lack it.
+
+    `shapes` remembers each key's first shape, which later values must have too. Each number in a
+    mapping also gets a column of its own.
+    """
+    if not (keys and any(infos)):
+        return {}
+    columns, first = InfoColumns(), infos[0] or {}
+    floats = [key for key in keys if type(first.get(key)) in _FLOATS and not shapes.get(key)]
+    if len(floats) > 1:
+        with contextlib.suppress(KeyError, TypeError):  # Some info lacks one.
+            rows = list(map(operator.itemgetter(*floats), infos))
+            if _are_floats(rows):
+                columns.update(zip(floats, np.array(rows).T, strict=True))
+                shapes.update(dict.fromkeys(floats, ()))
+    for key in keys:
+        if key not in columns:
+            values = [info.get(key) if info else None for info in infos]
+            if not _add_alike(columns, key, values, shapes):
+                _add_row_by_row(columns, key, values, shapes)
+    return columns or {}
+
+
+def _are_floats(rows: list[tuple[Any, ...]]) -> bool:
+    return _FLOATS.issuperset(map(type, itertools.chain(*rows)))
+
+
+def _add_alike(columns: InfoColumns, key: str, values: list[Any], shapes: Shapes) -> bool:
+    """The usual case, which is far quicker: each row has a number, an array or a dict of numbers,
+    in the same form as the others. Returns whether that is so."""
+    first = values[0]
+    if type(first) is dict:
+        names = tuple(first)
+        rows = [tuple(x.values()) for x in values if type(x) is dict and tuple(x) == names]
+        if not names or len(rows) < len(values):
+            return False
+        axes = 2
+    elif type(first) is np.ndarray:
+        rows, axes = values, first.ndim + 1
+    elif isinstance(first, int | float | np.generic):
+        rows, axes = values, 1
+    else:
+        return False
+    column = as_numbers(rows)
+    if column is None or column.ndim != axes:
+        return False
+    if column.shape[1:] != shapes.setdefault(key, column.shape[1:]):
+        return False
+    if type(first) is dict:  # Each number keeps its own dtype.
+        parts = column.T if _are_floats(rows) else map(np.array, zip(*rows, strict=True))
+        columns.update(zip(_nested_names(key, names), parts, strict=True))
+    columns[key] = column
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def _nested_names(key: str, names: tuple[Any, ...]) -> list[str]:
+    return [f"{key}/{name}" for name in names]
+
+
+def _add_row_by_row(columns: InfoColumns, key: str, values: list[Any], shapes: Shapes) -> None:
+    found: dict[str, dict[int, Array]] = {}
+    for row, given in enumerate(values):
+        if given is None:
+            continue
+        value, is_nested = as_numbers(given, info_value), isinstance(given, Mapping)
+        for name, part in flattened(given, key) if is_nested else ():
+            if (number := as_numbers(part)) is not None and not number.ndim:
+                found.setdefault(name, {})[row] = number
+        if value is not None and value.shape == shapes.setdefault(key, value.shape):
+            found.setdefault(key, {})[row] = value
+        elif not is_nested:
+            problem = "is not numbers of one shape, as info_keys needs"
+            if value is not None:
+                problem = f"has shape {value.shape}, but it had {shapes[key]}"
+            raise InvalidValue(f"info[{key!r}] {problem}", row)
+    for name, by_row in found.items():
+        given = np.array(list(by_row.values()))
+        columns[name] = np.zeros((len(values), *given.shape[1:]), given.dtype)
+        columns[name][list(by_row)] = given
+        if len(by_row) < len(values):
+            columns.rows[name] = list(by_row)
+
+
+def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What nested mappings hold, under names such as "name/key/key"."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from flattened(part, f"{name}/{key}")
+    else:
+        yield name, value
+
+
+def info_value(value: Any) -> Array:
+    """A copy, as one array. Gymnasium gives the mask of a composite space in parts."""
+    if isinstance(value, list) and len({np.size(part) for part in value}) > 1:
+        value = tuple(value)
+    if isinstance(value, tuple | dict):
+        return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
+    return np.asarray(value).copy()
