@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import imageio.v2 as imageio
 
 import flame_rl
 from flame_rl.viz import rendering
+from small_runs import rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -42,6 +44,9 @@ def test_a_batched_env_is_learned_through_its_curriculum():
 
 def test_the_quadruped_trains_and_is_exported():
     assert figures(run("quadruped", "--steps", "50k"))[1] > 100
+    # An untrained one scores well by standing still, but it falls as it explores.
+    (folder,) = Path("runs").iterdir()
+    assert statistics.mean(row["reward/track"] for row in rows(folder)[-40:]) > 0.55
     assert list(Path().rglob("policy.onnx"))
 
 
@@ -74,10 +79,9 @@ def test_an_evolved_policy_is_shown_moving():
     assert len(imageio.mimread("a.gif")) == 5
 
 
-def test_cooperation_is_compared_with_chance():
-    trained, random = figures(run("cooperation", "--steps", "2k"))
-    assert -60 < trained < 0
-    assert -60 < random < 0
+def test_cooperation_beats_chance():
+    trained, random = figures(run("cooperation", "--steps", "25k"))
+    assert -30 < random < trained - 4  # Standing still gains 3.
 
 
 def test_connect_four_is_played_to_its_end():

@@ -11,6 +11,32 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_TEXTS = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]
+RELEASE = "60fb852"
+RELEASED_PAGES = [
+    "README",
+    *(
+        f"docs/{name}"
+        for name in (
+            "agents",
+            "algorithms",
+            "connectors",
+            "deploying",
+            "envs",
+            "episodes",
+            "experiments",
+            "faster",
+            "fewer-steps",
+            "format",
+            "networks",
+            "own-algorithm",
+            "pixels",
+            "runner",
+            "runs",
+            "tutorial",
+            "watching",
+        )
+    ),
+]
 NEEDS_A_CLUSTER = re.compile(r"\bray\b|--backend flame")
 
 
@@ -33,13 +59,27 @@ def program(page):
     return "\n".join(parts)
 
 
+def run_code(page):
+    Path("page.py").write_text(program(page))
+    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page):
     if page.name == "README.md":  # Its reader is in a clone.
         shutil.copytree(ROOT / "examples/quadruped", "examples/quadruped")
-    Path("page.py").write_text(program(page))
-    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_code(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED_PAGES)
+def test_the_code_of_the_last_release_runs(name):
+    shown = ["git", "-C", ROOT, "show", f"{RELEASE}:{name}.md"]
+    Path("page.md").write_bytes(subprocess.run(shown, capture_output=True, check=True).stdout)
+    shutil.copytree(ROOT / "examples", "examples")
+    assert program(Path("page.md"))
+    run_code(Path("page.md"))
 
 
 @pytest.mark.parametrize("page", [*PAGES, *OTHER_TEXTS], ids=str)
