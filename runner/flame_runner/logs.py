@@ -9,7 +9,6 @@ import itertools
 import logging
 import os
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from flame_runner.channel import Message
 from flame_runner.output import write_marked
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
+_STREAM_NAMES = {1: "stdout", 2: "stderr"}
 _unused_levels = itertools.count(-1, -1)
 
 
@@ -160,10 +160,9 @@ def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:
 def _console_of(handler: logging.Handler) -> str | None:
     """The name of the standard stream that a handler writes to, if it does."""
     if isinstance(handler, logging.StreamHandler):
-        if handler.stream is sys.__stderr__:
-            return "stderr"
-        if handler.stream is sys.__stdout__:
-            return "stdout"
+        # By descriptor, since libraries wrap the streams. Others have none, or are not open.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            return _STREAM_NAMES.get(handler.stream.fileno())
     return None
 
 

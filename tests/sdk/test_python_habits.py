@@ -93,12 +93,13 @@ def test_callbacks_keep_their_order_and_may_raise_or_wait_for_more_work(runner, 
 
 def test_a_slow_callback_holds_up_neither_get_nor_await(runner, gate):
     future, began, may_end = runner.service(gate.hold)(1), threading.Event(), threading.Event()
+    absolute = runner.service(abs)
     future.add_done_callback(lambda _: began.set() or may_end.wait(2 * SECONDS))
     gate.open()
     try:
         assert began.wait(SECONDS)
-        assert runner.service(abs)(future).get(SECONDS) == 1
-        assert asyncio.run(asyncio.wait_for(runner.service(abs)(-2), SECONDS)) == 2
+        assert absolute(future).get(SECONDS) == 1
+        assert asyncio.run(asyncio.wait_for(absolute(-2), SECONDS)) == 2
     finally:
         may_end.set()
 
@@ -315,15 +316,19 @@ def test_threads_log_while_the_call_reads_objects(runner, caplog):
         assert numbers == list(range(10))
 
 
-def test_signal_handlers_that_log_and_raise_garble_no_message(runner, caplog):
+def test_signal_handlers_that_log_and_raise_garble_no_message(runner, caplog, capsys):
     class Alarm(BaseException):
         pass
+
+    rings = iter(range(1000))
 
     def ring(_, frame):
         if frame.f_code.co_filename.endswith("channel.py"):
             signal.setitimer(signal.ITIMER_REAL, 0)
             log.warning("ring")
-            raise Alarm
+            if next(rings) % 2:
+                raise Alarm
+            signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
 
     def work():
         signal.signal(signal.SIGALRM, ring)
@@ -338,8 +343,21 @@ def test_signal_handlers_that_log_and_raise_garble_no_message(runner, caplog):
 
     runner.service(work, retries=0)().get(SECONDS)
     numbers = [text for text in caplog.messages if text != "ring"]
-    assert caplog.messages.count("ring") == 20
+    assert caplog.messages.count("ring") == 40
     assert len(numbers) == len(set(numbers))
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_forked_child_prints_its_records_and_leaves_the_channel_alone(runner, caplog, capsys):
+    def work():
+        if os.fork():
+            os.wait()
+        else:
+            log.warning("child")
+
+    runner.service(work)().get()
+    assert caplog.messages == []
+    assert capsys.readouterr().err.count("] child\n") == 1
 
 
 def test_set_up_on_an_executor_doubles_nothing_and_last_words_arrive(
@@ -364,15 +382,10 @@ def test_set_up_on_an_executor_doubles_nothing_and_last_words_arrive(
     assert capsys.readouterr() == ("", "")
 
 
-def test_without_handlers_a_record_looks_like_a_print_as_does_a_forked_childs(start_driver):
+def test_without_handlers_a_record_looks_like_a_print_and_exit_runs_callbacks(start_driver):
     output, errors = start_driver("""
-        import logging, os, time
+        import logging, time
         from flame_sdk import Runner
-
-        def work():
-            if not os.fork():
-                return logging.getLogger("flame").warning("child")
-            os.wait()
 
         def warn():
             logging.getLogger("flame").warning("two\\nlines")
@@ -381,10 +394,9 @@ def test_without_handlers_a_record_looks_like_a_print_as_does_a_forked_childs(st
             logging.warning("root")
 
         runner = Runner()
-        runner.service(work)().get()
         runner.service(warn)().get()
         runner.service(time.sleep)(60).add_done_callback(lambda _: print("at exit"))
     """).communicate()
     marked = [line for line in errors.splitlines() if line.startswith("[executor")]
-    assert marked == [f"[executor 1] {x}" for x in ("child", "two", "lines", "WARNING:root:root")]
+    assert marked == [f"[executor 1] {x}" for x in ("two", "lines", "WARNING:root:root")]
     assert output == "at exit\n"
