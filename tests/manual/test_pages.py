@@ -12,31 +12,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_TEXTS = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]
 RELEASE = "60fb852"
-RELEASED_PAGES = [
-    "README",
-    *(
-        f"docs/{name}"
-        for name in (
-            "agents",
-            "algorithms",
-            "connectors",
-            "deploying",
-            "envs",
-            "episodes",
-            "experiments",
-            "faster",
-            "fewer-steps",
-            "format",
-            "networks",
-            "own-algorithm",
-            "pixels",
-            "runner",
-            "runs",
-            "tutorial",
-            "watching",
-        )
-    ),
-]
+RELEASED_PAGES = """agents algorithms connectors deploying envs episodes experiments faster
+fewer-steps format networks own-algorithm pixels runner runs tutorial watching"""
 NEEDS_A_CLUSTER = re.compile(r"\bray\b|--backend flame")
 
 
@@ -73,7 +50,7 @@ def test_the_code_runs(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RELEASED_PAGES)
+@pytest.mark.parametrize("name", ["README", *(f"docs/{x}" for x in RELEASED_PAGES.split())])
 def test_the_code_of_the_last_release_runs(name):
     shown = ["git", "-C", ROOT, "show", f"{RELEASE}:{name}.md"]
     Path("page.md").write_bytes(subprocess.run(shown, capture_output=True, check=True).stdout)
