@@ -47,7 +47,7 @@ class PolicyGradient:
         self.kind, self.actor, self.baseline = settings.optimizer, task.make_actor(), 0.0
         parameters = list(self.actor.parameters())
         self.optimizer = (
-            FlatAdam(parameters) if self.kind != "torch" else torch.optim.Adam(parameters)
+            FlatAdam(parameters) if self.kind != "torch" else torch.optim.Adam(parameters, 0.01)
         )
 
     def update(self, experience, progress):

@@ -63,7 +63,7 @@ class Exit(Cue):
 def test_a_time_limit_is_not_taken_for_the_end_of_rewards(algorithm, settings, both, best):
     how = {"envs": 32, "episodes_per_iteration": 32, "iterations": 30, "hidden": [8], "lr": 0.02}
     run = train(algorithm, lambda: Exit(both), **how, **settings)
-    assert run.policy.act(0, deterministic=True) == best
+    assert run.policy.probs(0)[best] > 0.75
 
 
 def test_without_a_baseline_a_truncated_episode_goes_on_at_its_mean_reward():

@@ -37,6 +37,7 @@ def test_ppos_values_stay_within_what_rewards_allow(horizon):
 
     how = {"envs": 256 // horizon, "horizon": horizon, "minibatch": 64, "gamma": 0.995}
     train(Watched, Drift, iterations=30, **how)
+    assert min(means[-10:]) > 12  # More than an episode pays, so it does look past the limit.
     assert max(means[-10:]) < 1 / (1 - 0.995)  # The first inputs outrun their normalizer.
 
 

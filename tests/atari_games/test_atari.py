@@ -113,6 +113,7 @@ def test_a_killed_executor_and_a_resume_change_nothing(caplog):
         how |= {"callbacks": faults, "checkpoint_every": 3}
         with pytest.raises(ZeroDivisionError):
             flame_rl.train("ppo", "atari:pong", iterations=4, runner=runner, out="run", **how)
+        assert runner.service(os.getpid)().get() != victim
     assert resume(callbacks=[]).settings.recovery_steps == 27_000
     assert outcome("run") == outcome("alone")
     assert "repeatable" not in caplog.text

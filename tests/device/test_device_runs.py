@@ -24,7 +24,7 @@ from drivers import Driver
 from flame_rl.algorithms.teacher import Teacher
 from flame_rl.connectors import ClipRewards, HideKeys
 from flame_rl.errors import ContractError, InputError
-from small_runs import after, outcome, resume, signal_after, tensors
+from small_runs import after, checkpoints, outcome, resume, signal_after, tensors
 
 
 @pytest.fixture(params=CASES)
@@ -48,6 +48,7 @@ def test_a_run_resumes_after_sigkill_to_the_same_weights():
     killed = arguments(Gusty, callbacks=[widen, signal_after(4)], checkpoint_every=1)
     with Driver(functools.partial(flame_rl.train, **killed)) as driver:
         assert driver.wait().status == -9
+    assert checkpoints()[-1] == 3
     resume(callbacks=[widen])
     assert outcome("run") == outcome("whole")
 

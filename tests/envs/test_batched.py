@@ -13,11 +13,12 @@ from batched_envs import Chase, Count
 from flame_rl.cli import app
 from flame_rl.connectors import FrameStack
 from recording import record, train
-from small_runs import collect_episode
+from small_runs import collect_episode, tensors
 
 
 def check_counts(episodes):
     """Of Count: every step, ending and final observation is exact."""
+    assert len(episodes) > 0
     for episode in episodes:
         times, lengths = episode.observations.T
         assert times.tolist() == list(range(episode.start, episode.start + len(episode) + 1))
@@ -143,6 +144,8 @@ def test_every_algorithm_trains_and_evaluates(algorithm, env, how):
         how = how | {"data": flame_rl.collect(env, episodes=20, workers=0)}
     run = train(algorithm, env, iterations=2, eval_every=2, eval_episodes=2, **how)
     assert np.isfinite(run.metrics[-1]["eval_return_mean"])
+    first, last = tensors(run.folder, "checkpoints/00000000.safetensors"), tensors(run.folder)
+    assert any(first[name] != last[name] for name in last if ".actor." in name)
 
 
 class Masked(flame_rl.BatchedEnv):
@@ -187,8 +190,10 @@ def test_an_action_mask_is_obeyed():
 def test_the_vector_env_steps_one():
     with flame_rl.VectorEnv(Count, 5, episodes=2, env_kwargs={"pay": 2}) as envs:
         envs.reset(seed=0)
+        assert envs.active.any()
         while envs.active.any():
             step = envs.step(np.zeros(5, int))
+            assert step.stepped.any()
             times = step.final_observations[step.stepped, 0]
             assert step.rewards[step.stepped].tolist() == (2 * times).tolist()
 

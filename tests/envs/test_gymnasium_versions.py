@@ -17,6 +17,7 @@ def test_ppo_trains_on_a_users_loop_with_continuous_actions():
     run = train("ppo", "Pendulum-v1", collect=collect_episode, episodes_per_iteration=2, epochs=1)
     assert run.metrics[0]["env_steps"] == 400
     assert abs(run.policy.act(np.ones(3))[0]) <= 2
+    assert run.metrics[0]["kl"] > 1e-7
 
 
 def test_ppo_learns_with_nested_spaces():

@@ -42,7 +42,7 @@ def test_a_run_keeps_its_wrappers_for_resume_eval_check_and_make_env():
     env = flame_rl.make_env("run")
     env.reset(seed=0)
     assert env.step(0)[1] == 0.5
-    with pytest.raises(flame_rl.InputError, match="wrappers"):
+    with pytest.raises(flame_rl.InputError, match="wrappers was"):
         resume(wrappers=WRAPPERS[:1])
 
 
@@ -54,7 +54,7 @@ def test_text_classes_and_partials_are_the_same_wrappers():
     resume(iterations=4)
     assert outcome("run") == outcome("function")
     assert resume("code", iterations=5).metrics[-1]["return_mean"] == 5
-    with pytest.raises(flame_rl.InputError, match="wrappers"):
+    with pytest.raises(flame_rl.InputError, match=r"has wrappers = .*cannot be imported"):
         resume("function", iterations=5)
 
 
@@ -69,7 +69,7 @@ def test_a_stored_wrapper_is_imported_only_when_allowed():
     train("CartPole-v1", wrappers=[gymnasium.Wrapper], iterations=1)
     config = Path("run/config.toml")
     config.write_text(config.read_text().replace("gymnasium.core:", "not_imported:"))
-    with pytest.raises(flame_rl.InputError, match="allow"):
+    with pytest.raises(flame_rl.InputError, match=r"needs not_imported:.*allow_imports=True"):
         flame_rl.make_env("run")
     assert "--allow-imports" in flame("eval", "run", "--workers=0").stderr
 

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ import imageio.v2 as imageio
 
 import flame_rl
 from flame_rl.viz import rendering
-from small_runs import rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -43,10 +41,9 @@ def test_a_batched_env_is_learned_through_its_curriculum():
 
 
 def test_the_quadruped_trains_and_is_exported():
-    assert figures(run("quadruped", "--steps", "50k"))[1] > 100
-    # An untrained one scores well by standing still, but it falls as it explores.
-    (folder,) = Path("runs").iterdir()
-    assert statistics.mean(row["reward/track"] for row in rows(folder)[-40:]) > 0.55
+    speed, score, _ = figures(run("quadruped", "--steps", "70k"))
+    assert speed > 0.5  # An untrained one scores 280 by standing still, but earns no faster task.
+    assert score > 100
     assert list(Path().rglob("policy.onnx"))
 
 

@@ -43,6 +43,7 @@ def test_a_shared_encoder_learns_and_resumes_exactly(algorithm):
     assert flame_rl.evaluate(run.policy, ImageCue, 50, workers=0).mean >= 0.9
     expected = outcome("run")
     Path("run/checkpoints/00000008.safetensors").unlink()
+    Path("run/policy.safetensors").unlink()  # Or a resume that did nothing would pass.
     resume()
     assert outcome("run") == expected
 

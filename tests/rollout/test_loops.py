@@ -166,7 +166,7 @@ def test_when_one_call_fails_the_others_are_unwound(tmp_path):
         finally:
             mark.rename(mark.with_suffix(".closed"))
 
-    with pytest.raises(TaskError):
+    with pytest.raises(TaskError, match="my own mistake"):
         record(Counter, collect=loop, envs=5)
     assert (len(list(tmp_path.glob("*.open"))), len(list(tmp_path.glob("*.closed")))) == (0, 5)
 

@@ -114,7 +114,9 @@ def test_a_torch_optimizer_learns_as_flat_adam_does():
     )
     assert flat.metrics[0]["steps"] == flat.metrics[0]["env_steps"]
     for name, weights in flat.policy._weights.items():
-        np.testing.assert_allclose(theirs.policy._weights[name], weights, atol=0.02)
+        np.testing.assert_allclose(
+            theirs.policy._weights[name], weights, atol=1e-3
+        )  # A step is 0.01.
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_the_cause_is_said_once(env, changes, words, caplog):
 @pytest.mark.parametrize("env", [Chase, "CartPole-v1"])
 def test_a_run_that_learns_has_no_hint_and_nor_has_one_that_goes_on_from_it(env, caplog):
     run = flame_rl.train("ppo", env, **HOW)
+    assert run.metrics[-1]["return_mean"] > flame_rl.evaluate(None, env, 40, workers=0).mean + 15
     flame_rl.train("ppo", env, init=run.folder, **HOW | {"lr": 1e-9})
     assert hints(caplog) == []
 

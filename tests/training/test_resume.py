@@ -94,7 +94,7 @@ def test_a_run_that_fails_at_once_leaves_its_folder_as_it_was():
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("mine")
     for out in ("mine", "new/run"):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match="lr must be"):
             train(out=out, lr=-1)
     assert sorted(map(str, Path().rglob("*"))) == ["mine", "mine/notes.txt"]
 

@@ -78,8 +78,12 @@ def test_a_value_works_as_its_plain_twin(twins):
 def test_an_env_gets_the_same_argument_after_a_resume(value):
     train(with_option, env_kwargs={"option": value}, iterations=1)
     before = Path("option").read_text()
+    Path("option").unlink()
     resume(env=with_option, iterations=2)
-    assert sorted(Path("option").read_text()) == sorted(before) == sorted(repr(value))
+    texts = [Path("option").read_text(), before, repr(value)]
+    if isinstance(value, set):  # It has no order.
+        texts = [sorted(text) for text in texts]
+    assert texts[0] == texts[1] == texts[2]
 
 
 @pytest.mark.parametrize(
