@@ -42,7 +42,7 @@ class Round:
                     f"The shards are out of step: shard 0 is at {first.topic}, and shard {index} "
                     f"at {other.topic}. All must take the same gradient steps. Draw them with "
                     "experience.minibatches, and decide only by what mean_over_shards gives. Or "
-                    "set shards=0."
+                    "start a run with shards=0."
                 )
 
     @functools.cached_property
