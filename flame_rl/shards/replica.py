@@ -86,7 +86,7 @@ class Replica(PolicyLearner):
                 "The shards' parameters differ after an update. With shards, change them only "
                 "through FlatAdam, or backward and a torch optimizer, and at a learning rate that "
                 "depends on no shard's own steps. mean_over_shards gives one figure to all. Or "
-                "set shards=0."
+                "start a run with shards=0."
             )
         if len(set(policies)) > 1:
             shard = current_shard()
