@@ -51,6 +51,8 @@ def parse_settings(
                 continue
             names = [*known, *others, *aliases_of(kind)]
             hint = borrowed_names.hint_for(name, names) or suggest(name, names)
+            if others and hint.startswith("Choose from"):  # A run has over a hundred names.
+                hint = "`flame train ALGORITHM --help` lists the settings."
             raise InputError(f"There is no setting {name!r}. {hint}")
         details = details_of(kind, name)
         if _is_built_in(kind, name):  # In a user's own max_grad_norm, 0 may not mean off.
