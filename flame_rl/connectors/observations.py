@@ -161,11 +161,12 @@ class NormalizeObservations(ObservationConnector):
 
         return tree_map(scale, self._numbers, step.observations)
 
-    def _needs_float64(self) -> bool:
-        """Whether float32 would round some value by over a hundredth of its standard deviation."""
+    def _needs_float64(self, share: float = 0.01) -> bool:
+        """Whether float32 would round some value by over this share of its standard deviation."""
         scalings = (self._scaling(number) for number in self._wide)
         return any(
-            ((abs(mean) * f > 2**24 / 100) | ((f > 0) & (f < 1e-37))).any() for mean, f in scalings
+            ((abs(mean) * f > 2**24 * share) | ((f > 0) & (f < 1e-37))).any()
+            for mean, f in scalings
         )
 
     def _measure(self, steps: Steps) -> list[Moments]:

@@ -21,7 +21,14 @@ from flame_rl.connectors import (
 from flame_rl.connectors.actions import natural_ranges
 from flame_rl.connectors.observations import FlatEncoder
 from flame_rl.connectors.pipelines import Preprocessor, customize
-from flame_rl.conversion.sb3_networks import Layer, Sb3Actor, read_actor, refusal, sb3_name
+from flame_rl.conversion.sb3_networks import (
+    Layer,
+    Sb3Actor,
+    read_actor,
+    read_twin_critics,
+    refusal,
+    sb3_name,
+)
 from flame_rl.conversion.sb3_observations import (
     ObservationPath,
     Parts,
@@ -30,7 +37,7 @@ from flame_rl.conversion.sb3_observations import (
     whole_of,
 )
 from flame_rl.errors import InputError
-from flame_rl.policy.distributions import Weights
+from flame_rl.policy.distributions import FOR_INIT, Weights
 from flame_rl.policy.numpy_networks import ACTIVATIONS
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkSpec, PolicySpec
@@ -41,6 +48,7 @@ _ENCODER_LAYERS = (0, 2, 4, 7)
 """Where an ImageEncoder has its three convolutions and its linear layer."""
 _FARTHEST_FOLDED_BOUND = 10.0
 """Weights that are divided by a wider range lose digits, and a gradient step would swamp them."""
+_LEAST_TEMPERATURE = 1e-9
 _TRIAL_STEPS, _TOLERANCE, _LEAST_AGREEMENT = 32, 1e-2, 0.9
 """Loose enough for a GPU's rounding, and for a near tie between two choices."""
 
@@ -77,7 +85,9 @@ def from_sb3(model: Any, normalizer: Any = None) -> Policy:
     spec = _spec_without_network(path, action_space, actor, image_keys)
     preprocessor = spec.preprocessor()
     weights = _normalizer_state(path, preprocessor)
-    encoders = _fold_inputs(model, actor, path, preprocessor.input_space, image_keys)
+    encoders = _encoders(model, actor, path, preprocessor.input_space)
+    actor.layers[0] = _reading_our_inputs(actor.layers[0], model, actor, path)
+    weights |= _critics(model, actor, path)
     weights |= _fold_outputs(model, actor, spec, path.normalizer)
     for name, layer in encoders.items():
         weights |= _named(f"actor.body.encoders.{name}", layer)
@@ -155,32 +165,36 @@ def _normalizer_state(path: ObservationPath, preprocessor: Preprocessor) -> Weig
     return {f"connectors.{key}": value for key, value in preprocessor.state_dict().items()}
 
 
-def _fold_inputs(
-    model: Any, actor: Sb3Actor, path: ObservationPath, inputs: Space, image_keys: list[str | None]
-) -> dict[str, Layer]:
-    """Has the MLP's first layer read what Flatten gives. Returns the encoders' layers, by name."""
-    seen = parts_of(model.observation_space)
-    scales = {
-        key: 1 / 255 if model.policy.normalize_images and is_byte_image(space) else 1.0
-        for key, space in seen.items()
-    }
-    first, columns, start = actor.layers[0], {}, 0
+def _reading_our_inputs(first: Layer, model: Any, actor: Sb3Actor, path: ObservationPath) -> Layer:
+    """An MLP's first layer, for features in Flatten's order. A critic's actions stay last."""
+    seen, columns, start = parts_of(model.observation_space), {}, 0
     for key, layers in actor.encoders.items():
         width = len(layers[-1].bias) if layers else FlatEncoder(seen[key]).size
         columns[key] = first.weight[:, start : start + width]
         if not layers and isinstance(seen[key], spaces.Box):
-            columns[key] = columns[key][:, path.places[key].ravel().argsort()] * scales[key]
+            order = path.places[key].ravel().argsort()
+            columns[key] = columns[key][:, order] * _input_scale(model, key)
         start += width
-    flat = [key for key in path.places if key not in image_keys]
-    images = [key for key in path.places if key in image_keys]
-    actor.layers[0] = Layer(np.hstack([columns[key] for key in flat + images]), first.bias)
+    flat = [columns[key] for key in path.places if not actor.encoders[key]]
+    images = [columns[key] for key in path.places if actor.encoders[key]]
+    return Layer(np.hstack([*flat, *images, first.weight[:, start:]]), first.bias)
 
-    encoders = {}
+
+def _input_scale(model: Any, key: str | None) -> float:
+    is_bytes = is_byte_image(parts_of(model.observation_space)[key])
+    return 1 / 255 if is_bytes and model.policy.normalize_images else 1.0
+
+
+def _encoders(
+    model: Any, actor: Sb3Actor, path: ObservationPath, inputs: Space
+) -> dict[str, Layer]:
+    """The layers of our Encoders, by name. `inputs` is the space that Flatten gives."""
+    keys, encoders = [key for key in path.places if actor.encoders[key]], {}
     boxes = [(index, box) for index, box in enumerate(leaves(as_tree(inputs))) if is_image(box)]
-    for key, (index, box) in zip(images, boxes, strict=True):
-        convolution, *rest = actor.encoders[key]
-        layers = [_first_convolution(convolution, path.places[key], box, scales[key]), *rest]
-        for position, layer in zip(_ENCODER_LAYERS, layers, strict=True):
+    for key, (index, box) in zip(keys, boxes, strict=True):
+        first, *rest = actor.encoders[key]
+        first = _first_convolution(first, path.places[key], box, _input_scale(model, key))
+        for position, layer in zip(_ENCODER_LAYERS, [first, *rest], strict=True):
             encoders[f"{index}.layers.{position}"] = layer
     return encoders
 
@@ -200,9 +214,7 @@ def _fold_outputs(model: Any, actor: Sb3Actor, spec: PolicySpec, normalizer: Any
     own: dict[str, Any] = {}
     if actor.head == "greedy":
         own["epsilon"] = model.exploration_rate
-        if normalizer is not None and normalizer.norm_reward:  # Values, in the env's own units.
-            unit = math.sqrt(normalizer.ret_rms.var + normalizer.epsilon)
-            weight, bias = weight * unit, bias * unit
+        weight, bias = weight * _reward_unit(normalizer), bias * _reward_unit(normalizer)
     elif actor.head == "deterministic":
         own["noise_std"] = 0.0
     elif actor.head == "squashed":
@@ -219,6 +231,33 @@ def _fold_outputs(model: Any, actor: Sb3Actor, spec: PolicySpec, normalizer: Any
         weight, bias = np.insert(weight, before_each, 0, axis=0), np.insert(bias, before_each, 0)
     actor.layers[-1] = Layer(weight, bias)
     return {f"actor.{name}": np.array(value, np.float32) for name, value in own.items()}
+
+
+def _critics(model: Any, actor: Sb3Actor, path: ObservationPath) -> Weights:
+    """SAC's or TD3's, in the env's units, for `init=`. New ones would undo the actor at once."""
+    critics, unit = read_twin_critics(model.policy, actor), _reward_unit(path.normalizer)
+    if not critics:
+        return {}
+    for layers in critics:
+        layers[0] = _reading_our_inputs(layers[0], model, actor, path)
+        layers[-1] = Layer(layers[-1].weight * unit, layers[-1].bias * unit)
+    state: dict[str, Any] = {}
+    for index, twins in enumerate(zip(*critics, strict=True)):
+        state[f"critics.weight{index}"] = [layer.weight.T for layer in twins]
+        state[f"critics.bias{index}"] = [layer.bias[None] for layer in twins]
+    if actor.head == "squashed":
+        is_fixed = model.log_ent_coef is None
+        temperature = model.ent_coef_tensor if is_fixed else model.log_ent_coef.exp()
+        state["log_temperature.0"] = math.log(max(temperature.item() * unit, _LEAST_TEMPERATURE))
+    weights = {f"{FOR_INIT}{name}": np.array(x, np.float32) for name, x in state.items()}
+    return weights | {f"{FOR_INIT}gamma": np.array(float(model.gamma))}
+
+
+def _reward_unit(normalizer: Any) -> float:
+    """What the model's values must be multiplied by, to be in the env's own units."""
+    if normalizer is None or not normalizer.norm_reward:
+        return 1.0
+    return math.sqrt(normalizer.ret_rms.var + normalizer.epsilon)
 
 
 def _clip_means(actor: Sb3Actor) -> None:

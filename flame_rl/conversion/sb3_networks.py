@@ -89,6 +89,18 @@ def read_actor(policy: Any) -> Sb3Actor:
     return actor
 
 
+def read_twin_critics(policy: Any, actor: Sb3Actor) -> list[list[Layer]]:
+    """The layers of SAC's or TD3's two critics, or none unless they are MLPs like the actor."""
+    networks = getattr(getattr(policy, "critic", None), "q_networks", ())
+    if len(networks) != 2 or any(actor.encoders.values()):
+        return []
+    for network in networks:
+        names = [_ACTIVATIONS.get(name, name) for name in map(_torch_name, network)]
+        if names != ["Linear", actor.activation] * (len(names) // 2) + ["Linear"]:
+            return []
+    return [[_layer(module) for module in network[::2]] for network in networks]
+
+
 def _kind_of(policy: Any) -> str:
     """A subclass passes if it only chooses the arguments of one that we know."""
     classes = type(policy).__mro__

@@ -42,9 +42,9 @@ class PolicyGraph(nn.Module):
         self.policy = TensorPolicy.of(policy)
         self._tree = as_tree(policy._seen)
         normalizers = (c for c in pipelines.env_to_policy if type(c) is NormalizeObservations)
-        self.dtype = (
-            torch.float64 if any(c._needs_float64() for c in normalizers) else torch.float32
-        )
+        share = 1e-6 if policy._spec.is_converted else 0.01  # To give its original's actions.
+        is_precise = any(c._needs_float64(share) for c in normalizers)
+        self.dtype = torch.float64 if is_precise else torch.float32
         seen = tree_map(
             lambda x: torch.zeros(2, *x.shape, dtype=dtype_of(x, self.dtype)), self._tree
         )

@@ -182,10 +182,14 @@ def _warn_of_fresh_critics(parts: RunParts) -> None:
     if not config.init or not (file := Path(config.init).expanduser()).is_file():
         return
     learns_values = settings._has_critic and hasattr(settings, "gamma") and not parts.options.data
-    if learns_values and "learner" not in policies.read(file):
+    if learns_values and "learner" not in policies.read_start(file):
+        remedy = "A low lr limits that"
+        if hasattr(settings, "warm_up"):
+            remedy = "The run folder that it came from, if any, has its critics"
         log.warning(
-            "init is a policy with no critic, so this run's starts afresh, and returns may fall "
-            "until it has learned. A low lr limits that."
+            "init is a policy with no critic. A new one may undo much of the policy before it has "
+            "learned. %s.",
+            remedy,
         )
 
 

@@ -19,6 +19,8 @@ WARMING_UP = "warming_up"
 """A key of the weights of a policy that is to act uniformly for now."""
 NOISE_REPEAT = "noise_repeat"
 """A key of the weights of a policy that is exploring: the most steps that it holds its noise."""
+FOR_INIT = "for_init."
+"""The start of the keys of a converted policy's weights that only `init=` reads: its critics."""
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
 """Of a standard deviation that a network gives."""

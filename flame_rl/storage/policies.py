@@ -10,6 +10,7 @@ from flame_rl.connectors import Pipelines, RescaleActions, text
 from flame_rl.connectors.pipelines import KINDS, Choice, customize
 from flame_rl.errors import InputError
 from flame_rl.naming import imports
+from flame_rl.policy.distributions import FOR_INIT, with_prefix
 from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder, NetworkSpec, PolicySpec
 from flame_rl.spaces import Array, Space, space_from_data, space_to_data
@@ -163,7 +164,14 @@ def _is_sb3_model(file: Path) -> bool:
 def read_start(source: Path) -> dict[str, Any]:
     """What `init=` starts from: a run's last checkpoint, which has its critics, or a policy."""
     file = checkpoints.choose(source, None)
-    return checkpoints.latest(source) or read(file)
+    content = checkpoints.latest(source) or read(file)
+    if kept := with_prefix(content.get("weights", {}), FOR_INIT):
+        attributes: dict[str, Any] = {}
+        content["learner"] = {"attributes": attributes, "gamma": float(kept.pop("gamma"))}
+        for key, values in kept.items():  # As a checkpoint holds an algorithm's modules.
+            name, _, part = key.partition(".")
+            attributes.setdefault(name, {})[part] = "torch.Tensor", values
+    return content
 
 
 def describe(spec: PolicySpec) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from flame_rl.spaces import ActionLayout, unbounded
 from flame_rl.spaces.images import interpret
 from flame_rl.storage.policies import read_start, spaces_of
 from flame_rl.training.adaptation import adaptive_defaults
+from flame_rl.training.attributes import from_state
 from flame_rl.training.config import MOST_SHARDS, RunConfig, RunSettings
 
 _STEPS, _GRADIENT_STEPS = 1_000_000, 20_000
@@ -75,6 +76,7 @@ def with_init(
         if config.connectors is None:
             lines = [x for x in blueprint["connectors"]["env_to_policy"] if x != "Flatten()"]
             config = dataclasses.replace(config, connectors=lines or None)
+        layers |= _of_converted_critics(config) if issubclass(kind, ReplaySettings) else {}
         kept |= {} if "masks" in own else {"masks": "none"}
         if network.head == "greedy":  # Its outputs are values, in the env's own units.
             layers["compress_values"] = False
@@ -83,6 +85,16 @@ def with_init(
     if is_converted or any(name in algorithms.ALGORITHMS for name in bases):
         kept |= {name: value for name, value in layers.items() if name in own}
     return dataclasses.replace(config, settings=kept | config.settings).parsed(kind)
+
+
+def _of_converted_critics(config: RunConfig) -> dict[str, Any]:
+    """The settings under which a converted policy's critics mean what they did, if it has any."""
+    if not (learner := read_start(Path(str(config.init)).expanduser()).get("learner")):
+        return {}
+    critics = from_state(None, learner["attributes"]["critics"], torch.device("cpu"))
+    widths = [critics[f"bias{index}"].shape[-1] for index in range(len(critics) // 2 - 1)]
+    found: dict[str, Any] = {"critic_hidden": tuple(widths)}
+    return found if config.settings.get("adapt_gamma") else found | {"gamma": learner["gamma"]}
 
 
 def _has_actor_statistics(config: RunConfig) -> bool:

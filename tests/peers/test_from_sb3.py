@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -14,7 +15,10 @@ from torch import nn
 
 import flame_rl
 from flame_rl import InputError, from_sb3
+from flame_rl.nn.critics import TwinCritics
 from flame_rl.spaces import trees
+from flame_rl.storage import checkpoints
+from flame_rl.training.attributes import from_state
 from recording import train
 
 sb3 = pytest.importorskip("stable_baselines3")
@@ -24,6 +28,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 STEPS, EPISODE = 1000, 10
+FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 VECTOR = spaces.Box(-np.inf, np.inf, (5,), np.float64)
 IMAGE = spaces.Box(0, 255, (40, 44, 3), np.uint8)
 GREY = spaces.Box(0, 255, (36, 40, 1), np.uint8)
@@ -73,6 +78,11 @@ def noise(seen, actions):
 
 def normalize(**options):
     return lambda env: vec_env.VecNormalize(env, **options)
+
+
+def forget_first_statistics(normalizer):
+    normalizer.obs_rms.count = 0
+    return normalizer
 
 
 def stack(frames, **options):
@@ -141,7 +151,7 @@ def onnx_actions_of(policy, raw):
         state["policy_state"] = np.zeros((STEPS // EPISODE, size), np.float32)
     for step in by_step(raw):
         inputs = (step if isinstance(step, dict) else {"observation": step}) | state
-        inputs = {k: x.astype("f4") if "float" in ends[k].type else x for k, x in inputs.items()}
+        inputs = {k: x.astype(FLOATS.get(ends[k].type, x.dtype)) for k, x in inputs.items()}
         action, *rest = session.run(None, inputs)
         state = dict(zip(state, rest, strict=True))
         actions.append(action)
@@ -182,6 +192,7 @@ def test_it_gives_the_models_actions(algorithm, kind):
 
 
 BOXES = {"wrist": IMAGE, "joints": VECTOR, "depth": GREY}
+NORMALIZED = {"wrappers": [normalize(), forget_first_statistics]}
 UNSCALED = {"normalize_images": False}
 CASES = {
     "ddpg": ("DDPG", VECTOR, TORQUES, {}),
@@ -213,6 +224,7 @@ CASES = {
     "stacked, normalized": ("SAC", VECTOR, TORQUES, {"wrappers": [stack(3), normalize()]}),
     "stacked grey": ("PPO", GREY, TORQUES, {"policy": "CnnPolicy", "wrappers": [stack(4)]}),
     "stacked dict": ("PPO", BOXES, TORQUES, {"wrappers": [vec_env.VecMonitor, stack(2)]}),
+    "nearly constant": ("PPO", spaces.Box(9, 9.01, (3,), float), TORQUES, NORMALIZED),
     "only rewards": ("PPO", TORQUES, TORQUES, {"wrappers": [normalize(norm_obs=False)]}),
     "gsde ppo": ("PPO", VECTOR, TORQUES, {"use_sde": True}),
     "gsde ppo, squashed": (
@@ -286,6 +298,26 @@ def test_a_run_starts_with_the_models_actions(algorithm, theirs, case):
     raw, seen = play(model, 100)
     expected = model.predict(seen, deterministic=True)[0]
     np.testing.assert_allclose(actions_of(run.policy, raw), expected, atol=1e-5)
+
+
+def test_sac_starts_with_the_models_critics_and_temperature(caplog):
+    make = noise({"b": TORQUES, "a": VECTOR}, TORQUES)
+    network = {"net_arch": {"pi": [8], "qf": [12, 6]}}
+    model = build("SAC", make, [normalize(), stack(2)], None, network, gamma=0.9, ent_coef=0.3)
+    small = {"envs": 1, "horizon": 4, "capacity": 100, "warm_up": 50, "keep_reward_units": True}
+    run = train("sac", make, init=from_sb3(model), out="run", **small)
+    assert run.settings.gamma == 0.9
+    assert "critic" not in caplog.text
+
+    saved = checkpoints.latest(Path("run"))["learner"]["attributes"]
+    ours, unit = TwinCritics(None, [19, 12, 6, 1], "relu"), model.get_env().ret_rms.var ** 0.5
+    ours.load_state_dict(from_state(None, saved["critics"], "cpu"))
+    seen, actions = model.policy.obs_to_tensor(play(model, 5)[1])[0], torch.rand(5, 3)
+    values = ours(torch.cat([seen["b"], seen["a"]], dim=1), actions)
+    expected = torch.stack(model.critic(seen, actions)) * float(unit)
+    torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
+    temperature = from_state(None, saved["log_temperature"], "cpu")["0"].exp()
+    assert temperature.item() == pytest.approx(0.3 * unit)
 
 
 def pendulum(algorithm="PPO", **options):
