@@ -82,7 +82,8 @@ def train(
         collect: Your own `collect_episode(env, policy, seed)`.
         network: Builds your own `nn.Module` from `(observation_space, output_space)`.
         connectors: A list of connectors to add, or a function that edits the Pipelines.
-        callbacks: Functions of `(run, metrics, episodes)`, called after each iteration.
+        callbacks: Functions of `(run, metrics, episodes)`, called after each iteration. One that
+            returns False stops the run.
         eval_env: Evaluate on this, every `eval_every` iterations (by default 10).
         device: Where the learner runs. "auto" is a GPU if there is one. The default is "cpu", or
             with engine="device", "auto".
@@ -164,7 +165,8 @@ def evaluate(
     The policy may be any function from one observation to an action, or None to act at random.
     A PettingZoo env takes one policy for all its agents, or a dict with one for each.
     Other keywords are the settings that say how envs are run:
-    env_kwargs, wrappers, max_episode_steps, info_keys, engine, step_timeout, env_retries, one_env.
+    env_kwargs, wrappers, max_episode_steps, info_keys, engine, step_timeout, env_retries, one_env,
+    and envs, which is 1 to build only one, or how many there are of an env that calls `env_index`.
     """
     how: Any = {"deterministic": deterministic and policy is not None, "returns_only": True}
     where = _where(locals())

@@ -72,7 +72,9 @@ class PPO:
         epochs: int = setting(8, "Passes over each iteration's steps.", 1, alias="n_epochs")
         minibatch: int = setting(256, "About the steps in a gradient step.", 1, alias="batch_size")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
-        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
+        adapt_gamma: bool = setting(
+            False, "Lower gamma to suit a short time limit. On, unless gamma is given."
+        )
         lam: float = setting(
             0.95, "The lambda of generalized advantage estimation.", 0, 1, alias="gae_lambda"
         )
@@ -98,7 +100,9 @@ class PPO:
         log_std_init: float | None = setting(
             None, "In place of log_std: the same, in the env's own units.", -50, 50
         )
-        many_joints: bool = setting(False, "Take the defaults for 8 or more action values.")
+        many_joints: bool = setting(
+            False, "Defaults for many joints. On for 8 or more action values."
+        )
         share_encoder: bool = setting(False, "The actor and the critic share one image encoder.")
         standardize_pixels: bool = setting(False, "Scale each pixel by its running statistics.")
 

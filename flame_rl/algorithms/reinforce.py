@@ -46,7 +46,9 @@ class Reinforce:
         )
         decay_lr: bool = setting(False, "Unless lr is a schedule, lower it linearly to 0.")
         gamma: float = setting(0.99, "The discount factor.", 0, 1)
-        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
+        adapt_gamma: bool = setting(
+            False, "Lower gamma to suit a short time limit. On, unless gamma is given."
+        )
         baseline: bool = setting(False, "Subtract a learned value from each return.")
         normalize_returns: bool = setting(True, "Standardize each batch's returns.")
         entropy: float | str = setting(

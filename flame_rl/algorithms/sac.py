@@ -55,7 +55,9 @@ class SAC:
             -1.0, "For each continuous value; for choices, as a share of the most.", -math.inf
         )
         share_encoder: bool = setting(False, "The actor and the critics share one image encoder.")
-        adapt_gamma: bool = setting(False, "Lower gamma to suit a short time limit.")
+        adapt_gamma: bool = setting(
+            False, "Lower gamma to suit a short time limit. On, unless gamma is given."
+        )
 
         def __post_init__(self) -> None:
             super().__post_init__()

@@ -28,7 +28,7 @@ Backend = Annotated[str | None, typer.Option(metavar="NAME", help="local, ray or
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The cluster's address.")]
 Env = Annotated[
     str | None,
-    typer.Option(metavar="ID", help="A Gymnasium id, atari:GAME, module:id or module:function."),
+    typer.Option(metavar="ID", help="A Gymnasium id, atari:GAME, module:Class or module:function."),
 ]
 Wrappers = Annotated[
     list[str] | None,

@@ -306,7 +306,7 @@ class PolicyLearner:
                 raise
             raise InputError(
                 f"The learner ran out of memory on {self._task.device}. Lower hidden, minibatch, "
-                "capacity, envs or horizon, or use a smaller network."
+                "capacity, envs or horizon, or use a smaller network, in a new run."
             ) from error
 
     def _all_parameters(self) -> set[nn.Parameter]:

@@ -37,7 +37,7 @@ _KEPT_CAP = 10_000
 """Where it is truncated instead, with `keep_time_limits`."""
 NEVER_ENDS = (
     f"An episode had not ended after {LONGEST_SCORED:,} steps, so it has no return. To truncate "
-    "each at N steps, set max_episode_steps=N."
+    "each at N steps, set max_episode_steps=N, which for training means a new run."
 )
 NOT_REPEATABLE = (
     "The env did not repeat itself from one seed, so this run is not exactly repeatable. Its "
