@@ -75,7 +75,14 @@ class EnvGroup:
     def make_calls(self, slot: int, count: int | None = None) -> None:
         """Makes the calls that a slot's env has missed, or those among the first `count`."""
         for call in self.calls[self.applied[slot] : count]:
-            self._call(slot, call)
+            try:
+                self._call(slot, call)
+            except Exception as error:
+                error.add_note(
+                    f"In {call[0]}, which run.call_envs asked for. If that call has been "
+                    "checkpointed, a resume makes it again: have the method accept or ignore it."
+                )
+                raise
             self.applied[slot] += 1
 
     def _call(self, slot: int, call: EnvCall) -> None:

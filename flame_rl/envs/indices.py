@@ -2,10 +2,14 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flame_rl.errors import InputError
+
+BESIDE_OTHER_RUNS = "FLAME_BESIDE_OTHER_RUNS"
+"""An environment variable, so that an env in a subprocess sees it too."""
 
 
 @dataclass
@@ -25,9 +29,14 @@ def env_index() -> int:
     """Which of a run's envs is being built, from 0: to choose its port, say.
 
     Call it in an env's `__init__` or in its factory. A run builds such an env only for its
-    training indices, 0 to `envs - 1`, and evaluates on those too. An `eval_env` has the index
-    `envs`. An env that you build yourself has 0.
+    training indices, 0 to `envs - 1`, and evaluates on those too. `envs` is then 1 by default.
+    An `eval_env` comes after those. An env that you build yourself has 0.
     """
+    if os.environ.get(BESIDE_OTHER_RUNS):
+        raise InputError(
+            "A sweep's trials run side by side, so env_index() would give several envs one index. "
+            "Run them one at a time, with workers=1."
+        )
     if _build:
         _build.has_asked = True
         return _build.index

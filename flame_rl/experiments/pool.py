@@ -205,6 +205,7 @@ class TrialPool(contextlib.ExitStack):
             self._starts.get(str(config.init)),
             [EnvSpec(env).to_register for env in ids],
             data,
+            is_alone=runner.workers <= 1,
         )
         devices = config.device, config.settings.get("act_device")
         has_gpu = any(str(device).startswith("cuda") for device in devices)

@@ -10,7 +10,6 @@ import errno
 import gc
 import logging
 import os
-import re
 import tempfile
 import time
 import tomllib
@@ -22,6 +21,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import tomli_w
 
+from flame_rl.envs.indices import BESIDE_OTHER_RUNS
+from flame_rl.errors import is_out_of_memory
 from flame_rl.launch.start import launch
 from flame_rl.storage import checkpoints, tensorboard
 from flame_rl.storage.files import CONFIG, write_atomically
@@ -61,6 +62,8 @@ class TrialRequest(NamedTuple):
     registrations: list[Any]
     data: dict[str, ObjectRef]
     """The DataSpecs of `data` and `demos`, with their episodes read."""
+    is_alone: bool
+    """Whether no other trial runs at the same time."""
 
 
 class TrialResult(NamedTuple):
@@ -78,7 +81,10 @@ class TrialResult(NamedTuple):
 
 def run_trial(request: TrialRequest) -> TrialResult:
     gymnasium.registry.update((each.id, each) for each in request.registrations)
-    with _scratch() as scratch, _warnings() as warnings:
+    with _scratch() as scratch, _warnings() as warnings, contextlib.ExitStack() as undo:
+        if not request.is_alone:
+            os.environ[BESIDE_OTHER_RUNS] = "1"
+            undo.callback(os.environ.pop, BESIDE_OTHER_RUNS)
         folder = Path(scratch, "run")
         result = _train(request, folder)
         gc.collect()  # A run's parts refer to each other, and may hold a whole replay buffer.
@@ -128,12 +134,10 @@ def _train(request: TrialRequest, folder: Path) -> TrialResult:
 
 
 def _is_machine_fault(error: BaseException | None) -> bool:
-    while error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _OF_THE_MACHINE:
-            return True
-        if isinstance(error, RuntimeError) and re.search(
-            "allocate memory|out of memory", str(error)
-        ):
+    seen = set()  # An executor's own error and the TaskError that carried it lead to each other.
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        if is_out_of_memory(error) or getattr(error, "errno", None) in _OF_THE_MACHINE:
             return True
         error = error.__cause__ or error.__context__
     return False

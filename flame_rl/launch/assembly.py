@@ -100,6 +100,9 @@ def assemble(named: RunConfig, where: Mapping[str, Any], is_new: bool) -> Iterat
             on_device = DeviceRun(named, kind, executors.is_local)
             opened.callback(on_device.close)
         envs = _inspect(named.with_code(), early, named.run_settings(kind), executors, on_device)
+        if envs.infos["train"].asks_for_index:  # No default or recipe knows how many there are.
+            count = {"envs": envs.settings.envs}
+            named = dataclasses.replace(named, settings=named.settings | count)
         envs.settings, named = resolve.resolve(named, kind, envs.infos["train"])
         resolve.check_combination(named, kind, algorithm.__name__)  # With what a recipe has chosen.
         if is_new:  # A stored run goes on as it began.
@@ -191,7 +194,10 @@ def _inspect(
     if config.eval_env is not None or options.eval_env_kwargs is not None:
         given["eval"] = config.env if config.eval_env is None else config.eval_env
     arguments = executors, given, config.collect, settings, config.seed or 0, options
-    envs = on_device.open_envs(*arguments) if on_device else RunEnvs(*arguments)
+    if on_device:
+        envs = on_device.open_envs(*arguments)
+    else:
+        envs = RunEnvs(*arguments, is_count_given="envs" in config.settings)
     envs.infos = {name: x.under(options.images, options.masks) for name, x in envs.infos.items()}
     env = envs.infos["train"]
     for each in () if options.keep_normalizers else envs.infos.values():

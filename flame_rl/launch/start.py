@@ -128,6 +128,12 @@ class _StoredPolicies:
     def policy_names(self) -> list[str]:
         return list(self.stored)
 
+    def values(self, observations: Any) -> Any:
+        raise InputError(
+            "This run had already finished, so its critic was not loaded. Read run.values in a "
+            "callback, or resume the run with more steps."
+        )
+
     def policy(self, name: str | None = None) -> Policy:
         is_ours = not name or policies.needs_code(self.stored[name]["blueprint"])
         code = {"network": self.code.network, "connectors": self.code.connectors} if is_ours else {}

@@ -83,6 +83,8 @@ def record(engine: Engine, request: RolloutRequest, result: RolloutResult, lasts
         first = pieces.firsts[lasts[slot]]
         _digest(digests, slot, [leaf[first:, slot] for leaf in observations])
     state |= {"digests": digests, "applied": engine.applied}
+    if "has_diverged" in before:
+        state["has_diverged"] = True
     if isinstance(engine, GymnasiumEngine):
         state["params"] = list(engine.slot_params)
     else:  # All its envs get a call at once, so replay needs the count as of each rollout.
@@ -154,6 +156,8 @@ def _replay(engine: Engine, state: RolloutState, request: RolloutRequest) -> int
         rebuilt[slot] = all(trees.leaves(trees.tree_map(np.array_equal, *pairs)))
     lost = int((state["open"] & ~rebuilt).sum())
     state["open"] = rebuilt
+    if request.scarce and not rebuilt[slots].all():  # The driver then has no more replayed.
+        state["has_diverged"] = True
     return lost
 
 

@@ -104,7 +104,7 @@ class RolloutWorker:
                     self.close()
                 return inspect_env(spec, seed)
             info = inspect_env(spec, seed, self._live.of_scarce(env, seed, scarce).engine)
-            if not (info.has_single_envs and (is_sole or (info.asks_for_index and env == "train"))):
+            if not (info.has_single_envs and (is_sole or info.asks_for_index)):
                 self._live.close_scarce(env, scarce)
             return info
 

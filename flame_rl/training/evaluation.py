@@ -137,10 +137,9 @@ def play(
         where = {"workers": 0}
     useful = 1 if values.get("envs") == 1 else count
     with contextlib.closing(Executors(where, useful, requirements(env))) as executors:
-        envs = RunEnvs(executors, {"train": env}, loop, Settings(**values), seed, options)
+        arguments = executors, {"train": env}, loop, Settings(**values), seed, options
+        envs = RunEnvs(*arguments, is_count_given="envs" in values)
         info = envs.infos["train"]
-        if "envs" not in values:
-            del envs.groups[1:]  # Of a scarce env, only the first is known to exist.
         if inspected:
             inspected(info)
         if not options.keep_normalizers and info.has_normalizer(is_removed=False):

@@ -79,6 +79,7 @@ class RunEnvs:
     Args:
         inspect_foreign: Looks at a training env of tensors, where it is to be stepped.
         gpus: What each executor of a cluster reserves for its shards.
+        is_count_given: Whether the user chose `envs`. If not, an env that asks for its index has 1.
 
     Attributes:
         specs: How each is built.
@@ -87,6 +88,8 @@ class RunEnvs:
         calls: All that `run.call_envs` has asked for so far.
         params: All that `run.set_env_params` has set.
         groups: The indices of the training envs, by group. A source sets them.
+        before_lending: Called before scarce training envs do anything but train.
+        has_lent: Whether they have played an evaluation.
     """
 
     def __init__(
@@ -99,6 +102,7 @@ class RunEnvs:
         options: RunSettings,
         inspect_foreign: Callable[[EnvSpec], EnvInfo] | None = None,
         gpus: float = 0,
+        is_count_given: bool = True,
     ) -> None:
         self.executors, self.settings, self.seed, self.loop = executors, settings, seed, loop
         self.options = options
@@ -106,7 +110,8 @@ class RunEnvs:
         self.calls: list[EnvCall] = []
         self.params: dict[str, Any] = {}
         self.groups = [range(index, index + 1) for index in range(settings.envs)]
-        self._first_executors = 0
+        self.before_lending: Callable[[], None] = lambda: None
+        self.has_lent, self._first_executors = False, 0
         self._calls_sent: dict[tuple[str, Purpose], int] = {}
         self._taken = {name: _TakenCalls() for name in envs}
         self._eval_methods: dict[str, bool] = {}
@@ -136,13 +141,15 @@ class RunEnvs:
                 self.infos[name] = inspect_foreign(spec)
             else:
                 self.infos[name] = self._inspect(name)
+            if self.infos["train"].asks_for_index and not is_count_given:
+                self.settings, self.groups = dataclasses.replace(settings, envs=1), [range(1)]
 
     def _inspect(self, env: str) -> EnvInfo:
-        is_sole = self.settings.envs == 1
-        first = ScarceEnvs(0, range(1)) if env == "train" else self._eval_copy()
-        # On one executor, which with `one_env` then has no other env alive.
-        affinity = self.executor_of(first.group) if env == "eval" and is_sole else 0
-        asked = "inspect", env, self.seed, first, is_sole
+        first, affinity = ScarceEnvs(0, range(1)), 0
+        if env == "eval":
+            first = self._eval_copy()
+            affinity = self.executor_of(first.group)
+        asked = "inspect", env, self.seed, first, self.settings.envs == 1
         return self.executors.call("Building and resetting the env", affinity, *asked)  # type: ignore[no-any-return]
 
     def scarce(self, env: str, chunk: int = 0) -> ScarceEnvs | None:
@@ -159,7 +166,9 @@ class RunEnvs:
         return ScarceEnvs(group, self.groups[group])
 
     def _eval_copy(self) -> ScarceEnvs:
-        return ScarceEnvs(len(self.groups), range(self.settings.envs, self.settings.envs + 1))
+        """It comes after any scarce training envs, and so may have an executor to itself."""
+        index = self.settings.envs if self.scarce("train") else 0
+        return ScarceEnvs(index, range(index, index + 1))
 
     def executor_of(self, group: int) -> int:
         """An affinity. Groups that cannot be rebuilt elsewhere stay where they began."""
@@ -193,6 +202,9 @@ class RunEnvs:
 
         They are numbered from `first`, which picks their seeds.
         """
+        if env == "train" and self.scarce(env):
+            self.before_lending()
+            self.has_lent |= purpose == Purpose.EVALUATION
         size = min(math.ceil(count / CHUNKS), _LARGEST_CHUNK)
         if self.specs[env].is_foreign:  # Each chunk builds a simulator.
             size = min(count, _LARGEST_FOREIGN_CHUNK)
@@ -226,7 +238,7 @@ class RunEnvs:
         episodes, limit = (range(1), "max_steps") if everyone else (range(steps + 100), "horizon")
         fields |= {limit: steps, "watched_keys": self.watched_keys, "scarce": self.scarce("train")}
         request = RolloutRequest("train", self.seed, Purpose.PROBE, 0, 0, 1, episodes, **fields)
-        return bool(self.executors.call("a trial", 0, "is_repeatable", request))
+        return bool(self.executors.call("A trial of the env", 0, "is_repeatable", request))
 
     def check_calls(self, calls: Sequence[EnvCall]) -> None:
         """That a scarce env has these methods, and that they take these arguments."""
@@ -240,6 +252,8 @@ class RunEnvs:
             asked = "score_goals", curriculum, self.seed, self.scarce("train"), *rows
             return self.executors.call("her's rewards", 0, *asked)
 
+        if self.scarce("train"):
+            self.before_lending()
         abridged = self._curriculum("train", Purpose.LEARNING)
         return score(abridged) or score(Curriculum(self.params, self.calls))  # type: ignore[no-any-return]
 

@@ -1,7 +1,6 @@
 """Scores a run's policy on whole episodes, keeps the best one, and says when to stop."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,17 +24,14 @@ log = logging.getLogger("flame")
 class Scorer:
     """Training episodes are played by many versions of a policy, so they only nominate one."""
 
-    def __init__(
-        self, envs: RunEnvs, learner: Learner, state: TrainState, free_envs: Callable[[], None]
-    ) -> None:
-        self._envs, self._learner, self._state, self._free_envs = envs, learner, state, free_envs
+    def __init__(self, envs: RunEnvs, learner: Learner, state: TrainState) -> None:
+        self._envs, self._learner, self._state = envs, learner, state
         self._eval_env = "eval" if "eval" in envs.infos else "train"
         self._has_warned = False
 
     def play(self, env: str, count: int, purpose: Purpose, **fields: Any) -> list[RolloutResult]:
         acting = self._learner.acting(self._state.iteration, count)
         if env == "train" and self._envs.scarce(env):
-            self._free_envs()
             self._state.lent_calls = len(self._state.env_calls)
         results = list(self._envs.episodes(env, acting, count, purpose, **fields))
         self._state.env_failures += sum(result.failures for result in results)

@@ -43,6 +43,8 @@ class RolloutSource:
         self._states: dict[int, RolloutState] = {}
         self._logs = [ActionLog(settings.recovery_steps) for _ in range(self.groups)]
         self._calls_sent, self._replay_limit = 0, settings.recovery_steps
+        self._given_up = 0
+        """Unfinished episodes, which the next result counts as restarted."""
         bounds = itertools.accumulate(self._shares(self.envs), initial=0)
         envs.groups = [range(*pair) for pair in itertools.pairwise(bounds)]
 
@@ -70,12 +72,16 @@ class RolloutSource:
         curriculum = Curriculum(plan.params, calls, self._calls_sent)
         bounds = itertools.pairwise(itertools.accumulate(self._shares(self._units), initial=0))
         self._requests, self._calls_sent = [], plan.calls
+        has_diverged = self._envs.scarce("train") and any(
+            "has_diverged" in state for state in self._states.values()
+        )
         for group, slots in enumerate(self._shares(self.envs)):
             units = range(*next(bounds))
             if plan.lent_calls and (state := self._states.get(group)):
                 # An evaluation has given the env calls that older episodes cannot be replayed with.
                 is_open = state["open"] & (state["applied"] >= plan.lent_calls)
                 self._states[group] = state | {"open": is_open}
+                self._given_up += int((state["open"] & ~is_open).sum())
             fields = self._executors.request_fields(plan.acting, units)
             fields |= self._episodes(iteration, group, units)
             place = "train", self._envs.seed, Purpose.TRAINING, group, iteration, slots
@@ -83,7 +89,7 @@ class RolloutSource:
                 *place,
                 horizon=self._horizon,
                 max_steps=self._max_steps,
-                replay_limit=self._replay_limit,
+                replay_limit=0 if has_diverged else self._replay_limit,
                 own_loop=bool(self._envs.loop),
                 staggers=self._envs.options.stagger_episodes,
                 mirrors=self._envs.options.symmetry,
@@ -101,6 +107,8 @@ class RolloutSource:
         again = [self._in_full(x) for x in self._requests if results[x.group] is None]
         results |= self._receive(self._send(again))
         self._in_flight = []
+        results[0].restarted += self._given_up
+        self._given_up = 0
         return [results[group] for group in range(self.groups)]
 
     def advance(self, results: Sequence[RolloutResult]) -> None:

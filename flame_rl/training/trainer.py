@@ -42,6 +42,10 @@ AGAINST_BLOW_UPS = (
     "Lower the model's timestep, use the integrator implicitfast, give joints some armature, or "
     "limit the actuators' forces."
 )
+_CUT_BY_EVALUATION = (
+    "An evaluation has borrowed a training env, whose episode could not be replayed and was cut. "
+    "If few episodes end, evaluate less often, or give an eval_env."
+)
 _MOST_BLOWN_UP, _FEWEST_BLOWN_UP = 0.1, 20
 """The share of episodes that stops a run, once there are enough to tell."""
 
@@ -79,7 +83,8 @@ class Trainer:
         self._can_checkpoint = True
         """False while an update or a callback has the state half changed."""
         self._has_warned, self._info = False, InfoMetrics(self._settings.info_keys)
-        self._scorer = Scorer(envs, learner, state, self._free_envs)
+        self._scorer = Scorer(envs, learner, state)
+        envs.before_lending = self._free_envs
         self._returns = TrainingReturns(state, self._settings.horizon)
         self._flaws = set(envs.infos["train"].flaws)
         self._schedules = schedules.given_in(self._settings)
@@ -276,7 +281,12 @@ class Trainer:
         for flaw in {x for result in results for x in result.flaws} - self._flaws:
             self._flaws.add(flaw)
             log.warning("%s", flaw)
-        if any(result.restarted for result in results):
+        has_restarted = any(result.restarted for result in results)
+        if has_restarted and self._envs.has_lent:
+            if _CUT_BY_EVALUATION not in self._flaws:
+                log.warning(_CUT_BY_EVALUATION)
+            self._flaws.add(_CUT_BY_EVALUATION)
+        elif has_restarted:
             self._warn_once(
                 "Some unfinished episodes could not be rebuilt, so new ones were started, and "
                 "this run is no longer exactly repeatable. Rebuilding needs unchanged envs that "

@@ -122,8 +122,9 @@ def test_a_nan_in_the_network_never_becomes_a_choice(loop):
 def test_a_nan_leaves_the_weights_and_the_normalizer_untouched(field):
     spoil = replacing(field, np.array([np.nan]))
     clean = train("ppo", Counter, env_kwargs={"length": 10}, envs=1, horizon=4).policy
+    how = {"envs": 1, "horizon": 4, "recovery_steps": 0}  # A trial would meet it first.
     with pytest.raises(ContractError, match="NaN"):
-        train("ppo", lambda: Faulty(spoil), envs=1, horizon=4, iterations=3, out="run")
+        train("ppo", lambda: Faulty(spoil), iterations=3, out="run", **how)
     kept = flame_rl.load_policy("run")
     assert kept.connectors.env_to_policy[0].state["count"] == 4
     played = [flame_rl.collect(Counter, policy, 1, workers=0)[0] for policy in (clean, kept)]

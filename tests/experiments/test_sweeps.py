@@ -232,3 +232,14 @@ def test_a_mistyped_objective_is_named_and_can_be_corrected():
     assert flame_rl.sweep("ppo", Match, objective="entropy", **how).score > 0
     with pytest.raises(flame_rl.InputError, match="objective was 'entropy'"):
         flame_rl.sweep("ppo", Match, **how)
+
+
+def test_trials_of_an_env_that_asks_for_its_index_run_only_one_at_a_time(runner):
+    def connect():
+        flame_rl.env_index()
+        return Match()
+
+    with pytest.raises(flame_rl.FlameError, match="with workers=1"):
+        flame_rl.sweep("ppo", connect, out="beside", seeds=2, runner=runner, **SHORT)
+    alone = flame_rl.sweep("ppo", connect, out="alone", seeds=2, workers=1, **SHORT)
+    assert [each.env_steps for each in alone.trials] == [128, 128]

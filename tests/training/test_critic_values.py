@@ -88,3 +88,6 @@ def test_what_has_no_values_is_refused():
     run = flame_rl.train("ars", TwoSteps, iterations=1, workers=0, quiet=True)
     with pytest.raises(InputError, match="ARS has no critic"):
         run.values([[0.0]])
+    train(TwoSteps, iterations=1, out="done")
+    with pytest.raises(InputError, match="had already finished"):
+        train(TwoSteps, iterations=1, out="done", resume=True).values([[0.0]])

@@ -112,7 +112,9 @@ def test_an_env_that_fails_every_time_stops_the_run_with_its_traceback(journal):
 
 def test_an_executor_that_exits_every_time_stops_the_run_and_names_the_status(journal):
     with pytest.raises(ExecutorLostError, match=r"(?s)iteration 1.*status 17"):
-        train(functools.partial(Tripwire, Match, "exit", journal), **ONE, workers=1)
+        train(
+            functools.partial(Tripwire, Match, "exit", journal), **ONE, workers=1, recovery_steps=0
+        )
     assert count(journal) == {"exit": 4}
 
 
@@ -144,7 +146,7 @@ def test_envs_are_closed_when_a_run_fails(changes, journal):
     changes = changes | {"eval_every": 1, "eval_episodes": 1}
     with pytest.raises(ZeroDivisionError):
         train(functools.partial(Journaled, journal), callbacks=[after(2, lambda: 1 / 0)], **changes)
-    assert count(journal)["built"] == count(journal)["closed"] > 1
+    assert count(journal)["built"] == count(journal)["closed"] > 0
 
 
 def test_envs_are_closed_when_a_run_on_the_callers_runner_ends(journal):

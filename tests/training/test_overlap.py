@@ -53,13 +53,13 @@ def test_collection_goes_on_while_the_learner_works(tmp_path):
     class Waiting(PPO):
         def update(self, experience, progress):
             start = time.monotonic()
-            while not progress and len(notes(journal)) < 2 * 32 and time.monotonic() < start + 60:
+            while not progress and len(notes(journal)) < 3 * 32 and time.monotonic() < start + 60:
                 time.sleep(0.01)
             return {"steps_taken": len(notes(journal))}
 
     run = train(Noting, algorithm=Waiting, overlap=True, workers=1, iterations=2)
-    assert run.metrics[0]["steps_taken"] >= 2 * 32
-    assert len(notes(journal)) == 2 * 32 + 2 * 3  # With the trial, and nothing past the budget.
+    assert run.metrics[0]["steps_taken"] == 3 * 32  # Two iterations, and the trial.
+    assert len(notes(journal)) == 2 * 32 + 2 * 16  # With the trial, and nothing past the budget.
 
 
 def level_up(run, metrics, episodes):

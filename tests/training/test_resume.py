@@ -207,7 +207,7 @@ def test_an_env_that_ignores_its_seed_gets_one_warning_and_the_run_goes_on(caplo
     interrupt(2, Unseeded)
     assert caplog.text.count("not exactly repeatable") == 1
     assert len(resume(callbacks=[]).metrics) == 4
-    assert caplog.text.count("no longer exactly repeatable") == 1
+    assert caplog.text.count("exactly repeatable") == 2
 
 
 @pytest.mark.parametrize(("limit", "starts"), [(0, 0), (5, 0), (6, 6)])

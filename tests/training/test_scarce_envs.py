@@ -236,3 +236,68 @@ def test_with_replay_off_the_only_env_takes_no_step_but_those_of_training():
     simulator = Simulator()
     train(functools.partial(Client, simulator.port), recovery_steps=0, **ONE)
     assert len(simulator.heard("step")) == 48
+
+
+def test_replay_ends_once_it_has_been_seen_to_differ(caplog):
+    class Drifting(Client):
+        """Repeats itself in a trial, whose seeds are odd."""
+
+        def reset(self, *, seed=None, options=None):
+            self._noise = float(seed % 2 == 0)
+            note(seed)
+            return super().reset(seed=seed)
+
+    settings = ONE | {"eval_every": 1, "eval_episodes": 1}
+    train(functools.partial(Drifting, 0), **settings | {"iterations": 3})
+    train(functools.partial(Drifting, 0), resume=True, **settings)
+    seeds = [seed for seed in take_notes() if seed % 2 == 0]
+    assert len(seeds) - len(set(seeds)) == 1
+    assert "could not be replayed and was cut" in caplog.text
+
+
+def test_an_episode_that_a_call_and_an_evaluation_cut_is_told_of(caplog):
+    train(functools.partial(Client, 0), callbacks=[raise_level], eval_every=1, **ONE)
+    assert caplog.text.count("could not be replayed and was cut") == 1
+
+
+def test_an_env_that_asks_for_its_index_has_one_by_default_and_eval_env_is_built_once():
+    def make():
+        note(flame_rl.env_index())
+        return Client(0)
+
+    how = {"iterations": 1, "horizon": 8, "eval_env": make, "eval_episodes": 9, "quiet": True}
+    assert flame_rl.train("ppo", make, workers=0, **how).settings.envs == 1
+    assert take_notes() == [0, 1]
+    flame_rl.train("ppo", make, workers=0, envs=3, **how)
+    assert sorted(take_notes()) == [0, 1, 2, 3]
+
+
+class Reach(Client):
+    observation_space = spaces.Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), Client.observation_space)
+    )
+
+    def __init__(self):
+        super().__init__(0)
+        note("built")
+
+    def _observe(self):
+        seen = super()._observe()
+        return {"observation": seen, "achieved_goal": seen, "desired_goal": np.float32([5, 1])}
+
+    def step(self, action):
+        seen, _, *rest = super().step(action)
+        return seen, self.compute_reward(seen["achieved_goal"], seen["desired_goal"], {}), *rest
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        cost = 1 if desired_goal[0] == 5 else self._level  # Only hindsight sees the level.
+        return -cost * float(abs(achieved_goal[0] - desired_goal[0]) > 0.5)
+
+
+def test_hindsight_on_the_only_env_is_the_same_on_any_executors_with_overlap():
+    how = ONE | {"her": True, "overlap": True, "warm_up": 8, "minibatch": 8, "hidden": (8,)}
+    how |= {"eval_every": 1, "eval_episodes": 1, "callbacks": [raise_level], "quiet": True}
+    flame_rl.train("dqn", Reach, workers=0, out="alone", **how)
+    assert take_notes() == ["built"]
+    flame_rl.train("dqn", Reach, workers=1, out="run", **how)
+    assert outcome("run") == outcome("alone")
