@@ -17,7 +17,7 @@ import flame_rl
 
 TERMS = [f"term{number}" for number in range(12)]
 FORMS = {"none": [], "12 in one dict": ["terms"], "12 keys": TERMS}
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Robot(gymnasium.Env):
@@ -34,28 +34,29 @@ class Robot(gymnasium.Env):
         return np.zeros(45, np.float32), 1.0, False, self.steps == 400, {"terms": terms, **terms}
 
 
-def microseconds(keys):
+def microseconds(keys, envs):
     marks = []
 
     def mark(run, metrics, episodes):
         marks.append((time.process_time(), metrics["env_steps"]))
 
     with tempfile.TemporaryDirectory() as out:
-        how = {"iterations": 12, "epochs": 1, "workers": 0, "quiet": True, "out": out}
-        flame_rl.train("ppo", Robot, info_keys=keys, callbacks=[mark], **how)
+        how = {"steps": 20_000, "epochs": 1, "workers": 0, "quiet": True, "out": out}
+        flame_rl.train("ppo", Robot, info_keys=keys, envs=envs, callbacks=[mark], **how)
     seconds, steps = np.diff(marks, axis=0).T
     return 1e6 * np.median(seconds / steps)
 
 
 def main():
-    rounds = [{name: microseconds(keys) for name, keys in FORMS.items()} for _ in range(ROUNDS)]
     rows = []
-    for name in FORMS:
-        added = [each[name] - each["none"] for each in rounds]
-        step = statistics.median(each[name] for each in rounds)
-        spread = f"{statistics.median(added):.1f} ({min(added):.1f} to {max(added):.1f})"
-        rows.append([name, f"{step:.1f}", spread])
-    print(table(["info_keys", "A step, µs", "Added"], rows))
+    for envs in (16, 64):
+        rounds = [{k: microseconds(keys, envs) for k, keys in FORMS.items()} for _ in range(ROUNDS)]
+        for name in FORMS:
+            added = [each[name] - each["none"] for each in rounds]
+            step = statistics.median(each[name] for each in rounds)
+            spread = f"{statistics.median(added):.1f} ({min(added):.1f} to {max(added):.1f})"
+            rows.append([envs, name, f"{step:.1f}", spread])
+    print(table(["Envs, in 4 groups", "info_keys", "A step, µs", "Added"], rows))
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ class Collector(abc.ABC):
         self._successes: dict[int, bool | None] = {}
         self._reward_terms: dict[str, float] = defaultdict(float)
         self._info_totals = InfoTotals(request.info_metrics)
+        self._every_row = np.ones(request.slots, bool)
         self._waiting = _NO_ROWS
         """The rows that sit out the next step, until their engine can reset them."""
         self._deadlines: Array | None = None
@@ -97,8 +98,9 @@ class Collector(abc.ABC):
         if self._deadlines is not None:
             self._cut_first_episodes(ended, self._deadlines)
         if self._info_totals.keys:
-            counted = np.ones(len(ended), bool)
+            counted = self._every_row[: len(ended)]
             if failed or len(waiting):
+                counted = counted.copy()
                 counted[failed], counted[waiting] = False, False
             self._info_totals.add(outcome.infos, counted, ended)
         self._record(step, failed)

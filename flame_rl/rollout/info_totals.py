@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flame_rl.spaces import Array
+from flame_rl.spaces.infos import InfoColumns
 
 _LONGEST_ARRAY = 16
 _STEPS_AT_ONCE = 256
@@ -30,6 +31,7 @@ class InfoTotals:
         self._columns: list[str] = []
         self._metrics: list[_Metric] = []
         """Those of infos that have these columns."""
+        self._keys_read: list[str] = []
         self._steps: list[tuple[Array, Array, Array]] = []
         """Yet to be summed: values [metrics, rows], and the rows that count and that end."""
 
@@ -47,22 +49,26 @@ class InfoTotals:
         if list(infos) != self._columns:
             self._sum_steps()
             self._columns, self._metrics = list(infos), list(self._metrics_in(infos))
-        if not self._metrics:
-            return
+            self._keys_read = [metric.key for metric in self._metrics]
+        if self._metrics:
+            self._steps.append((self._values_in(infos, len(counted)), counted, ended))
+        if len(self._steps) == _STEPS_AT_ONCE:
+            self._sum_steps()
+
+    def _values_in(self, infos: dict[str, Array], rows: int) -> Array:
+        """A copy, [metrics, rows], with NaN for a number that an info lacks."""
+        if isinstance(infos, InfoColumns) and infos.block and infos.block[0] == self._keys_read:
+            return infos.block[1].copy()
         columns = [
-            infos[key] if place is None else infos[key].reshape(len(counted), -1)[:, place]
+            infos[key] if place is None else infos[key].reshape(rows, -1)[:, place]
             for _, key, place in self._metrics
         ]
         values = np.array(columns, np.float64)
-        if given := getattr(infos, "rows", None):
-            for row, metric in zip(values, self._metrics, strict=True):
-                if metric.key in given:
-                    is_missing = np.ones(len(row), bool)
-                    is_missing[given[metric.key]] = False
-                    row[is_missing] = np.nan
-        self._steps.append((values, counted, ended))
-        if len(self._steps) == _STEPS_AT_ONCE:
-            self._sum_steps()
+        for key, given in getattr(infos, "rows", {}).items():
+            is_missing = np.ones(rows, bool)
+            is_missing[given] = False
+            values[np.ix_([each == key for each in self._keys_read], is_missing)] = np.nan
+        return values
 
     def _sum_steps(self) -> None:
         if not self._steps:

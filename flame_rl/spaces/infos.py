@@ -1,6 +1,5 @@
 """Turns the `info` dicts of a step into a column for each kept key."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -21,10 +20,16 @@ class InfoColumns(dict[str, Array]):
 
     Attributes:
         rows: For each key that some of them lack, the rows that had it.
+        block: Some keys, and one array [keys, rows] of which their columns are views.
     """
 
     def __init__(self) -> None:
         self.rows: dict[str, list[int]] = {}
+        self.block: tuple[Sequence[str], Array] | None = None
+
+    def add_block(self, keys: Sequence[str], block: Array) -> None:
+        self.update(zip(keys, block, strict=False))  # To check an array's end takes a microsecond.
+        self.block = keys, block
 
 
 def keep_infos(infos: Sequence[Any], keys: Sequence[str], shapes: Shapes) -> dict[str, Array]:
@@ -36,19 +41,28 @@ def keep_infos(infos: Sequence[Any], keys: Sequence[str], shapes: Shapes) -> dic
     if not (keys and any(infos)):
         return {}
     columns, first = InfoColumns(), infos[0] or {}
-    floats = [key for key in keys if type(first.get(key)) in _FLOATS and not shapes.get(key)]
-    if len(floats) > 1:
-        with contextlib.suppress(KeyError, TypeError):  # Some info lacks one.
-            rows = list(map(operator.itemgetter(*floats), infos))
-            if _are_floats(rows):
-                columns.update(zip(floats, np.array(rows).T, strict=True))
-                shapes.update(dict.fromkeys(floats, ()))
-    for key in keys:
-        if key not in columns:
-            values = [info.get(key) if info else None for info in infos]
-            if not _add_alike(columns, key, values, shapes):
-                _add_row_by_row(columns, key, values, shapes)
+    floats = [key for key in keys if type(first.get(key)) in _FLOATS]
+    if len(floats) > 1 and not any(map(shapes.get, floats)):
+        _add_floats(columns, floats, infos, shapes)
+    for key in itertools.filterfalse(columns.__contains__, keys):
+        values = [info.get(key) if info else None for info in infos]
+        if not _add_alike(columns, key, values, shapes):
+            _add_row_by_row(columns, key, values, shapes)
     return columns or {}
+
+
+def _add_floats(
+    columns: InfoColumns, keys: list[str], infos: Sequence[Any], shapes: Shapes
+) -> None:
+    """All at once, if every info has a float under each of these keys."""
+    try:
+        rows = list(map(operator.itemgetter(*keys), infos))
+    except (KeyError, TypeError):
+        return
+    if _are_floats(rows):
+        columns.add_block(keys, np.array(rows).T)
+        if not all(map(shapes.__contains__, keys)):
+            shapes.update(dict.fromkeys(keys, ()))
 
 
 def _are_floats(rows: list[tuple[Any, ...]]) -> bool:
@@ -76,8 +90,10 @@ def _add_alike(columns: InfoColumns, key: str, values: list[Any], shapes: Shapes
         return False
     if column.shape[1:] != shapes.setdefault(key, column.shape[1:]):
         return False
-    if type(first) is dict:  # Each number keeps its own dtype.
-        parts = column.T if _are_floats(rows) else map(np.array, zip(*rows, strict=True))
+    if type(first) is dict and _are_floats(rows):
+        columns.add_block(_nested_names(key, names), column.T)
+    elif type(first) is dict:  # Each number keeps its own dtype.
+        parts = map(np.array, zip(*rows, strict=True))
         columns.update(zip(_nested_names(key, names), parts, strict=True))
     columns[key] = column
     return True
