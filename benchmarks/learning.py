@@ -60,6 +60,8 @@ RUNS = [
     Run("ppo", "Hopper-v5", 1_000_000, 2400),
     Run("ppo", "Walker2d-v5", 1_000_000, 3000),
     Run("ppo", "Ant-v5", 1_000_000, 3800),
+    Run("ppo", "Humanoid-v5", 300_000, "", seeds=(0,)),
+    Run("ppo", "Humanoid-v5", 300_000, "", {"many_joints": False}, seeds=(0,)),
     Run("ppo", "Humanoid-v5", 5_000_000, 5000, HUMANOID | until(5500, every=25), seeds=(0,)),
     *(
         Run("ppo", f"{env}-v5", 1_000_000, "0.95 of the defaults'", {"scale": scale})
@@ -113,7 +115,8 @@ def summary(scores):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    shown = {(name, env): runs for (name, env), runs in results.items() if env.endswith("-v5")}
+    whole = {key: runs for key, runs in results.items() if len(runs) == len(SEEDS)}
+    shown = {(name, env): runs for (name, env), runs in whole.items() if env.endswith("-v5")}
     envs = list(dict.fromkeys(env for name, env in shown if name == "ppo"))
     figure = Figure(figsize=(2.8 * len(envs), 2.6), layout="constrained")
     for axes, env in zip(figure.subplots(1, len(envs), squeeze=False)[0], envs, strict=True):
