@@ -24,13 +24,13 @@ def their_model(algorithm, env, n_envs=1, net_arch=(8,), **given):
 @pytest.fixture
 def our_rates(monkeypatch):
     """The learning rate of each of our gradient steps."""
-    rates, minimize = [], FlatAdam.minimize
+    rates, step = [], FlatAdam.step
 
-    def counted(self, loss, lr):
+    def counted(self, gradient, lr):
         rates.append(float(lr))
-        return minimize(self, loss, lr)
+        return step(self, gradient, lr)
 
-    monkeypatch.setattr(FlatAdam, "minimize", counted)
+    monkeypatch.setattr(FlatAdam, "step", counted)
     return rates
 
 
