@@ -23,17 +23,15 @@ from flame_rl.policy.policy import Policy
 from flame_rl.policy.spec import NetworkBuilder
 from flame_rl.rollout.loops import Loop
 from flame_rl.seeding import Purpose
-from flame_rl.spaces import trees
 from flame_rl.storage import datasets, declarations, minari_datasets
 from flame_rl.storage.data_spec import DataSpec
 from flame_rl.storage.files import CONFIG
 from flame_rl.storage.policies import save_policy
 from flame_rl.storage.run_folder import read_config
 from flame_rl.training.config import ARGUMENTS, RunConfig
-from flame_rl.training.evaluation import Actors, Evaluation, play
+from flame_rl.training.evaluation import Actors, Evaluation, evaluation_of, play
 from flame_rl.training.parsing import parse
 from flame_rl.training.progress import ProgressDisplay
-from flame_rl.training.reporting import successes_of
 from flame_rl.training.run import Run
 from flame_rl.training.stored_env import task_of
 from flame_sdk import Runner
@@ -171,9 +169,7 @@ def evaluate(
     how: Any = {"deterministic": deterministic and policy is not None, "returns_only": True}
     where = _where(locals())
     results = list(play(env, policy, episodes, seed, Purpose.EVALUATION, where, settings, **how))
-    columns = [(result.returns, result.lengths, result.agent_returns or {}) for result in results]
-    returns, lengths, by_agent = trees.concatenate(columns)
-    return Evaluation(returns, lengths, by_agent, successes_of(results))
+    return evaluation_of(results)
 
 
 def collect(

@@ -21,10 +21,6 @@ _FLOATS = (float, np.float64, np.float32, int)
 _FLAGS = (bool, np.bool_)
 
 
-class ManyAgentsError(InputError):
-    """A PettingZoo env, where one of a single agent was expected."""
-
-
 class GymnasiumEngine(EnvGroup, Engine):
     """The engine for any Gymnasium env: a real env in each slot, stepped in turn."""
 
@@ -43,7 +39,7 @@ class GymnasiumEngine(EnvGroup, Engine):
         """Those that each slot's env has been given."""
         try:
             if has_agents(first := self.envs[0]):
-                raise ManyAgentsError(f"{spec.name} has many agents. Give it to train or evaluate.")
+                raise InputError(f"{spec.name} has many agents. Give it to train or evaluate.")
             limit = getattr(getattr(first, "spec", None), "max_episode_steps", None) or 0
             applied = self.applied  # An inherited env has had calls.
             Engine.__init__(self, spec, size, first.observation_space, first.action_space, limit)

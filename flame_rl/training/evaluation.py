@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import pickle
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +25,12 @@ from flame_rl.rollout.request import (
     RolloutResult,
 )
 from flame_rl.seeding import Purpose
-from flame_rl.spaces import Array, mismatch
+from flame_rl.spaces import Array, mismatch, trees
 from flame_rl.training.config import RunSettings
 from flame_rl.training.executors import Executors
 from flame_rl.training.guesses import check_normalizers
 from flame_rl.training.parsing import parse, parse_settings
+from flame_rl.training.reporting import successes_of
 from flame_rl.training.run_envs import NEVER_ENDS, RunEnvs
 from flame_sdk import FlameError
 from flame_sdk.internal import dumps, suggest
@@ -84,6 +85,12 @@ class Evaluation:
     def __repr__(self) -> str:
         count = int((~np.isnan(self.returns)).sum())
         return f"<Evaluation of {count} episodes: {self.mean:.4g} ± {self.std:.3g}>"
+
+
+def evaluation_of(results: Sequence[RolloutResult]) -> Evaluation:
+    columns = [(result.returns, result.lengths, result.agent_returns or {}) for result in results]
+    returns, lengths, by_agent = trees.concatenate(columns)
+    return Evaluation(returns, lengths, by_agent, successes_of(results))
 
 
 def play(

@@ -8,9 +8,8 @@ import numpy as np
 from flame_rl.errors import InputError
 from flame_rl.rollout.request import RECENT_EPISODES, RolloutResult
 from flame_rl.seeding import Purpose
-from flame_rl.spaces import trees
 from flame_rl.storage.scores import OF_EPISODES, Score
-from flame_rl.training.evaluation import Evaluation
+from flame_rl.training.evaluation import Evaluation, evaluation_of
 from flame_rl.training.protocols import Learner
 from flame_rl.training.reporting import TrainState, successes_of
 from flame_rl.training.run_envs import NEVER_ENDS, RunEnvs
@@ -50,9 +49,7 @@ class Scorer:
         results = self.play(self._eval_env, count, Purpose.EVALUATION, **how)
         if any(self._envs.never_ends(self._eval_env, result) for result in results):
             raise InputError(NEVER_ENDS)
-        columns = [(x.returns, x.lengths, x.agent_returns or {}) for x in results]
-        returns, lengths, by_agent = trees.concatenate(columns)
-        return Evaluation(returns, lengths, by_agent, successes_of(results))
+        return evaluation_of(results)
 
     def play_as_in_training(self) -> dict[str, Any]:
         """Training's metrics, from fresh whole episodes of the latest policy alone."""

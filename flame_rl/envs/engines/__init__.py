@@ -47,6 +47,6 @@ def find_engine(spec: EnvSpec) -> tuple[Any, str]:
 
 
 def open_engine(spec: EnvSpec, size: int, seed: int) -> Engine:
-    """An engine with `size` slots. Raises ManyAgentsError for a PettingZoo env."""
+    """An engine with `size` slots. It refuses a PettingZoo env."""
     kind, _ = find_engine(spec)
     return kind(spec, size, seed) if issubclass(kind, Engine) else GymnasiumEngine(spec, size, seed)
