@@ -22,6 +22,7 @@ from flame_rl.spaces import (
 )
 from flame_rl.spaces.checks import InvalidValue
 from flame_rl.spaces.images import is_image, needs_normalizing, read_like
+from flame_rl.spaces.trees import ordered_like
 from flame_sdk.internal import suggest
 
 Moments = tuple[int, Array, Array]
@@ -233,7 +234,8 @@ class ActionMask(ObservationConnector):
         self.source, self.key = source, key
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
-        choices = [x for x in leaves(as_tree(action_space)) if not isinstance(x, spaces.Box)]
+        self._actions = as_tree(action_space)
+        choices = [x for x in leaves(self._actions) if not isinstance(x, spaces.Box)]
         self._size = sum(int(categories(leaf)[1].sum()) for leaf in choices)
         if not self._size:
             raise InputError(f"{action_space} has no choices to mask. Leave ActionMask out.")
@@ -253,7 +255,7 @@ class ActionMask(ObservationConnector):
             given = step.input(self.key, np.ones(self._size, bool))
         else:
             given = (rest := dict(rest)).pop(self.key)
-        mask = step.join([step.rows(part).float() for part in leaves(given)]) != 0
+        mask = step.join([step.rows(part).float() for part in self._parts(given)]) != 0
         step.masks = mask if step.masks is None else step.masks & mask
         return rest
 
@@ -261,7 +263,7 @@ class ActionMask(ObservationConnector):
         given = steps.infos() if self.source == "info" else steps.observations()
         if self.key not in given:
             return np.zeros((len(steps), self._size), bool)
-        values = np.hstack([part.reshape(len(steps), -1) for part in leaves(given[self.key])])
+        values = np.hstack([part.reshape(len(steps), -1) for part in self._parts(given[self.key])])
         name, remedy = f"{self.source}[{self.key!r}]", "Give one true or false for each choice"
         if (size := values.shape[1]) != self._size:
             raise InvalidValue(
@@ -272,6 +274,9 @@ class ActionMask(ObservationConnector):
         if (odd := values != mask).any():
             raise InvalidValue(f"{name} holds {values[odd][0]}. {remedy}", odd.any(axis=1).argmax())
         return mask
+
+    def _parts(self, mask: Tree) -> list[Any]:
+        return leaves(ordered_like(self._actions, mask))
 
 
 def keys_of(space: Space, keys: Sequence[str]) -> dict[str, Any]:

@@ -151,7 +151,8 @@ def filler_actions(batch: EnvBatch, observations: Tree) -> Tree:
         first = trees.take(observations, 0)
         found = masks.in_values(batch.observation_space, batch.action_space, first, {})
         for key in [mask.key for mask in found if not mask.problem][:1]:
-            parts = [part.reshape(batch.size, -1) for part in trees.leaves(observations[key])]
+            given = trees.ordered_like(as_tree(batch.action_space), observations[key])
+            parts = [part.reshape(batch.size, -1) for part in trees.leaves(given)]
             if (allowed := np.hstack(parts) != 0).shape[1] == layout.choices:
                 choices = (allowed[:, layout.places] & layout.real).argmax(axis=2)
                 samples[:, layout.continuous :] = choices

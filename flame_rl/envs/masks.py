@@ -183,7 +183,8 @@ def _read(layer: Any, name: str) -> Any:
 def _flat(value: Any) -> Any:
     try:
         parts = leaves(value) if isinstance(value, Mapping | tuple) and len(value) else [value]
-        return np.concatenate([np.ravel(list(x) if isinstance(x, set) else x) for x in parts])
+        parts = [list(x) if isinstance(x, set) else x for x in parts if x is not None]
+        return np.concatenate([np.ravel(part) for part in parts])
     except (TypeError, ValueError):
         return np.array([None])
 

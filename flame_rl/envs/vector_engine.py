@@ -185,7 +185,7 @@ class VectorEngine(Engine):
         return column.reshape(-1)
 
     def _keep(self, infos: Sequence[Any]) -> dict[str, Array]:
-        return keep_infos(infos, self._info_keys, self._info_shapes)
+        return keep_infos(infos, self._info_keys, self._info_shapes, self.actions.tree)
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:

@@ -114,7 +114,8 @@ class PolicyBatch:
         for row, (observation, _) in enumerate(views):
             self._observations.write(observations, row, observation)
         self._observations.check(observations)
-        return observations, keep_infos([x[1] for x in views], self._info_keys, self._info_shapes)
+        infos, actions = [info for _, info in views], self._policy.actions.tree
+        return observations, keep_infos(infos, self._info_keys, self._info_shapes, actions)
 
     def _history(self, episodes: Sequence[AgentEpisode], observations: Tree) -> StepHistory:
         """Agents act at different times, so their pasts are gathered for each call."""

@@ -22,18 +22,18 @@ class SpaceChecker:
 
     def __init__(self, space: Space, name: str) -> None:
         self._name = name
-        self._tree = as_tree(space)
-        self.is_nested = isinstance(self._tree, dict | tuple)
+        self.tree = as_tree(space)
+        self.is_nested = isinstance(self.tree, dict | tuple)
         self._shape, self._dtype = space.shape, space.dtype
         self._leaves = [
             (path, None if isinstance(leaf, spaces.Box) else categories(leaf))
-            for path, leaf in trees.named_leaves(self._tree, name)
+            for path, leaf in trees.named_leaves(self.tree, name)
         ]
-        self.placeholder = trees.tree_map(_lowest, self._tree)
+        self.placeholder = trees.tree_map(_lowest, self.tree)
         """One row that passes `check`."""
 
     def zeros(self, rows: int) -> Tree:
-        return trees.tree_map(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), self._tree)
+        return trees.tree_map(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), self.tree)
 
     def write(self, batch: Tree, row: int, value: Any) -> None:
         exact = type(value) is np.ndarray and not self.is_nested
@@ -44,11 +44,11 @@ class SpaceChecker:
 
     def cast(self, given: Any, rows: int) -> Tree:
         """A copy of a whole batch of arrays, in the space's dtypes. It does not read the values."""
-        return _cast(self._tree, given, rows, self._name)
+        return _cast(self.tree, given, rows, self._name)
 
     def with_tuples(self, value: Any) -> Any:
         """With a tuple for each Tuple space, for which Gymnasium allows a list or an array."""
-        return _with_tuples(self._tree, value)
+        return _with_tuples(self.tree, value)
 
     def check(self, batch: Tree) -> None:
         """Refuses what is not finite, or not one of its space's choices."""
@@ -66,7 +66,7 @@ class SpaceChecker:
 
     def split(self, batch: Tree) -> list[Any]:
         """Each row as a value of its own, which the receiver may change."""
-        return _split(self._tree, batch, len(trees.leaves(batch)[0]))
+        return _split(self.tree, batch, len(trees.leaves(batch)[0]))
 
 
 def check_finite(column: Array, name: str) -> None:

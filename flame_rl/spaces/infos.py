@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flame_rl.spaces import Array, trees
+from flame_rl.spaces import Array, Tree, trees
 from flame_rl.spaces.checks import InvalidValue, as_numbers
 
 Shapes = dict[str, tuple[int, ...]]
@@ -32,11 +32,14 @@ class InfoColumns(dict[str, Array]):
         self.block = keys, block
 
 
-def keep_infos(infos: Sequence[Any], keys: Sequence[str], shapes: Shapes) -> dict[str, Array]:
+def keep_infos(
+    infos: Sequence[Any], keys: Sequence[str], shapes: Shapes, actions: Tree
+) -> dict[str, Array]:
     """A column for each key that some of the infos have, with zeros for those that lack it.
 
     `shapes` remembers each key's first shape, which later values must have too. Each number in a
-    mapping also gets a column of its own.
+    mapping also gets a column of its own. A value with the parts of `actions`, the action space's
+    tree, is joined in that tree's order, as an action mask must be.
     """
     if not (keys and any(infos)):
         return {}
@@ -46,6 +49,8 @@ def keep_infos(infos: Sequence[Any], keys: Sequence[str], shapes: Shapes) -> dic
         _add_floats(columns, floats, infos, shapes)
     for key in itertools.filterfalse(columns.__contains__, keys):
         values = [info.get(key) if info else None for info in infos]
+        if isinstance(actions, dict | tuple):
+            values = [trees.ordered_like(actions, value) for value in values]
         if not _add_alike(columns, key, values, shapes):
             _add_row_by_row(columns, key, values, shapes)
     return columns or {}
@@ -138,9 +143,9 @@ def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def info_value(value: Any) -> Array:
-    """A copy, as one array. Gymnasium gives the mask of a composite space in parts."""
+    """A copy, as one array. Gymnasium gives a composite space's mask in parts, None for a Box."""
     if isinstance(value, list) and len({np.size(part) for part in value}) > 1:
         value = tuple(value)
     if isinstance(value, tuple | dict):
-        return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value)])
+        return np.concatenate([np.ravel(leaf) for leaf in trees.leaves(value) if leaf is not None])
     return np.asarray(value).copy()

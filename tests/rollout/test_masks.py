@@ -57,6 +57,45 @@ def test_a_mask_in_parts_covers_each_discrete_part_of_the_action():
         assert (pairs == [1, 0]).all()
 
 
+class Fighter(Noise):
+    """Its mask's keys are not in the order of its action's. It raises at an illegal action."""
+
+    def __init__(self, source):
+        parts = [
+            ("move", spaces.Discrete(2)),
+            ("aim", spaces.Box(0, 1)),
+            ("hit", spaces.Discrete(3)),
+        ]
+        self.source, self.mask = source, {"hit": np.int8([0, 0, 1]), "move": np.int8([1, 0])}
+        super().__init__(action_space=spaces.Dict(parts))
+        if source == "observation":
+            mask = spaces.Dict({"hit": spaces.MultiBinary(3), "move": spaces.MultiBinary(2)})
+            self.observation_space = spaces.Dict(action_mask=mask, x=spaces.Box(0, 1))
+
+    def observe(self, space):
+        if self.source == "observation":
+            return {"action_mask": self.mask, "x": np.float32([0.5])}
+        return super().observe(space)
+
+    def info(self):
+        masks = {"info": self.mask, "info, as sample takes it": self.mask | {"aim": None}}
+        return {"action_mask": masks[self.source]} if self.source in masks else {}
+
+    def step(self, action):
+        assert (action["move"], action["hit"]) == (0, 2)
+        return super().step(action)
+
+
+@either_collector
+@pytest.mark.parametrize("source", ["info", "info, as sample takes it", "observation"])
+def test_the_parts_of_a_mask_are_matched_to_those_of_a_dict_action_by_key(source, loop):
+    how = {"envs": 4, "horizon": 6, "episodes_per_iteration": 6, "iterations": 1}
+    run = train("ppo", lambda: Fighter(source), collect=loop, **how)
+    observation, info = Fighter(source).reset(seed=0)
+    action = flame_rl.load_policy(run.folder).act(observation, info=info)
+    assert (action["move"], action["hit"]) == (0, 2)
+
+
 def test_a_loop_may_supply_the_mask_once_the_connector_is_there():
     class Masking:
         def __init__(self, policy):
