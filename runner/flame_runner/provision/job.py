@@ -24,6 +24,7 @@ TRAINER_NEEDS = (
     "rich",
     "safetensors",
     "scipy",
+    "setuptools",
     "tomli-w",
     "torch",
     "typer",
