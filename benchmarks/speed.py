@@ -17,7 +17,7 @@ from contestants.protocol import CORES
 from heats import Contestant, heat, spread
 from records import kept, table
 
-ROUNDS, SEEDS = 15, (0, 1, 2)
+ROUNDS, SEEDS = 9, (0, 1, 2)
 LONG_TURNS = {"slow_ppo": (3, 5), "atari_ppo": (5, 2), "random_atari": (3, 5)}
 """Rounds and seconds, for work whose iterations take seconds."""
 PATIENCE = 5.2
