@@ -30,6 +30,7 @@ ROWS = {
     "Hopper": ("collection", {"env": "Hopper-v5", "envs": 64}),
     "Ant": ("collection", {"env": "Ant-v5", "envs": 64}),
     "Acrobot": ("collection", {"env": "Acrobot-v1", "envs": 64}),
+    "Own loop": ("own_loop", {"env": "CartPole-v1", "envs": 256, "episodes": 2000}),
     "simple_spread": ("many_agents", {"env": "mpe2.simple_spread_v4:parallel_env", "envs": 32}),
 }
 
