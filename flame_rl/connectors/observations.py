@@ -22,7 +22,7 @@ from flame_rl.spaces import (
 )
 from flame_rl.spaces.checks import InvalidValue
 from flame_rl.spaces.images import is_image, needs_normalizing, read_like
-from flame_rl.spaces.trees import ordered_like
+from flame_rl.spaces.mask_parts import REMEDY, count_choices, join_mask, mask_parts
 from flame_sdk.internal import suggest
 
 Moments = tuple[int, Array, Array]
@@ -235,8 +235,7 @@ class ActionMask(ObservationConnector):
 
     def setup(self, observation_space: Space, action_space: Space) -> Space:
         self._actions = as_tree(action_space)
-        choices = [x for x in leaves(self._actions) if not isinstance(x, spaces.Box)]
-        self._size = sum(int(categories(leaf)[1].sum()) for leaf in choices)
+        self._size = count_choices(self._actions)
         if not self._size:
             raise InputError(f"{action_space} has no choices to mask. Leave ActionMask out.")
         if self.source == "info":
@@ -255,7 +254,8 @@ class ActionMask(ObservationConnector):
             given = step.input(self.key, np.ones(self._size, bool))
         else:
             given = (rest := dict(rest)).pop(self.key)
-        mask = step.join([step.rows(part).float() for part in self._parts(given)]) != 0
+        parts = mask_parts(self._actions, given, self._name)
+        mask = step.join([step.rows(value).float() for part in parts for value in part.values]) != 0
         step.masks = mask if step.masks is None else step.masks & mask
         return rest
 
@@ -263,20 +263,17 @@ class ActionMask(ObservationConnector):
         given = steps.infos() if self.source == "info" else steps.observations()
         if self.key not in given:
             return np.zeros((len(steps), self._size), bool)
-        values = np.hstack([part.reshape(len(steps), -1) for part in self._parts(given[self.key])])
-        name, remedy = f"{self.source}[{self.key!r}]", "Give one true or false for each choice"
-        if (size := values.shape[1]) != self._size:
-            raise InvalidValue(
-                f"{name} has {size} values, but the action space has {self._size} choices. {remedy}"
-            )
+        values = join_mask(self._actions, given[self.key], self._name, len(steps))
         mask: Array = values != 0
         # Indices of choices, or 0 and -inf to add to logits, would allow the wrong ones.
         if (odd := values != mask).any():
-            raise InvalidValue(f"{name} holds {values[odd][0]}. {remedy}", odd.any(axis=1).argmax())
+            problem = f"{self._name} holds {values[odd][0]}. {REMEDY}"
+            raise InvalidValue(problem, odd.any(axis=1).argmax())
         return mask
 
-    def _parts(self, mask: Tree) -> list[Any]:
-        return leaves(ordered_like(self._actions, mask))
+    @property
+    def _name(self) -> str:
+        return f"{self.source}[{self.key!r}]"
 
 
 def keys_of(space: Space, keys: Sequence[str]) -> dict[str, Any]:

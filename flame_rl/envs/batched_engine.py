@@ -1,10 +1,10 @@
 """The engine for a BatchedEnv: a whole group is one instance of it."""
 
+import contextlib
 import functools
 from typing import Any, Self
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from flame_rl.envs import masks
 from flame_rl.envs.batched import BatchedEnv
@@ -17,6 +17,7 @@ from flame_rl.errors import ContractError
 from flame_rl.seeding import derive, isolated
 from flame_rl.spaces import Array, Tree, as_tree, trees
 from flame_rl.spaces.checks import InvalidValue
+from flame_rl.spaces.mask_parts import join_mask
 
 
 class BatchedEngine(Engine):
@@ -145,23 +146,14 @@ class BatchedEngine(Engine):
 
 def filler_actions(batch: EnvBatch, observations: Tree) -> Tree:
     """For each env, the first choices that any mask allows, and the values nearest to 0."""
-    layout = batch.layout
-    samples = np.zeros((batch.size, layout.continuous + len(layout.counts)), np.float32)
+    allowed = np.zeros((batch.size, batch.layout.choices), bool)
     if isinstance(observations, dict):
         first = trees.take(observations, 0)
         found = masks.in_values(batch.observation_space, batch.action_space, first, {})
         for key in [mask.key for mask in found if not mask.problem][:1]:
-            given = trees.ordered_like(as_tree(batch.action_space), observations[key])
-            parts = [part.reshape(batch.size, -1) for part in trees.leaves(given)]
-            if (allowed := np.hstack(parts) != 0).shape[1] == layout.choices:
-                choices = (allowed[:, layout.places] & layout.real).argmax(axis=2)
-                samples[:, layout.continuous :] = choices
-
-    def within_bounds(space: Any, values: Array) -> Array:
-        return values.clip(space.low, space.high) if isinstance(space, Box) else values
-
-    actions = trees.tree_map(within_bounds, as_tree(batch.action_space), layout.decode(samples))
-    return layout.cast(actions)
+            with contextlib.suppress(InvalidValue):  # A policy that reads it names the fault.
+                allowed = join_mask(as_tree(batch.action_space), observations[key], key, batch.size)
+    return masks.first_allowed(batch.action_space, batch.layout, allowed)
 
 
 @functools.lru_cache(maxsize=4)

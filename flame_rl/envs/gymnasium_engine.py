@@ -74,7 +74,9 @@ class GymnasiumEngine(EnvGroup, Engine):
 
     def keep(self, infos: Sequence[Any]) -> dict[str, Array]:
         """A column for each kept key of these infos."""
-        return keep_infos(infos, self.info_keys, self._info_shapes, self.actions.tree)
+        return keep_infos(
+            infos, self.info_keys, self._info_shapes, self.actions.tree, self._mask_keys
+        )
 
     def _reset(self, slots: Array, seeds: Array) -> tuple[Tree, dict[str, Array]]:
         observations, infos = self.observations.zeros(len(slots)), []

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from flame_rl.envs.wrappers import layers_of
-from flame_rl.spaces import ActionLayout, Space, as_tree, leaves, trees
+from flame_rl.spaces import ActionLayout, Array, Space, Tree, as_tree, leaves, trees
 from flame_rl.spaces.checks import InvalidValue
 
 USUAL_KEY = "action_mask"
@@ -72,6 +72,17 @@ def in_values(seen: Space, acts: Space, observation: Any, info: Any) -> Iterator
             )
             if any(f"[{key!r}]" in path for path in paths for key in MASK_KEYS):
                 yield Mask(source, outer, problem="is nested")
+
+
+def first_allowed(space: Space, layout: ActionLayout, masks: Array) -> Tree:
+    """For each row of masks, the first choices that it allows, and the values nearest to 0."""
+    samples = np.zeros((len(masks), layout.continuous + len(layout.counts)), np.float32)
+    samples[:, layout.continuous :] = ((masks[:, layout.places] != 0) & layout.real).argmax(axis=2)
+
+    def within_bounds(leaf: Any, values: Array) -> Array:
+        return values.clip(leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else values
+
+    return layout.cast(trees.tree_map(within_bounds, as_tree(space), layout.decode(samples)))
 
 
 def in_members(env: Any) -> list[Mask]:

@@ -1,6 +1,7 @@
 """The engine for `engine="vector"`: a whole group is one Gymnasium VectorEnv of the user's."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,13 +9,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from flame_rl.envs import masks
 from flame_rl.envs.engine import Engine, StepResult
 from flame_rl.envs.spec import EnvSpec, close_env
 from flame_rl.envs.wrappers import call_method
 from flame_rl.errors import ContractError, InputError
-from flame_rl.spaces import Array, Tree, check_supported, trees, with_blanks
+from flame_rl.spaces import ActionLayout, Array, Tree, check_supported, trees, with_blanks
 from flame_rl.spaces.checks import InvalidValue
 from flame_rl.spaces.infos import keep_infos
+from flame_rl.spaces.mask_parts import join_mask
 
 _MODES = NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _SEED_FORMS: tuple[Callable[[Array, Array], Any], ...] = (
@@ -49,7 +52,7 @@ class VectorEngine(Engine):
             super().__init__(spec, size, seen, env.single_action_space)
             self._info_keys, self._info_shapes = spec.info_keys, dict[str, tuple[int, ...]]()
             self._all = np.arange(size)
-            self._filler = trees.take(self.actions.placeholder, np.zeros(size, int))
+            self._mask_keys, self._layout = spec.mask_keys, ActionLayout(self.action_space)
             self._is_fresh, self._is_over = np.zeros((2, size), bool)
             """Which slots stand at a first observation, and which at a final one."""
             self._seed_form = None if spec.is_foreign else self._find_seed_form()
@@ -95,7 +98,8 @@ class VectorEngine(Engine):
     def _step(self, slots: Array, actions: Tree) -> StepResult:
         if self._mode == DISABLED and self._is_over.any():  # Slots that are not in use.
             self._restart(self._is_over.copy(), None)
-        trees.put(every := trees.copy(self._filler), slots, actions)
+        every = self._filler() if len(slots) < len(self._all) else self.actions.zeros(len(slots))
+        trees.put(every, slots, actions)
         with self._noting():
             given, *columns, self._infos = self._env.step(every)
         self._now = self._as_batch(given)
@@ -113,6 +117,25 @@ class VectorEngine(Engine):
         return StepResult(
             observations, self._keep(infos), rewards[slots].astype(float), *flags, (), infos
         )
+
+    def _filler(self) -> Tree:
+        """For each slot, an action that its mask allows, if it has one."""
+        allowed = np.zeros((len(self._all), self._layout.choices), bool)
+        if mask := self._mask:
+            for slot in self._all.tolist():
+                if mask.source == "info":
+                    given = _row(self._infos, slot).get(mask.key)
+                else:
+                    given = trees.take(self._now[mask.key], slot)
+                with contextlib.suppress(InvalidValue):  # An episode's end needs no mask.
+                    allowed[slot] = join_mask(self.actions.tree, given, mask.key)[0]
+        return masks.first_allowed(self.action_space, self._layout, allowed)
+
+    @functools.cached_property
+    def _mask(self) -> masks.Mask | None:
+        first = trees.take(self._now, 0), _row(self._infos, 0)
+        found = masks.in_values(self.observation_space, self.action_space, *first)
+        return next((mask for mask in found if not mask.problem), None)
 
     def _write_final(self, observations: Tree, row: int, slot: int) -> Any:
         """Puts in the observation that an autoreset has replaced, and returns its info."""
@@ -143,7 +166,7 @@ class VectorEngine(Engine):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self._restart(everything, form(seeds, everything))
                 first = trees.take(self._now, -1)
-                self._step(self._all, self._filler)
+                self._step(self._all, self._filler())
                 self._restart(mask := self._all == 0, form(seeds[::-1], mask))
                 if _equal(first, trees.take(self._now, 0)):
                     return form
@@ -185,7 +208,9 @@ class VectorEngine(Engine):
         return column.reshape(-1)
 
     def _keep(self, infos: Sequence[Any]) -> dict[str, Array]:
-        return keep_infos(infos, self._info_keys, self._info_shapes, self.actions.tree)
+        return keep_infos(
+            infos, self._info_keys, self._info_shapes, self.actions.tree, self._mask_keys
+        )
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:

@@ -147,8 +147,8 @@ class Policy:
             raise InvalidValue(f"it needs info[{needed[0]!r}], its action mask. {remedy}")
         infos = [self._with_masks(info, methods) for info in infos]
         history.reward(np.array([as_reward(reward) for reward in rewards]))
-        kept = keep_infos(infos, needed + self._spec.info_keys, {}, self._batched.actions.tree)
-        return history, observations, kept
+        keys, actions = needed + self._spec.info_keys, self._batched.actions.tree
+        return history, observations, keep_infos(infos, keys, {}, actions, needed)
 
     def _with_masks(self, info: Any, methods: set[str]) -> Any:
         """The usual key stands in for what an env's method gives."""

@@ -115,7 +115,9 @@ class PolicyBatch:
             self._observations.write(observations, row, observation)
         self._observations.check(observations)
         infos, actions = [info for _, info in views], self._policy.actions.tree
-        return observations, keep_infos(infos, self._info_keys, self._info_shapes, actions)
+        mask_keys = self._policy.preprocessor.info_keys
+        kept = keep_infos(infos, self._info_keys, self._info_shapes, actions, mask_keys)
+        return observations, kept
 
     def _history(self, episodes: Sequence[AgentEpisode], observations: Tree) -> StepHistory:
         """Agents act at different times, so their pasts are gathered for each call."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from flame_rl.spaces import Array, Tree, trees
 from flame_rl.spaces.checks import InvalidValue, as_numbers
+from flame_rl.spaces.mask_parts import join_mask
 
 Shapes = dict[str, tuple[int, ...]]
 _FLOATS = frozenset({float, np.float64})
@@ -33,13 +34,17 @@ class InfoColumns(dict[str, Array]):
 
 
 def keep_infos(
-    infos: Sequence[Any], keys: Sequence[str], shapes: Shapes, actions: Tree
+    infos: Sequence[Any],
+    keys: Sequence[str],
+    shapes: Shapes,
+    actions: Tree = None,
+    mask_keys: Sequence[str] = (),
 ) -> dict[str, Array]:
     """A column for each key that some of the infos have, with zeros for those that lack it.
 
     `shapes` remembers each key's first shape, which later values must have too. Each number in a
-    mapping also gets a column of its own. A value with the parts of `actions`, the action space's
-    tree, is joined in that tree's order, as an action mask must be.
+    mapping also gets a column of its own. An action mask in parts is joined in the order of
+    `actions`, the action space's tree. Under `mask_keys`, which a policy reads, it must fit.
     """
     if not (keys and any(infos)):
         return {}
@@ -49,11 +54,21 @@ def keep_infos(
         _add_floats(columns, floats, infos, shapes)
     for key in itertools.filterfalse(columns.__contains__, keys):
         values = [info.get(key) if info else None for info in infos]
-        if isinstance(actions, dict | tuple):
-            values = [trees.ordered_like(actions, value) for value in values]
+        if isinstance(actions, dict | tuple) and key in (*mask_keys, "action_mask"):
+            _join_masks(values, actions, key, must_fit=key in mask_keys)
         if not _add_alike(columns, key, values, shapes):
             _add_row_by_row(columns, key, values, shapes)
     return columns or {}
+
+
+def _join_masks(masks: list[Any], actions: Tree, key: str, must_fit: bool) -> None:
+    for row, mask in enumerate(masks):
+        if isinstance(mask, Mapping | tuple | list) and mask:
+            try:
+                masks[row] = join_mask(actions, mask, f"info[{key!r}]")[0]
+            except InvalidValue as invalid:
+                if must_fit:
+                    raise InvalidValue(str(invalid), row) from None
 
 
 def _add_floats(

@@ -26,15 +26,6 @@ def leaves(tree: Tree) -> list[Any]:
     return [tree]
 
 
-def ordered_like(model: Tree, tree: Tree) -> Tree:
-    """The tree, with each dict in the order of the model's dict that has all of its keys."""
-    if isinstance(model, dict) and isinstance(tree, dict) and tree.keys() <= model.keys():
-        return {key: ordered_like(part, tree[key]) for key, part in model.items() if key in tree}
-    if isinstance(model, tuple) and isinstance(tree, tuple) and len(tree) == len(model):
-        return tuple(map(ordered_like, model, tree))
-    return tree
-
-
 def named_leaves(tree: Tree, name: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with the expression that reaches it, such as `observation['arm'][0]`."""
     if isinstance(tree, dict | tuple):

@@ -86,6 +86,8 @@ def _check_masks(
         places = layout.places[np.arange(len(layout.counts)), chosen]
         if not (allowed := np.take_along_axis(masks, places, 1).all(axis=1)).all():
             problem = "the mask rules out the action. Leave that episode out, or set masks=none"
+            if isinstance(batch.table["actions"], dict):
+                problem += ". Give an Episode a dict mask in the order of the action space's keys"
             raise InvalidValue(problem, int(allowed.argmin()))
     except InvalidValue as invalid:
         step = recording.start + invalid.row

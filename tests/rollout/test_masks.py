@@ -1,5 +1,6 @@
 """FewLegal raises at an illegal action, so a run that ends has chosen none."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -7,6 +8,7 @@ from gymnasium import spaces
 import flame_rl
 from flame_rl.connectors import ActionMask, FrameStack
 from flame_rl.errors import ContractError, InputError
+from flame_rl.spaces.mask_parts import join_mask
 from recording import record, train
 from toy_envs import Counter, FewLegal, Noise, collect_episode
 
@@ -94,6 +96,48 @@ def test_the_parts_of_a_mask_are_matched_to_those_of_a_dict_action_by_key(source
     observation, info = Fighter(source).reset(seed=0)
     action = flame_rl.load_policy(run.folder).act(observation, info=info)
     assert (action["move"], action["hit"]) == (0, 2)
+
+
+PAIR = {"move": spaces.Discrete(2), "hit": spaces.Discrete(3)}
+
+
+@pytest.mark.parametrize("box", [(), (None,)])
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_tuple_mask_may_leave_out_the_part_of_a_box(kind, box):
+    mask = kind([*box, {"hit": [0, 0, 1], "move": [1, 0]}])
+    assert join_mask((spaces.Box(0, 1), PAIR), mask, "mask").tolist() == [[1, 0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize("source", ["info", "observation"])
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"Hit": [0, 0, 1], "move": [1, 0]}, "has the key 'Hit', but the action's are"),
+        ({"hit": [0, 1], "move": [1, 0, 0]}, r"\['move'\] has 3 values, but that part .* has 2"),
+        ({"move": [1, 0]}, r"\['hit'\] has 0 values"),
+    ],
+)
+def test_a_part_of_a_mask_that_does_not_fit_is_named(source, mask, message):
+    def make_env():
+        env = Fighter(source)
+        env.mask = {key: np.int8(part) for key, part in mask.items()}
+        if source == "observation":
+            parts = {key: spaces.MultiBinary(len(part)) for key, part in mask.items()}
+            env.observation_space["action_mask"] = spaces.Dict(parts)
+        return env
+
+    with pytest.raises(ContractError, match=message):
+        train("ppo", make_env, envs=2, horizon=4, iterations=1)
+
+
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_the_slots_of_a_vector_env_that_are_not_in_use_obey_their_masks(source):
+    def make_envs(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: Fighter(source)] * num_envs)
+
+    run = train("ppo", make_envs, engine="vector", envs=4, groups=1, horizon=8, iterations=1)
+    result = flame_rl.evaluate(run.policy, make_envs, 10, engine="vector", workers=0)
+    assert len(set(result.lengths)) > 1  # So some slots were idle while others played.
 
 
 def test_a_loop_may_supply_the_mask_once_the_connector_is_there():

@@ -22,7 +22,7 @@ def test_the_quick_paths_give_the_columns_that_reading_each_row_does(infos):
     expected = module.InfoColumns()
     for key in KEYS:
         module._add_row_by_row(expected, key, [info.get(key) for info in infos], {})
-    columns = module.keep_infos(infos, KEYS, {}, None)
+    columns = module.keep_infos(infos, KEYS, {})
     assert columns.keys() == expected.keys()
     for key, column in columns.items():
         np.testing.assert_array_equal(column, expected[key], strict=True)
@@ -33,7 +33,7 @@ def test_totals_count_each_number_that_is_given(steps):
     totals, expected = InfoTotals(KEYS), {}
     counted, ended = np.array([True, True, False]), np.array([True, False, True])
     for infos in steps:
-        totals.add(module.keep_infos(infos, KEYS, {}, None), counted, ended)
+        totals.add(module.keep_infos(infos, KEYS, {}), counted, ended)
         for info, kinds in zip(infos, [("mean", "final"), ("mean",), ()], strict=True):
             for name, value in module.flattened(info, "info"):
                 for kind in kinds if not np.isnan(value) else ():
