@@ -113,10 +113,6 @@ HEATS = {
             Contestant("SB3", "with_sb3", [{"threads": CORES, "processes": x} for x in (0, 1)]),
         ],
     ),
-    "In bf16, Pong": (
-        *("atari_ppo", "pong", None),
-        [Contestant("flame-rl", "ours", [{"precision": "bf16"}]), Contestant("float32", "ours")],
-    ),
     "Random actions, Pong": ("random_atari", "pong", 16, [OURS, Contestant("bare loop", "bare")]),
     "Edited XML, HalfCheetah": (
         *("edited_cheetah", "HalfCheetah-v5", 64),
