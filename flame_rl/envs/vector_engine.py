@@ -120,15 +120,21 @@ class VectorEngine(Engine):
 
     def _filler(self) -> Tree:
         """For each slot, an action that its mask allows, if it has one."""
+        if not (mask := self._mask):
+            return trees.copy(self._unmasked_filler)
         allowed = np.zeros((len(self._all), self._layout.choices), bool)
-        if mask := self._mask:
-            for slot in self._all.tolist():
-                if mask.source == "info":
-                    given = _row(self._infos, slot).get(mask.key)
-                else:
-                    given = trees.take(self._now[mask.key], slot)
-                with contextlib.suppress(InvalidValue):  # An episode's end needs no mask.
-                    allowed[slot] = join_mask(self.actions.tree, given, mask.key)[0]
+        for slot in self._all.tolist():
+            if mask.source == "info":
+                given = _row(self._infos, slot).get(mask.key)
+            else:
+                given = trees.take(self._now[mask.key], slot)
+            with contextlib.suppress(InvalidValue):  # An episode's end needs no mask.
+                allowed[slot] = join_mask(self.actions.tree, given, mask.key)[0]
+        return masks.first_allowed(self.action_space, self._layout, allowed)
+
+    @functools.cached_property
+    def _unmasked_filler(self) -> Tree:
+        allowed = np.ones((len(self._all), self._layout.choices), bool)
         return masks.first_allowed(self.action_space, self._layout, allowed)
 
     @functools.cached_property

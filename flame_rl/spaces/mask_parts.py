@@ -1,12 +1,13 @@
 """Matches an action mask that is given in parts to the parts of the action."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from flame_rl.spaces import Array, Tree, categories, leaves
+from flame_rl.spaces import Array, Tree, leaves
 from flame_rl.spaces.checks import InvalidValue
 
 REMEDY = "Give one true or false for each choice"
@@ -19,8 +20,7 @@ class MaskPart(NamedTuple):
 
 
 def count_choices(actions: Tree) -> int:
-    discrete = (leaf for leaf in leaves(actions) if not isinstance(leaf, spaces.Box))
-    return sum(int(categories(leaf)[1].sum()) for leaf in discrete)
+    return sum(map(_count_in_leaf, leaves(actions)))
 
 
 def mask_parts(actions: Tree, mask: Any, name: str) -> Iterator[MaskPart]:
@@ -57,7 +57,16 @@ def join_mask(actions: Tree, mask: Any, name: str, rows: int = 1) -> Array:
                 f"{part.name} has {size} values, but {whole} has {part.choices} choices. {REMEDY}"
             )
         columns += values
-    return np.hstack(columns)
+    return np.concatenate(columns, axis=1)
+
+
+def _count_in_leaf(leaf: Any) -> int:
+    """This runs at every step, where `categories` would take longer than joining the mask."""
+    if isinstance(leaf, spaces.Discrete):
+        return int(leaf.n)
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return sum(leaf.nvec.ravel().tolist())
+    return 2 * math.prod(leaf.shape) if isinstance(leaf, spaces.MultiBinary) else 0
 
 
 def _is_in_parts(mask: Any) -> bool:

@@ -8,7 +8,8 @@ from gymnasium import spaces
 import flame_rl
 from flame_rl.connectors import ActionMask, FrameStack
 from flame_rl.errors import ContractError, InputError
-from flame_rl.spaces.mask_parts import join_mask
+from flame_rl.spaces import ActionLayout, as_tree
+from flame_rl.spaces.mask_parts import count_choices, join_mask
 from recording import record, train
 from toy_envs import Counter, FewLegal, Noise, collect_episode
 
@@ -99,6 +100,19 @@ def test_the_parts_of_a_mask_are_matched_to_those_of_a_dict_action_by_key(source
 
 
 PAIR = {"move": spaces.Discrete(2), "hit": spaces.Discrete(3)}
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([[200, 100], [3, 4]], dtype=np.uint8),
+        spaces.MultiBinary([2, 3]),
+        spaces.Tuple([spaces.Box(0, 1), spaces.Dict(PAIR), spaces.MultiBinary(2)]),
+    ],
+)
+def test_a_mask_has_as_many_values_as_the_policy_has_choices(space):
+    assert count_choices(as_tree(space)) == ActionLayout(space).choices
 
 
 @pytest.mark.parametrize("box", [(), (None,)])
