@@ -30,6 +30,7 @@ class Purpose(enum.IntEnum):
     LEARNING = 5
     MUTATION = 6
     MATCHING = 7
+    CALLBACK = 8
 
 
 def check_seed(seed: Any) -> int:
@@ -87,9 +88,7 @@ def isolated(seed: int, threads: int = 1) -> Iterator[None]:
     thread that is given a copy of the block's context shares its turn.
     """
     with contextlib.ExitStack() as undo:
-        if not _has_turn.get():
-            undo.enter_context(_turn)
-            undo.callback(_has_turn.reset, _has_turn.set(True))
+        undo.enter_context(_taking_turn())
         undo.enter_context(keeping_generators())
         if torch := _loaded_torch():
             undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -99,6 +98,23 @@ def isolated(seed: int, threads: int = 1) -> Iterator[None]:
         undo.enter_context(_blas(len(sys.modules) // 100).limit(limits=threads))
         seed_globals(seed)
         yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators, then puts the caller's back.
+
+    This is for code that may wait for another thread, so it holds the turn only at its two ends.
+    """
+    undo = contextlib.ExitStack()
+    with _taking_turn():
+        undo.enter_context(keeping_generators())
+        seed_globals(seed)
+    try:
+        yield
+    finally:
+        with _taking_turn():
+            undo.close()
 
 
 @contextlib.contextmanager
@@ -117,6 +133,15 @@ def keeping_generators() -> Iterator[None]:
 def _loaded_torch() -> Any:
     """None unless it has been imported. If another thread is importing it, this waits."""
     return importlib.import_module("torch") if "torch" in sys.modules else None
+
+
+@contextlib.contextmanager
+def _taking_turn() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if not _has_turn.get():
+            undo.enter_context(_turn)
+            undo.callback(_has_turn.reset, _has_turn.set(True))
+        yield
 
 
 def _new_turn() -> None:

@@ -1,10 +1,12 @@
-"""Keeps every test to a folder and a cache of its own, away from the user's."""
+"""Keeps every test to a folder and a cache of its own, away from the user's, and seeds it."""
 
 import os
 import signal
 
 import pytest
 from hypothesis import settings
+
+from flame_rl.seeding import seed_globals
 
 # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,3 +30,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def seeded_generators():
+    """So that a test's draws do not depend on the tests that its worker ran before it."""
+    seed_globals(0)

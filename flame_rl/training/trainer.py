@@ -13,7 +13,7 @@ from flame_rl.data.episode import Episode
 from flame_rl.errors import ContractError, InputError
 from flame_rl.naming.imports import path_of
 from flame_rl.rollout.request import RolloutResult
-from flame_rl.seeding import Purpose
+from flame_rl.seeding import Purpose, derive, seeded
 from flame_rl.storage import checkpoints
 from flame_rl.storage.files import write_atomically
 from flame_rl.storage.run_folder import RunFolder
@@ -208,7 +208,8 @@ class Trainer:
         state.seconds = time.monotonic() - self._began
         row |= self._scored(scores, counts=bool(is_due)) | {"seconds": state.seconds}
         if config.callbacks:
-            row = self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
+            with seeded(derive(self._envs.seed, Purpose.CALLBACK, state.iteration)):
+                row = self._call_back(row, batches[0] if len(batches) == 1 else Episodes(batches))
         if self.run._stop and every and not is_due:
             row |= self._scored(self._scorer.evaluate(), counts=True)
         row["iteration"], goal = state.iteration, config.stop_return

@@ -42,17 +42,18 @@ def test_each_role_meets_its_own_opponents_and_harder_ones_more_often():
         league = run._learner._league
         league.payoffs.record("main", "easy", 200, 200)
         league.payoffs.record("main", "hard", 0, 200)
-        for matchup in league.matchups(3000, list(league.roles)):
-            met[tuple(matchup.policies.values())] += 1
-            assert len(matchup.kept) == 3 - len(set(matchup.policies.values()))
+        for _ in range(5):  # Each draws "easy" about five times, and may not at all.
+            for matchup in league.matchups(3000, list(league.roles)):
+                met[tuple(matchup.policies.values())] += 1
+                assert len(matchup.kept) == 3 - len(set(matchup.policies.values()))
 
     frozen = {"easy": "random", "hard": "random"}
     train(
         "ppo", Nim, league={"opponents": 500}, policies=frozen, envs=4, horizon=4, callbacks=[look]
     )
-    assert met["main", "main"] == pytest.approx(0.35 * 2000, rel=0.2)
+    assert met["main", "main"] == pytest.approx(0.35 * 10_000, rel=0.2)
     assert met["main", "hard"] > 10 * met["main", "easy"] > 0
-    assert met["main_exploiter", "main"] > 250
+    assert met["main_exploiter", "main"] > 1250
     assert not met["main_exploiter", "hard"] + met["league_exploiter", "main"]
 
 

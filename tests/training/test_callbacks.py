@@ -1,8 +1,10 @@
 import functools
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from faulty_envs import Journaled
 from flame_rl.errors import InputError
@@ -109,6 +111,20 @@ def test_a_curriculum_survives_a_resume(changes):
     resume(iterations=12)
     assert rows("run")[-1]["level"] >= 3
     assert outcome("run") == outcome("alone")
+
+
+def test_a_callback_that_draws_follows_the_seed_through_a_resume():
+    def randomize(run, metrics, episodes):
+        metrics["draw"] = random.random() + torch.rand(1).item()
+        run.call_envs("set_level", np.random.randint(1, 100))
+
+    how = {"callbacks": [randomize], "decay_lr": False}
+    train(out="alone", **how)
+    train(iterations=2, **how)
+    resume(callbacks=[randomize], iterations=4)
+    assert outcome("run") == outcome("alone")
+    train(out="other", seed=1, **how)
+    assert len({row["draw"] for row in rows("run") + rows("other")}) == 8
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,16 @@ def test_the_callers_generators_are_as_they_were():
         return random.random(), np.random.random(), torch.rand(1).item()
 
     assert draws(train) == draws(lambda: None)
+    drawing = {"callbacks": [lambda *_: np.random.random()], "out": "drawing"}
+    assert draws(lambda: train(**drawing)) == draws(lambda: None)
+
+
+def test_a_callback_may_wait_for_a_run_in_another_thread():
+    def wait(run, metrics, episodes):
+        metrics["rows"] = len(threads.submit(train, out="inner").result(timeout=60).metrics)
+
+    with ThreadPoolExecutor(1) as threads:
+        assert train(callbacks=[wait], iterations=1).metrics[0]["rows"] == 4
 
 
 def test_cudas_generators_are_put_back(monkeypatch):
