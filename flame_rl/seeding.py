@@ -106,15 +106,15 @@ def seeded(seed: int) -> Iterator[None]:
 
     This is for code that may wait for another thread, so it holds the turn only at its two ends.
     """
-    undo = contextlib.ExitStack()
     with _taking_turn():
-        undo.enter_context(keeping_generators())
+        _kept.append(contextlib.ExitStack())
+        _kept[-1].enter_context(keeping_generators())
         seed_globals(seed)
     try:
         yield
     finally:
         with _taking_turn():
-            undo.close()
+            _kept.pop().close()
 
 
 @contextlib.contextmanager
@@ -150,6 +150,8 @@ def _new_turn() -> None:
 
 
 _turn = threading.RLock()
+_kept: list[contextlib.ExitStack] = []
+"""What the open `seeded` blocks found. In whichever order they end, the last restores the first."""
 _has_turn = contextvars.ContextVar("has_turn", default=False)
 os.register_at_fork(after_in_child=_new_turn)  # Its holder may not have come along.
 

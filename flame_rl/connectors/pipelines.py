@@ -1,5 +1,6 @@
 """The three lists of connectors, and how a user's choices change the default ones."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from flame_rl.connectors.observations import (
     NormalizeObservations,
 )
 from flame_rl.errors import ContractError, InputError
+from flame_rl.seeding import isolated
 from flame_rl.spaces import ActionLayout, Array, Space, Tree, check_supported, trees
 from flame_rl.spaces.checks import InvalidValue, SpaceChecker
 from flame_rl.spaces.images import ImageRule, interpret
@@ -152,16 +154,18 @@ class Preprocessor:
         self._layout = ActionLayout(action_space)
         self._chain = chain = tuple(pipelines.env_to_policy)
         self._unchecked: list[Space] = []
-        for connector in chain:
-            observation_space = connector.setup(observation_space, action_space)
-            check_supported(observation_space, f"The space that {connector!r}.setup returned")
-            observation_space = interpret(observation_space, images)
-            self._unchecked.append(observation_space)
-        for action_connector in pipelines.policy_to_env:
-            action_connector.setup(action_space)
-        self.input_space = observation_space
         self.has_own = any(map(is_own, (*chain, *pipelines.policy_to_env)))
         """Whether a connector of the user's takes part in acting, which costs copies and checks."""
+        # One seed, so that what `setup` draws is the same in every process and at every load.
+        with isolated(0) if self.has_own else contextlib.nullcontext():
+            for connector in chain:
+                observation_space = connector.setup(observation_space, action_space)
+                check_supported(observation_space, f"The space that {connector!r}.setup returned")
+                observation_space = interpret(observation_space, images)
+                self._unchecked.append(observation_space)
+            for action_connector in pipelines.policy_to_env:
+                action_connector.setup(action_space)
+        self.input_space = observation_space
         self.learns_from_moments = not any(map(is_own, chain))
         """Whether `absorb` does all that `update` would."""
         self.has_own_update = any(

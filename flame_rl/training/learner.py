@@ -79,7 +79,8 @@ class PolicyLearner:
         data: DataSpec | None = None,
         score_goals: GoalScorer | None = None,
     ) -> None:
-        self._task = task = Task(env, settings, device, network, connectors, options)
+        with isolated(derive(seed, Purpose.BUILDING)):  # It builds the user's connectors.
+            self._task = task = Task(env, settings, device, network, connectors, options)
         self._precision = functools.partial(
             torch.autocast, task.device.type, torch.bfloat16, options.precision == "bf16", False
         )

@@ -2,9 +2,11 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from flame_rl.data.episode import Episode
 from flame_rl.envs.batched import checked_params
@@ -51,13 +53,13 @@ class Run:
     def policy(self) -> Policy:
         """The latest policy."""
         if not self._latest or self._latest[0] != self._state.iteration:
-            self._latest = self._state.iteration, self._learner.policy()
+            self._latest = self._state.iteration, self._seeded(self._learner.policy())
         return self._latest[1]
 
     @property
     def policies(self) -> Mapping[str, Policy]:
         """With many agents, the latest of each policy by name."""
-        return _Policies(self._many_agents("policies", changing=False))
+        return _Policies(self._many_agents("policies", changing=False), self._seeded)
 
     def add_policy(
         self,
@@ -165,6 +167,12 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run in {self.folder}: {self._state.env_steps:,} steps>"
 
+    def _seeded(self, policy: Policy) -> Policy:
+        """In a callback, the actions that it samples follow the run's seed, as NumPy's draws do."""
+        if self._env:
+            policy.reset(seed=np.random.randint(2**31))
+        return policy
+
     def _many_agents(self, member: str, changing: bool = True) -> Any:
         if not self._learner.policy_names():
             raise InputError(f"run.{member} is for a run on a PettingZoo env. This has run.policy.")
@@ -181,13 +189,13 @@ class Run:
 class _Policies(Mapping[str, Policy]):
     """Each is built when it is asked for, since a league may have hundreds."""
 
-    def __init__(self, learner: Any) -> None:
-        self._learner = learner
+    def __init__(self, learner: Any, seeded: Callable[[Policy], Policy]) -> None:
+        self._learner, self._seeded = learner, seeded
 
     def __getitem__(self, name: str) -> Policy:
         if name not in self:
             raise KeyError(f"There is no policy {name!r}. {suggest(str(name), self)}")
-        return self._learner.policy(name)  # type: ignore[no-any-return]
+        return self._seeded(self._learner.policy(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._learner.policy_names()

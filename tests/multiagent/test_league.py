@@ -42,7 +42,7 @@ def test_each_role_meets_its_own_opponents_and_harder_ones_more_often():
         league = run._learner._league
         league.payoffs.record("main", "easy", 200, 200)
         league.payoffs.record("main", "hard", 0, 200)
-        for _ in range(5):  # Each draws "easy" about five times, and may not at all.
+        for _ in range(5):  # One call draws "easy" only about five times.
             for matchup in league.matchups(3000, list(league.roles)):
                 met[tuple(matchup.policies.values())] += 1
                 assert len(matchup.kept) == 3 - len(set(matchup.policies.values()))

@@ -26,6 +26,7 @@ def test_only_the_3_legal_actions_of_1500_are_ever_chosen(source, loop):
     for player in (policy, None):
         assert set(flame_rl.evaluate(player, lambda: FewLegal(source), 4, workers=0).lengths) == {4}
     observation, info = env.reset(seed=0)
+    policy.reset(seed=0)
     chosen = {policy.act(observation, info=info) for _ in range(40)}
     assert chosen == set(np.flatnonzero(env.mask))
 

@@ -116,6 +116,7 @@ def test_a_curriculum_survives_a_resume(changes):
 def test_a_callback_that_draws_follows_the_seed_through_a_resume():
     def randomize(run, metrics, episodes):
         metrics["draw"] = random.random() + torch.rand(1).item()
+        metrics["actions"] = str([run.policy.act(episodes[0].observations[0]) for _ in range(30)])
         run.call_envs("set_level", np.random.randint(1, 100))
 
     how = {"callbacks": [randomize], "decay_lr": False}

@@ -3,13 +3,17 @@
 import ast
 import gc
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
+import flame_rl
 from flame_rl import seeding
+from flame_rl.connectors import ObservationConnector
 from flame_rl.naming import calls
 from flame_rl.training import contents, values
 from small_runs import collect_episode, outcome, train
@@ -58,6 +62,47 @@ def test_the_callers_generators_are_as_they_were():
     assert draws(train) == draws(lambda: None)
     drawing = {"callbacks": [lambda *_: np.random.random()], "out": "drawing"}
     assert draws(lambda: train(**drawing)) == draws(lambda: None)
+
+
+def test_callbacks_that_overlap_in_threads_leave_the_callers_generators_alone():
+    first_is_in, second_is_in = threading.Event(), threading.Event()
+
+    def first(*_):
+        first_is_in.set()
+        assert second_is_in.wait(60)
+
+    def second(*_):
+        second_is_in.set()
+        other.result(60)
+
+    seeding.seed_globals(5)
+    with ThreadPoolExecutor(1) as threads:
+        other = threads.submit(train, callbacks=[first], iterations=1, out="first")
+        assert first_is_in.wait(60)
+        train(callbacks=[second], iterations=1, out="second")
+    assert np.random.random() == np.random.RandomState(5).random()
+
+
+class Projection(ObservationConnector):
+    def __init__(self):
+        self.state["shift"] = np.random.rand(1)
+
+    def setup(self, observation_space, action_space):
+        self.matrix = np.random.randn(*observation_space.shape, 2)
+        return spaces.Box(-np.inf, np.inf, (2,))
+
+    def __call__(self, steps):
+        return np.float32(steps.observations() @ self.matrix + self.state["shift"])
+
+
+def test_a_connector_that_draws_as_it_is_built_is_the_same_in_every_run_and_load():
+    def project(pipelines):
+        pipelines.env_to_policy.append(Projection())
+
+    run, again = (train(connectors=project, out=name) for name in ("run", "again"))
+    assert outcome(run.folder) == outcome(again.folder)
+    loaded, observation = flame_rl.load_policy(run.folder, connectors=project), np.ones(3, "f4")
+    np.testing.assert_array_equal(loaded.probs(observation), run.policy.probs(observation))
 
 
 def test_a_callback_may_wait_for_a_run_in_another_thread():
