@@ -149,10 +149,10 @@ def filler_actions(batch: EnvBatch, observations: Tree) -> Tree:
     allowed = np.zeros((batch.size, batch.layout.choices), bool)
     if isinstance(observations, dict):
         first = trees.take(observations, 0)
-        found = masks.in_values(batch.observation_space, batch.action_space, first, {})
-        for key in [mask.key for mask in found if not mask.problem][:1]:
+        if mask := masks.first_usable(batch.observation_space, batch.action_space, first, {}):
+            actions = as_tree(batch.action_space)
             with contextlib.suppress(InvalidValue):  # A policy that reads it names the fault.
-                allowed = join_mask(as_tree(batch.action_space), observations[key], key, batch.size)
+                allowed = join_mask(actions, observations[mask.key], mask.key, batch.size)
     return masks.first_allowed(batch.action_space, batch.layout, allowed)
 
 

@@ -74,6 +74,12 @@ def in_values(seen: Space, acts: Space, observation: Any, info: Any) -> Iterator
                 yield Mask(source, outer, problem="is nested")
 
 
+def first_usable(seen: Space, acts: Space, observation: Any, info: Any) -> Mask | None:
+    """The first mask in an observation and its info that can be obeyed."""
+    found = in_values(seen, acts, observation, info)
+    return next((mask for mask in found if not mask.problem), None)
+
+
 def first_allowed(space: Space, layout: ActionLayout, masks: Array) -> Tree:
     """For each row of masks, the first choices that it allows, and the values nearest to 0."""
     samples = np.zeros((len(masks), layout.continuous + len(layout.counts)), np.float32)

@@ -98,7 +98,10 @@ class VectorEngine(Engine):
     def _step(self, slots: Array, actions: Tree) -> StepResult:
         if self._mode == DISABLED and self._is_over.any():  # Slots that are not in use.
             self._restart(self._is_over.copy(), None)
-        every = self._filler() if len(slots) < len(self._all) else self.actions.zeros(len(slots))
+        if len(slots) < len(self._all):
+            every = self._filler(idle=np.delete(self._all, slots))
+        else:
+            every = self.actions.zeros(len(slots))
         trees.put(every, slots, actions)
         with self._noting():
             given, *columns, self._infos = self._env.step(every)
@@ -118,12 +121,12 @@ class VectorEngine(Engine):
             observations, self._keep(infos), rewards[slots].astype(float), *flags, (), infos
         )
 
-    def _filler(self) -> Tree:
-        """For each slot, an action that its mask allows, if it has one."""
+    def _filler(self, idle: Array) -> Tree:
+        """An action for every slot. That of an idle one obeys its mask, if it has one."""
         if not (mask := self._mask):
             return trees.copy(self._unmasked_filler)
         allowed = np.zeros((len(self._all), self._layout.choices), bool)
-        for slot in self._all.tolist():
+        for slot in idle.tolist():
             if mask.source == "info":
                 given = _row(self._infos, slot).get(mask.key)
             else:
@@ -140,8 +143,7 @@ class VectorEngine(Engine):
     @functools.cached_property
     def _mask(self) -> masks.Mask | None:
         first = trees.take(self._now, 0), _row(self._infos, 0)
-        found = masks.in_values(self.observation_space, self.action_space, *first)
-        return next((mask for mask in found if not mask.problem), None)
+        return masks.first_usable(self.observation_space, self.action_space, *first)
 
     def _write_final(self, observations: Tree, row: int, slot: int) -> Any:
         """Puts in the observation that an autoreset has replaced, and returns its info."""
@@ -172,7 +174,7 @@ class VectorEngine(Engine):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self._restart(everything, form(seeds, everything))
                 first = trees.take(self._now, -1)
-                self._step(self._all, self._filler())
+                self._step(self._all, self._filler(idle=self._all))
                 self._restart(mask := self._all == 0, form(seeds[::-1], mask))
                 if _equal(first, trees.take(self._now, 0)):
                     return form
